@@ -1,0 +1,120 @@
+"""Frozen transformers models: loaded once, on the best device, and fed in batches."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor
+
+from morl_lib.storage import digest
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def resolve_precision(precision: Precision) -> str:
+    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32."""
+    if precision != "auto":
+        return precision
+    if torch.cuda.is_available():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return "bfloat16" if native else "float32"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the progress bars and weight reports that transformers prints for every model."""
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": 1}))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
+
+
+def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, with an error that names the model."""
+    try:
+        with quietly():
+            return kind.from_pretrained(name, **options)
+    except OSError as error:
+        raise OSError(
+            f"Cannot load the model {name!r}. Check the name and the connection to "
+            f"huggingface.co, or give a folder that holds a model instead.\n{error}"
+        ) from None
+
+
+@cache
+def load_config(name: str) -> Any:
+    return from_pretrained(transformers.AutoConfig, name)
+
+
+@cache
+def load_tokenizer(name: str, **options: Any) -> Any:
+    return from_pretrained(transformers.AutoTokenizer, name, **options)
+
+
+@cache
+def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> Any:
+    dtype = getattr(torch, resolve_precision(precision))
+    model = from_pretrained(kind, name, dtype=dtype, **options)
+    return model.to(device()).eval().requires_grad_(False)
+
+
+def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
+    """Read more tokens. Returns the model's output and the cache to pass next time."""
+    name = cache_argument(type(model))
+    output = model(**inputs, **{name: attention_cache}, use_cache=True)
+    return output, output[name]
+
+
+@cache
+def cache_argument(kind: Any) -> str:
+    """transformers renamed `past_key_values` within version 5."""
+    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
+
+
+def revision(name: str) -> str:
+    """The commit of a model from the hub, or a checksum of a folder's file sizes and dates."""
+    if not Path(name).is_dir():
+        return Path(str(transformers.utils.cached_file(name, "config.json"))).parent.name
+    files = [(file.name, file.stat()) for file in sorted(Path(name).iterdir())]
+    return digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files])
+
+
+def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+    """Group indices by length, so that each padded batch holds at most `max_tokens` on a CPU."""
+    if device().type == "cuda":
+        max_tokens *= 16
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > max_tokens:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+def pad(rows: Sequence[Sequence[int]], value: int, side: str = "right") -> tuple[Tensor, Tensor]:
+    """Token ids and their attention mask, both `[rows, longest]`, on the device."""
+    ids = [torch.tensor(row) for row in rows]
+    mask = [torch.ones_like(row) for row in ids]
+    pad_sequence = torch.nn.utils.rnn.pad_sequence
+    return (
+        pad_sequence(ids, batch_first=True, padding_value=value, padding_side=side).to(device()),
+        pad_sequence(mask, batch_first=True, padding_side=side).to(device()),
+    )

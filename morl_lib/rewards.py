@@ -1,0 +1,213 @@
+"""Rewards: `fn(outputs, inputs, references)` gives each output a number in [0, 1]."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+import transformers
+from pydantic import Field, PositiveInt
+from sacrebleu.metrics.bleu import BLEU as SacreBLEU
+from torch import Tensor
+
+from morl_lib.pretrained import (
+    Precision,
+    batches,
+    load_config,
+    load_model,
+    load_tokenizer,
+    pad,
+    revision,
+)
+from morl_lib.settings import Settings, check_choice
+
+__all__ = ["bertscore", "bleu", "classifier"]
+
+Reward = Callable[[list[str], list[str], list[str] | None], Sequence[float]]
+
+MAX_TOKENS = 512  # an encoder reads this much of a text
+BATCH_TOKENS = 512  # enough to keep a CPU busy, and few enough to need little padding
+
+
+class BuiltIn(Settings):
+    """A reward that its options describe in full, so that its scores can be cached."""
+
+    def load(self) -> Any:
+        """Load the reward's model, if it has one, and raise if it cannot be used."""
+
+    def revision(self) -> str | None:
+        return None
+
+    def needs_references(self) -> bool:
+        return False
+
+    def __call__(
+        self, outputs: list[str], inputs: list[str], references: list[str] | None
+    ) -> list[float]:
+        raise NotImplementedError
+
+
+class BERTScore(BuiltIn):
+    """Rescaled BERTScore F1 (Zhang et al. 2020), clipped to [0, 1]; a blank output scores 0."""
+
+    kind: Literal["bertscore"] = "bertscore"
+    model: str = "FacebookAI/roberta-large"
+    against: Literal["input", "reference"] | None = None
+    layer: PositiveInt | None = None
+    baseline: float | None = Field(None, lt=1)
+    precision: Precision = "auto"
+
+    def load(self) -> Any:
+        layer, _ = calibration(self.model, self.layer, self.baseline)
+        return load_model(
+            transformers.AutoModel, self.model, self.precision, num_hidden_layers=layer
+        )
+
+    def revision(self) -> str:
+        return revision(self.model)
+
+    def needs_references(self) -> bool:
+        return self.against == "reference"
+
+    @torch.inference_mode()
+    def __call__(
+        self, outputs: list[str], inputs: list[str], references: list[str] | None
+    ) -> list[float]:
+        targets = references if references and self.against != "input" else inputs
+        pairs = [(a.strip(), b.strip()) for a, b in zip(outputs, targets, strict=True)]
+        distinct = [pair for pair in dict.fromkeys(pairs) if all(pair)]
+        if not distinct:
+            return [0.0] * len(pairs)
+        vectors = self.embed([text for pair in distinct for text in pair])
+        f1 = torch.stack([greedy_f1(vectors[a], vectors[b]) for a, b in distinct])
+        _, baseline = calibration(self.model, self.layer, self.baseline)
+        rescaled = ((f1 - baseline) / (1 - baseline)).nan_to_num().clamp(0, 1)
+        scores = dict(zip(distinct, rescaled.tolist(), strict=True))
+        return [scores.get(pair, 0.0) for pair in pairs]
+
+    def embed(self, texts: list[str]) -> dict[str, Tensor]:
+        """Unit vectors `[tokens, width]` for each distinct text."""
+        # RoBERTa's published scores assume a space before the first word.
+        tokenizer = load_tokenizer(self.model, add_prefix_space=True)
+        vectors = {}
+        for batch, lengths, output in encode(self.load(), tokenizer, texts):
+            unit = torch.nn.functional.normalize(output.last_hidden_state.float(), dim=-1)
+            vectors |= {text: row[:n] for text, row, n in zip(batch, unit, lengths, strict=True)}
+        return vectors
+
+
+def greedy_f1(output: Tensor, target: Tensor) -> Tensor:
+    """Match each token to its nearest. The start and end tokens can be matched, but not scored."""
+    similarity = output @ target.T
+    precision, recall = similarity.amax(1)[1:-1].mean(), similarity.amax(0)[1:-1].mean()
+    return 2 * precision * recall / (precision + recall)
+
+
+@cache
+def calibration(model: str, layer: int | None, baseline: float | None) -> tuple[int, float]:
+    """The layer to read and the F1 of unrelated texts: the bert-score package's, unless given."""
+    if layer is not None and baseline is not None:
+        return layer, baseline
+    from bert_score.utils import model2layers  # takes seconds to import
+
+    tables = files("bert_score") / "rescale_baseline" / "en"
+    known = [name for name in model2layers if (tables / f"{name}.tsv").is_file()]
+    name = model if model in known else model.rpartition("/")[2]
+    check_choice("BERTScore model (any other needs `layer` and `baseline`)", name, known)
+    layer = layer or model2layers[name]
+    if baseline is None:
+        baseline = float(pd.read_csv(str(tables / f"{name}.tsv"))["F"][layer])
+    return layer, baseline
+
+
+class Classifier(BuiltIn):
+    """The probability of one label, matched by name and ignoring case."""
+
+    kind: Literal["classifier"] = "classifier"
+    model: str
+    label: str
+    precision: Precision = "auto"
+
+    def source(self) -> str:
+        """The name or folder to load."""
+        return self.model
+
+    def label_index(self) -> int:
+        labels = {name.lower(): i for i, name in load_config(self.source()).id2label.items()}
+        check_choice(f"{self.model} label", self.label.lower(), labels)
+        return int(labels[self.label.lower()])
+
+    def load(self) -> Any:
+        self.label_index()
+        kind = transformers.AutoModelForSequenceClassification
+        return load_model(kind, self.source(), self.precision)
+
+    def revision(self) -> str:
+        return revision(self.model)
+
+    @torch.inference_mode()
+    def __call__(
+        self, outputs: list[str], inputs: list[str], references: list[str] | None
+    ) -> list[float]:
+        label, scores = self.label_index(), {}
+        for batch, _, output in encode(self.load(), load_tokenizer(self.source()), outputs):
+            probabilities = output.logits.float().softmax(-1)[:, label]
+            scores |= dict(zip(batch, probabilities.tolist(), strict=True))
+        return [scores[text] for text in outputs]
+
+
+def encode(
+    model: Any, tokenizer: Any, texts: list[str]
+) -> Iterator[tuple[list[str], list[int], Any]]:
+    """Read each distinct text once; yield each batch's texts, lengths and model output."""
+    texts = list(dict.fromkeys(texts))
+    limit = min(MAX_TOKENS, tokenizer.model_max_length)
+    tokens = tokenizer(texts, truncation=True, max_length=limit).input_ids
+    lengths = [len(row) for row in tokens]
+    for batch in batches(lengths, BATCH_TOKENS):
+        ids, mask = pad([tokens[i] for i in batch], tokenizer.pad_token_id)
+        output = model(input_ids=ids, attention_mask=mask)
+        yield [texts[i] for i in batch], [lengths[i] for i in batch], output
+
+
+class BLEU(BuiltIn):
+    """Sentence BLEU against the reference, over n-grams up to `order`."""
+
+    kind: Literal["bleu"] = "bleu"
+    order: PositiveInt = 1
+
+    def needs_references(self) -> bool:
+        return True
+
+    def __call__(
+        self, outputs: list[str], inputs: list[str], references: list[str] | None
+    ) -> list[float]:
+        if references is None:
+            raise ValueError("BLEU needs references.")
+        metric = SacreBLEU(max_ngram_order=self.order, effective_order=True)
+        return [
+            min(metric.sentence_score(output, [reference]).score / 100, 1.0)  # rounding passes 100
+            for output, reference in zip(outputs, references, strict=True)
+        ]
+
+
+def bertscore(model: str = "FacebookAI/roberta-large", **options: Any) -> BERTScore:
+    """Content kept: against the reference where there is one, and the input otherwise.
+
+    Options: `against` ("input" or "reference"), `layer`, `baseline`, `precision`.
+    """
+    return BERTScore(model=model, **options)
+
+
+def classifier(model: str, label: str, **options: Any) -> Classifier:
+    """The probability of `label` under a sequence classifier. Option: `precision`."""
+    reward = Classifier(model=model, label=label, **options)
+    reward.label_index()
+    return reward
+
+
+def bleu(order: int = 1) -> BLEU:
+    """Sentence BLEU against the reference, on 0-1. Unigrams by default."""
+    return BLEU(order=order)

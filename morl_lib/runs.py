@@ -1,0 +1,143 @@
+"""A run's result, and the folder that stores it. `docs/runs.md` gives the format."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import moocore
+import pandas as pd
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from morl_lib.data import as_table
+from morl_lib.policy import Policy
+from morl_lib.settings import differences
+from morl_lib.sql import SQL
+from morl_lib.storage import atomic, read_json, write_json
+from morl_lib.task import TEXT_COLUMNS
+
+FORMAT_VERSION = 1
+SUMMARY = ["best_prompt", "best_step", "samples_used", "seconds", "stop_reason", "provenance"]
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What `optimize` and `load_run` return. Rewards are on 0-1."""
+
+    best_prompt: str
+    """The greedy prompt of the chosen checkpoint; the most frequent one, if conditioned."""
+    best_step: int
+    samples_used: int
+    seconds: float
+    stop_reason: str
+    history: pd.DataFrame = field(repr=False)
+    """A row for each training step and each validation, with its mean rewards."""
+    outputs: pd.DataFrame = field(repr=False)
+    """A row for each output drawn, with its rewards and, if the folder has them, its texts."""
+    params: dict[str, Any] = field(repr=False)
+    provenance: dict[str, Any] = field(repr=False)
+    checkpoint: dict[str, Tensor] | None = field(repr=False)
+
+    @property
+    def front(self) -> pd.DataFrame:
+        """The validated prompts that no other dominates, by their mean validation rewards."""
+        names = list(self.params["rewards"])
+        validated = self.history[self.history["split"] == "validation"]
+        means = validated.groupby("prompt")[[*names, "product", "average"]].mean()
+        best = moocore.is_nondominated(means[names].to_numpy(), maximise=True, keep_weakly=True)
+        return means[best].sort_values("product", ascending=False).reset_index()
+
+    def policy(self) -> Policy:
+        """The policy at the chosen checkpoint. This loads its frozen model."""
+        if self.checkpoint is None:
+            raise FileNotFoundError(
+                "This needs checkpoint.safetensors, which the run folder lacks."
+            )
+        policy = SQL(**self.params["sql"]).new_policy(self.params["seed"])
+        policy.restore(self.checkpoint)
+        return policy
+
+    def prompt_for(self, inputs: Any) -> list[str]:
+        """The greedy prompt for each input."""
+        texts = as_table(inputs)["input"].tolist()
+        if self.params["sql"]["conditioned"]:
+            return self.policy().greedy(texts)
+        return [self.best_prompt] * len(texts)
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / "result.json").is_file()
+
+
+def load_run(folder: str | PathLike[str]) -> Result:
+    """Open a finished run, without loading a model."""
+    folder = Path(folder)
+    if not is_finished(folder):
+        raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.")
+    summary = read_json(folder / "result.json")
+    if (version := summary.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(f"{folder} is in format {version}; this version reads {FORMAT_VERSION}.")
+    checkpoint = folder / "checkpoint.safetensors"
+    return Result(
+        **{name: summary[name] for name in SUMMARY},
+        history=pd.read_parquet(folder / "history.parquet"),
+        outputs=load_outputs(folder),
+        params=read_json(folder / "params.json"),
+        checkpoint=load_file(checkpoint) if checkpoint.exists() else None,
+    )
+
+
+def load_same_run(folder: Path, params: dict[str, Any]) -> Result:
+    """Open a finished run, provided that it was made with `params`."""
+    result = load_run(folder)
+    if changed := list(differences(result.params, params)):
+        raise FileExistsError(
+            f"{folder} holds a finished run with other settings. Choose another output folder, "
+            "or delete this one.\n  " + "\n  ".join(changed)
+        )
+    return result
+
+
+def start_run(folder: Path, params: dict[str, Any]) -> None:
+    """Claim a folder that is empty, apart from notebooks, or that holds an unfinished run."""
+    marker = folder / "params.json"
+    unfinished = marker.is_file() and "format_version" in read_json(marker)
+    others = [f.name for f in folder.glob("[!.]*") if f.suffix != ".ipynb"]
+    if others and not unfinished:
+        raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
+    write_json(marker, params)
+
+
+def save_progress(
+    folder: Path, history: pd.DataFrame, checkpoint: dict[str, Tensor] | None
+) -> None:
+    write_table(folder / "history.parquet", history)
+    if checkpoint:
+        with atomic(folder / "checkpoint.safetensors") as draft:
+            save_file(checkpoint, draft)
+
+
+def save_run(folder: Path, result: Result) -> None:
+    """Write `result.json` last: it is what marks a run as finished."""
+    save_progress(folder, result.history, result.checkpoint)
+    save_outputs(folder, result.outputs)
+    summary = {name: getattr(result, name) for name in SUMMARY}
+    write_json(folder / "result.json", {"format_version": FORMAT_VERSION, **summary})
+
+
+def save_outputs(folder: Path, outputs: pd.DataFrame) -> None:
+    """Keep the texts apart, so that scores can be shared without the corpus."""
+    texts = outputs.filter(TEXT_COLUMNS)
+    write_table(folder / "texts.parquet", texts)
+    write_table(folder / "scores.parquet", outputs.drop(columns=texts.columns))
+
+
+def load_outputs(folder: Path) -> pd.DataFrame:
+    scores, texts = pd.read_parquet(folder / "scores.parquet"), folder / "texts.parquet"
+    return scores.join(pd.read_parquet(texts)) if texts.exists() else scores
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    with atomic(path) as draft:
+        table.to_parquet(draft, index=False, compression="zstd")

@@ -1,0 +1,75 @@
+"""A few hundred tokens to start from, found by the rewards alone.
+
+Among 50,000 tokens a small budget rarely tries a useful one twice. Words that score well as
+outputs tend to help as prompts, and scoring them draws nothing from the task model.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pydantic import NonNegativeInt, PositiveInt
+from tqdm.auto import tqdm
+
+from morl_lib.data import checksum
+from morl_lib.rewards import BuiltIn, Classifier
+from morl_lib.settings import Settings, describe
+from morl_lib.storage import atomic, cache_folder, digest
+from morl_lib.task import CHUNK, Task
+
+
+class Shortlist(Settings):
+    words: PositiveInt | None = None
+    """How many of the vocabulary's words to score, commonest first; None scores them all."""
+    per_reward: PositiveInt = 48
+    """How many of each reward's best words to take."""
+    common: NonNegativeInt = 48
+    """How many of the commonest words to add."""
+    growth: NonNegativeInt = 1
+    """How many other tokens the policy lets in at each step."""
+
+    def build(self, task: Task, train: pd.DataFrame, tokenizer: Any) -> list[int]:
+        """The token ids to start with."""
+        words = vocabulary_words(tokenizer)[: self.words]
+        # Each word stands as the output for one training input, in rotation.
+        table = train.iloc[np.arange(len(words)) % len(train)].assign(output=words.to_numpy())
+        chosen = set(words.index[: self.common])
+        for name in task.rewards:
+            ranking = np.argsort(-word_scores(task, name, table), kind="stable")
+            chosen.update(words.index[ranking[: self.per_reward]])
+        return sorted(chosen)
+
+
+def vocabulary_words(tokenizer: Any) -> pd.Series:
+    """Tokens that are a space and a word, by id, which in a BPE vocabulary is by frequency.
+
+    Of spellings that differ only in case, the commonest stands for all.
+    """
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    words = pd.Series({i: p[1:] for i, p in enumerate(pieces) if re.fullmatch(r" [^\W\d_]+", p)})
+    if words.empty:
+        raise ValueError(
+            f"A shortlist needs a byte-level vocabulary like GPT-2's, which {tokenizer.name_or_path}"
+            " lacks. Choose another policy, or set `shortlist=None`."
+        )
+    return words[~words.str.lower().duplicated()]
+
+
+def word_scores(task: Task, name: str, table: pd.DataFrame) -> np.ndarray:
+    """One reward's scores. A user's function may change unseen, so only built-ins are cached."""
+
+    def compute() -> np.ndarray:
+        starts = tqdm(range(0, len(table), CHUNK), desc=f"shortlist: {name}", leave=False, delay=1)
+        return np.concatenate([task.reward(name, table[i : i + CHUNK]) for i in starts])
+
+    reward = task.rewards[name]
+    if not isinstance(reward, BuiltIn):
+        return compute()
+    inputs = None if isinstance(reward, Classifier) else checksum(table)
+    key = digest(describe(reward), reward.revision(), table["output"].tolist(), inputs)
+    path = cache_folder() / "word-scores" / f"{key}.npy"
+    if not path.exists():
+        with atomic(path) as draft:
+            np.save(draft, compute())
+    return np.asarray(np.load(path))
