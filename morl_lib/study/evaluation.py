@@ -1,0 +1,105 @@
+"""Score finished runs and baselines on held-out inputs, and save the scores."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sacrebleu import corpus_bleu
+from tqdm.auto import tqdm
+
+from morl_lib import runs
+from morl_lib.data import checksum
+from morl_lib.provenance import provenance
+from morl_lib.storage import digest, read_json, write_json
+from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.task import objectives
+
+
+def evaluate(study: Study) -> None:
+    """Score whatever is not yet scored under the study's settings."""
+    finished = [run for run in study.grid() if runs.is_finished(study.path(run))]
+    if not finished:
+        raise FileNotFoundError(
+            f"{study.folder} holds no finished run of this profile's grid. "
+            "Run notebooks/01_train.ipynb first, or `morl study`."
+        )
+    work: list[tuple[Run | Baseline, Any, Callable[[], pd.DataFrame]]] = []
+    for run in finished:
+        result = study.train(run)  # opens the run, and refuses one with other settings
+        work.append((run, [result.params, result.seconds], partial(score_run, study, run)))
+    for task in dict.fromkeys(run.task for run in finished):
+        for baseline in study.baselines(task):
+            untrained = [study.profile.sql.model_dump(), checksum(study.splits(task)["train"])]
+            source = baseline.prompt if baseline.seed is None else untrained
+            work.append((baseline, source, partial(score_baseline, study, baseline)))
+
+    for row, source, compute in tqdm(work, desc="evaluating", unit="row"):
+        folder, splits = study.evaluation_path(row), study.splits(row.task)
+        task = study.profile.tasks[row.task].task()
+        data = {name: checksum(splits[name]) for name in ("validation", "test")}
+        key = digest(task.describe(), study.profile.evaluation.model_dump(), data, source)
+        marker = folder / "evaluation.json"
+        if not marker.exists() or read_json(marker)["key"] != key:
+            outputs = compute()
+            marker.unlink(missing_ok=True)
+            summary = save(folder, outputs, list(task.rewards))
+            made_by = provenance(task, study.profile.sql.policy, data)
+            write_json(marker, {"key": key, **summary, "provenance": made_by})
+    write_json(study.folder / "profile.json", study.profile.model_dump(mode="json"))
+
+
+def held_out(study: Study, task: str) -> pd.DataFrame:
+    """The test inputs that every run and baseline of a task is scored on."""
+    return study.splits(task)["test"][: study.profile.evaluation.test_inputs]
+
+
+def draw(study: Study, task: str, split: str, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
+    """Every row of Table 1 meets the same sampling noise, since the split's name seeds it."""
+    scorer = study.profile.tasks[task].task()
+    return scorer.sample(pairs, samples, seed=split, progress=split).assign(split=split)
+
+
+def score_run(study: Study, run: Run) -> pd.DataFrame:
+    """Greedy prompts for Table 1 and Figure 1, and sampled prompts for Figures 5 and 6."""
+    sizes, result = study.profile.evaluation, runs.load_run(study.path(run))
+    test, validation = held_out(study, run.task), study.splits(run.task)["validation"]
+    figure, volume = validation[: sizes.figure_inputs], validation[:1]
+    top_k, rng = result.params["sql"]["top_k"], np.random.default_rng(run.seed)
+    sampled = result.policy().sample_each(figure["input"].tolist(), top_k, rng)
+    parts = {
+        "test": (test.assign(prompt=result.prompt_for(test)), sizes.test_samples),
+        "figure": (figure.assign(prompt=sampled), sizes.figure_samples),
+        "volume": (volume.assign(prompt=result.prompt_for(volume)), sizes.volume_samples),
+    }
+    scored = [draw(study, run.task, split, *part) for split, part in parts.items()]
+    return pd.concat(scored, ignore_index=True)
+
+
+def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
+    settings, sql = study.profile.tasks[baseline.task], study.profile.sql
+    test, samples = held_out(study, baseline.task), study.profile.evaluation.test_samples
+    if baseline.prompt is not None:
+        return draw(study, baseline.task, "test", test.assign(prompt=baseline.prompt), samples)
+    if baseline.seed is None:
+        return settings.task().judge(test.assign(prompt="", output=test["input"], split="test"))
+    # An untrained policy is near uniform, so its greedy prompt would be an accident: sample.
+    train = study.splits(baseline.task)["train"]
+    policy = sql.untrained_policy(settings.task(training=True), train, baseline.seed)
+    rng = np.random.default_rng(baseline.seed)
+    prompts = policy.sample_each(test["input"].tolist(), sql.top_k, rng)
+    return draw(study, baseline.task, "test", test.assign(prompt=prompts), samples)
+
+
+def save(folder: Path, outputs: pd.DataFrame, names: list[str]) -> dict[str, float]:
+    """Save the outputs, and apart from them whatever the tables need of their texts."""
+    runs.save_outputs(folder, outputs)
+    test = outputs[outputs["split"] == "test"]
+    ranked = objectives(test, names)["product"].sort_values(kind="stable").index
+    examples = test.loc[[ranked[-1], ranked[len(ranked) // 2]]].assign(example=["best", "typical"])
+    runs.write_table(folder / "examples.parquet", examples)
+    if "reference" not in test:
+        return {}
+    return {"corpus_bleu": corpus_bleu(test["output"].tolist(), [test["reference"].tolist()]).score}

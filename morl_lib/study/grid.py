@@ -1,0 +1,101 @@
+"""Run a whole study: each notebook through papermill, in a kernel of its own."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import papermill
+from nbclient.exceptions import DeadKernelError
+from tqdm import tqdm
+
+from morl_lib.runs import is_finished
+from morl_lib.study.profile import locate
+from morl_lib.study.study import Run, Study
+
+BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} of training left"
+
+
+class NotebookError(RuntimeError):
+    """A notebook stopped early. The message names it and the cause."""
+
+
+def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
+    """Train what is not finished, then evaluate and report. A failed run does not stop the rest."""
+    study = Study.open(profile, out, overrides)
+    shared = {"profile": profile, "out": str(study.folder), "overrides": list(overrides)}
+    pending = [run for run in study.grid() if not is_finished(study.path(run))]
+    for run in study.grid():
+        if run not in pending:
+            study.train(run)  # opens the run, and refuses one with other settings
+    total = len(study.grid())
+    print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
+
+    failures = []
+    if pending:
+        print("Preparing data, models and shortlists. The first time, this downloads the models.")
+        execute("00_prepare", study.folder, shared)
+        failures = train_all(study, pending, shared)
+    try:
+        if len(failures) < total:
+            print("Evaluating the runs and the baselines, and writing the report.")
+            for notebook in ("02_evaluate", "03_pairwise_plots", "04_prompt_tables"):
+                execute(notebook, study.folder, shared)
+    except NotebookError as error:
+        failures.append(error)
+    if failures:
+        raise NotebookError("\n".join(map(str, failures)))
+    return study
+
+
+def train_all(study: Study, pending: list[Run], shared: dict[str, Any]) -> list[NotebookError]:
+    failures = []
+    with tqdm(total=len(pending), bar_format=BAR, smoothing=0) as bar:
+        for done, run in enumerate(pending):
+            bar.set_description_str(f"{done + 1}/{len(pending)} {run}")
+            parameters = shared | {"task": run.task, "method": run.label, "seed": run.seed}
+            try:
+                with following(study, run, bar):
+                    execute("01_train", study.path(run), parameters)
+                if not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
+                    raise NotebookError(f"{study.path(run) / '01_train.ipynb'} left no result.")
+            except NotebookError as error:
+                bar.write(f"{run} failed; the other runs go on.")
+                failures.append(error)
+            bar.update(done + 1 - bar.n)
+    return failures
+
+
+@contextmanager
+def following(study: Study, run: Run, bar: tqdm) -> Iterator[None]:
+    """Move the bar along as the run saves its history."""
+    history, start, over = study.path(run) / "history.parquet", bar.n, threading.Event()
+    history.unlink(missing_ok=True)  # an earlier attempt's
+
+    def follow() -> None:
+        while not over.wait(10):
+            if history.exists():
+                used = pd.read_parquet(history, columns=["samples_used"])["samples_used"].max()
+                bar.update(start + used / study.profile.max_samples - bar.n)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def execute(notebook: str, folder: Path, parameters: dict[str, Any]) -> None:
+    """Run a notebook, and keep the executed copy in `folder`."""
+    source, copy = locate("notebooks") / f"{notebook}.ipynb", folder / f"{notebook}.ipynb"
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        papermill.execute_notebook(source, copy, parameters, progress_bar=False)
+    except papermill.PapermillExecutionError as error:
+        raise NotebookError(f"{copy} failed with {error.ename}: {error.evalue}") from None
+    except DeadKernelError:
+        raise NotebookError(f"{copy} failed: its kernel died, perhaps out of memory.") from None

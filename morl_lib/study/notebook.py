@@ -1,0 +1,49 @@
+"""What the notebooks share: a check of papermill's parameters, and a live plot."""
+
+import ast
+import time
+
+import pandas as pd
+from IPython import get_ipython
+from IPython.display import display
+
+from morl_lib.settings import check_choice
+from morl_lib.study.plots import learning_curves
+
+
+def check_parameters() -> None:
+    """Refuse a parameter that the notebook does not declare; papermill itself only warns.
+
+    Call it in the cell after the `parameters` cell. papermill injects its own between the two.
+    """
+    shell = get_ipython()
+    cells = shell.user_ns["In"][-3:-1] if shell else []
+    if len(cells) == 2 and cells[1].startswith("# Parameters\n"):
+        declared, injected = map(assigned_names, cells)
+        for name in injected:
+            check_choice("parameter", name, declared)
+
+
+def assigned_names(source: str) -> list[str]:
+    assignments = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
+    return [ast.unparse(node.targets[0]) for node in assignments]
+
+
+class LivePlot:
+    """A callback for `optimize` that redraws the learning curves in place, every few seconds."""
+
+    def __init__(self, names: list[str], title: str, every: float = 10) -> None:
+        self.names, self.title, self.every = names, title, every
+        self.handle = display(
+            {"text/plain": "The plot starts with the first step."}, raw=True, display_id=True
+        )
+        self.drawn_at = -float("inf")
+
+    def __call__(self, history: pd.DataFrame) -> None:
+        if time.monotonic() - self.drawn_at >= self.every:
+            self.draw(history)
+
+    def draw(self, history: pd.DataFrame) -> None:
+        if self.handle:
+            self.handle.update(learning_curves(history, self.names, self.title))
+        self.drawn_at = time.monotonic()

@@ -1,0 +1,107 @@
+"""Figures 1, 5 and 6 and the learning curves, from saved scores alone."""
+
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any
+
+import matplotlib.pyplot as plt
+import moocore
+import numpy as np
+import pandas as pd
+import seaborn as sns
+import torch
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from morl_lib.methods import METHODS, hvi
+from morl_lib.study.study import Study
+
+COLOURS = sns.color_palette("colorblind")
+STYLE: dict[Any, Any] = {**sns.axes_style("ticks"), "text.parse_math": False, "pdf.fonttype": 42}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+UNIT = (-0.03, 1.03)
+
+
+def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
+    figure, axes = plt.subplots(
+        1, count, figsize=(size * count, size + 0.4), layout="constrained", squeeze=False
+    )
+    plt.close(figure)  # a notebook shows the returned figure, and would otherwise show it twice
+    figure.suptitle(title, fontsize=11, wrap=True)
+    return figure, axes[0]
+
+
+@plt.rc_context(STYLE)
+def pairwise(study: Study, task: str) -> Figure:
+    """Figures 5 and 6: a point is one validation input under one prompt from the policy."""
+    names, sizes = list(study.profile.tasks[task].rewards), study.profile.evaluation
+    points: dict[str, list[pd.DataFrame]] = {}
+    for run in study.evaluated_runs(task):
+        points.setdefault(run.label, []).append(study.scores(run, "figure").groupby("row").mean())
+    content, second, sentiment = (names * 3)[:3]
+    pairs = [(content, sentiment), (sentiment, second), (content, second)]
+    title = (
+        f"{task.capitalize()}, profile {study.profile.name}: each point is the mean of "
+        f"{sizes.figure_samples} outputs for one validation input and one sampled prompt"
+    )
+    figure, axes = panels(len(pairs), title)
+    order = list(dict.fromkeys([*METHODS, *points]))
+    looks = dict(zip(order, zip(cycle(COLOURS), cycle("os^Dv<>P")), strict=False))
+    for axis, (x, y) in zip(axes, pairs, strict=True):
+        for label, seeds in points.items():
+            (colour, marker), means = looks[label], pd.concat(seeds)
+            axis.scatter(means[x], means[y], 22, color=colour, marker=marker, alpha=0.65, lw=0)
+        axis.set(xlabel=x, ylabel=y, xlim=UNIT, ylim=UNIT)
+    figure.legend(axes[0].collections, list(points), loc="outside lower center", ncols=len(points))
+    return figure
+
+
+@plt.rc_context(STYLE)
+def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
+    """A panel for each set of outputs on two rewards, with both measures of volume shaded."""
+    figure, axes = panels(len(clouds), title)
+    for axis, (label, cloud) in zip(axes, clouds.items(), strict=True):
+        points = cloud.to_numpy()
+        front = moocore.filter_dominated(points, maximise=True)
+        x, y = front[front[:, 0].argsort()].T
+        axis.fill_between([0, *x], [y[0], *y], step="pre", color=COLOURS[9], alpha=0.3, lw=0)
+        # A rectangle shaped like the mean output, whose area is the expected product.
+        mean, expected = points.mean(0), points.prod(1).mean()
+        width, height = mean * np.sqrt(expected / (mean.prod() or 1))
+        axis.add_patch(Rectangle((0, 0), width, height, color=COLOURS[0], alpha=0.55, lw=0))
+        axis.scatter(*points.T, 16, color="0.15", alpha=0.7, lw=0, zorder=3)
+        volume = hvi(torch.tensor(points)[None]).item()
+        measures = f"average {mean.mean():.2f}, product {expected:.2f}, hypervolume {volume:.2f}"
+        axis.set(xlabel=cloud.columns[0], ylabel=cloud.columns[1], xlim=UNIT, ylim=UNIT)
+        axis.set_title(f"{label}\n{measures}", fontsize=9)
+    shapes = [axes[0].collections[1], axes[0].collections[0], axes[0].patches[0]]
+    labels = ["output", "hypervolume", "expected product"]
+    figure.legend(shapes, labels, loc="outside lower center", ncols=3, fontsize=9)
+    return figure
+
+
+def figure1(study: Study, task: str) -> Figure:
+    """The first validation input's outputs under each method's greedy prompt, first seed."""
+    names, clouds = (list(study.profile.tasks[task].rewards) * 2)[:2], dict[str, pd.DataFrame]()
+    for run in study.evaluated_runs(task):
+        if run.entry.method != "mgda" or not clouds:  # mgda measures no volume
+            clouds.setdefault(f"trained with {run.label}", study.scores(run, "volume")[names])
+    samples = study.profile.evaluation.volume_samples
+    title = f"{task.capitalize()}, profile {study.profile.name}: {samples} outputs for one input"
+    return volumes(clouds, title)
+
+
+@plt.rc_context(STYLE)
+def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figure:
+    """Each reward and their product, against the outputs drawn."""
+    train, validation = (history[history["split"] == split] for split in ("train", "validation"))
+    figure, axes = panels(len(names) + 1, title, size=2.7)
+    for axis, name in zip(axes, [*names, "product"], strict=True):
+        smooth = train[name].rolling(max(len(train) // 8, 3), min_periods=1).mean()
+        axis.plot(train["samples_used"], train[name], ".", color=COLOURS[0], alpha=0.3)
+        axis.plot(train["samples_used"], smooth, color=COLOURS[0])
+        axis.plot(validation["samples_used"], validation[name], "D", color=COLOURS[3])
+        axis.set(title=name, xlabel="outputs drawn", ylim=(0, None) if name == "product" else UNIT)
+    labels = ["one step (one input)", "running mean", "validation (greedy prompt)"]
+    figure.legend(axes[0].lines, labels, loc="outside lower center", ncols=3)
+    return figure

@@ -1,0 +1,83 @@
+"""Write a study's tables, figures and `report.html`, from saved scores alone."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+from morl_lib.runs import is_finished
+from morl_lib.storage import read_json
+from morl_lib.study import plots, tables
+from morl_lib.study.study import Study
+from morl_lib.study.text import Table, quote
+
+FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
+
+
+def write_figures(study: Study) -> dict[str, Figure]:
+    """Save each figure as PNG and PDF, and return them by file name."""
+    tasks = study.evaluated_tasks()
+    figures = {"figure1": plots.figure1(study, tasks[0])}
+    figures |= {FIGURE_NAMES.get(t, f"pairwise-{t}"): plots.pairwise(study, t) for t in tasks}
+    with plt.rc_context(plots.STYLE):
+        for name, figure in figures.items():
+            figure.savefig(study.folder / f"{name}.png", dpi=150)
+            figure.savefig(study.folder / f"{name}.pdf", metadata={"CreationDate": None})
+    return figures
+
+
+def write_tables(study: Study) -> dict[str, list[Table]]:
+    """Save each table as CSV and LaTeX, and return their parts, one for each task."""
+    tasks, shown = study.evaluated_tasks(), {}
+    for name, values, show in (
+        (
+            "table1",
+            lambda study, task: tables.table1(study, task).reset_index(),
+            tables.show_table1,
+        ),
+        ("table2", tables.table2, tables.show_table2),
+    ):
+        parts = {(study.profile.name, task): values(study, task) for task in tasks}
+        table = pd.concat(parts, names=["profile", "task"]).droplevel(-1)
+        # The byte-order mark tells a spreadsheet that the file is UTF-8.
+        table.to_csv(study.folder / f"{name}.csv", float_format="%.2f", encoding="utf-8-sig")
+        shown[name] = [show(study, task) for task in tasks]
+        (study.folder / f"{name}.tex").write_text("\n".join(t.latex() for t in shown[name]))
+    return shown
+
+
+def prompts_table(study: Study) -> Table:
+    rows = [
+        {"run": str(run), **read_json(study.path(run) / "result.json")}
+        for run in study.grid()
+        if is_finished(study.path(run))
+    ]
+    table = pd.DataFrame(rows)[["run", "best_prompt", "best_step", "samples_used"]]
+    table["best_prompt"] = table["best_prompt"].map(quote)
+    table.columns = ["run", "prompt", "chosen at step", "outputs drawn"]
+    return Table(
+        table, f"The prompt of each run's chosen checkpoint, profile {study.profile.name}."
+    )
+
+
+def write_report(study: Study) -> Path:
+    """Rebuild every table and figure, and gather them in one self-contained page."""
+    shown = write_tables(study) | {"prompts": [prompts_table(study)]}
+    images = {
+        name: base64.b64encode((study.folder / f"{name}.png").read_bytes()).decode()
+        for name in write_figures(study)
+    }
+    loader = jinja2.PackageLoader("morl_lib.study", ".")
+    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html.jinja")
+    page = template.render(
+        profile=study.profile,
+        missing=[str(run) for run in study.grid() if not study.is_evaluated(run)],
+        tables={name: [t._repr_html_() for t in parts] for name, parts in shown.items()},
+        images=images,
+    )
+    path = study.folder / "report.html"
+    path.write_text(page, encoding="utf-8")
+    return path

@@ -1,0 +1,102 @@
+"""A style classifier fine-tuned on the spot, for profiles that do without the paper's."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import transformers
+from datasets import Dataset
+from pydantic import PositiveFloat, PositiveInt, field_validator
+from tqdm.auto import tqdm
+
+from morl_lib import pretrained
+from morl_lib.rewards import Classifier
+from morl_lib.settings import check_choice
+from morl_lib.storage import atomic, cache_folder, digest, read_json, write_json
+from morl_lib.study.corpora import PAIRS
+
+LABELS = ["modern", "shakespearean"]
+BATCH_PAIRS = 8
+
+
+class StandIn(Classifier):
+    """The probability of `label` under `model`, once it is fine-tuned on pairs from `corpus`."""
+
+    kind: Literal["stand-in"] = "stand-in"  # type: ignore[assignment]
+    corpus: str
+    pairs: PositiveInt
+    epochs: PositiveInt = 1
+    learning_rate: PositiveFloat = 5e-5
+
+    @field_validator("corpus", "label")
+    @classmethod
+    def _check_names(cls, given: str, info: Any) -> str:
+        check_choice(info.field_name, given, PAIRS if info.field_name == "corpus" else LABELS)
+        return given
+
+    def source(self) -> str:
+        return str(trained_folder(self))
+
+    def revision(self) -> str:
+        return trained_folder(self).name
+
+    def accuracy(self) -> dict[str, float]:
+        """The share of held-out sentences classified correctly, and their number."""
+        return dict(read_json(trained_folder(self) / "accuracy.json"))
+
+
+@cache
+def trained_folder(options: StandIn) -> Path:
+    """The classifier's folder in the cache; the first call trains it."""
+    pairs = PAIRS[options.corpus]().shuffle(seed=0)
+    held_out = pairs.take(min(len(pairs) // 10, 250))
+    train = pairs.skip(len(held_out))
+    train = train.take(min(options.pairs, len(train)))
+    recipe = [options.epochs, options.learning_rate, pretrained.revision(options.model)]
+    folder = cache_folder() / "classifiers" / digest(recipe, train.to_dict())
+    if not folder.exists():
+        tokenizer = pretrained.load_tokenizer(options.model)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            model = fine_tune(options, tokenizer, train)
+        with atomic(folder) as draft, pretrained.quietly():
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
+            write_json(draft / "accuracy.json", measure(model, tokenizer, held_out))
+    return folder
+
+
+def fine_tune(options: StandIn, tokenizer: Any, pairs: Dataset) -> Any:
+    """AdamW with a rate that falls to zero. A batch holds both sides of pairs of like length."""
+    kind = transformers.AutoModelForSequenceClassification
+    model = pretrained.from_pretrained(kind, options.model, id2label=dict(enumerate(LABELS)))
+    model.to(pretrained.device()).train().get_input_embeddings().requires_grad_(False)
+
+    by_length = np.argsort([max(map(len, pair.values())) for pair in pairs], kind="stable")
+    batches = [by_length[i : i + BATCH_PAIRS] for i in range(0, len(pairs), BATCH_PAIRS)]
+    rng = np.random.default_rng(0)
+    order = [batches[i] for _ in range(options.epochs) for i in rng.permutation(len(batches))]
+    adam = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, total_iters=len(order))
+    for batch in tqdm(order, desc="style classifier", unit="batch", leave=False):
+        model(**labelled(tokenizer, pairs[batch])).loss.backward()
+        adam.step()
+        adam.zero_grad()
+        schedule.step()
+    return model.eval()
+
+
+@torch.no_grad()
+def measure(model: Any, tokenizer: Any, pairs: Dataset) -> dict[str, float]:
+    batches = [labelled(tokenizer, batch) for batch in pairs.iter(BATCH_PAIRS)]
+    right = torch.cat([model(**batch).logits.argmax(-1) == batch["labels"] for batch in batches])
+    return {"accuracy": right.float().mean().item(), "sentences": len(right)}
+
+
+def labelled(tokenizer: Any, pairs: dict[str, list[str]]) -> Any:
+    texts = [text for label in LABELS for text in pairs[label]]
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=64, return_tensors="pt")
+    batch["labels"] = torch.arange(len(LABELS)).repeat_interleave(len(texts) // len(LABELS))
+    return batch.to(pretrained.device())

@@ -1,0 +1,153 @@
+"""A study is a profile and an output folder. It knows each run's data, settings and place."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import pandas as pd
+
+from morl_lib.api import optimize, whole
+from morl_lib.data import as_table
+from morl_lib.methods import METHODS
+from morl_lib.runs import Result
+from morl_lib.settings import check_choice
+from morl_lib.storage import read_json
+from morl_lib.study.corpora import CORPORA
+from morl_lib.study.profile import Entry, Profile, load_profile, locate
+from morl_lib.task import objectives
+from morl_lib.training import Callback
+
+
+class Run(NamedTuple):
+    task: str
+    entry: Entry
+    seed: int
+
+    @property
+    def label(self) -> str:
+        return self.entry.label
+
+    def __str__(self) -> str:
+        """The run's folder, relative to the study's."""
+        return f"{self.task}/{self.entry.name or f'sql-{self.entry.method}'}/seed{self.seed}"
+
+
+class Baseline(NamedTuple):
+    """A fixed `prompt`, the untrained policy of a `seed`, or with neither the input itself."""
+
+    task: str
+    label: str
+    prompt: str | None = None
+    seed: int | None = None
+
+    def __str__(self) -> str:
+        name = "-".join(re.findall(r"[\w.-]+", self.label))
+        return f"{self.task}/baselines/{name}" + ("" if self.seed is None else f"/seed{self.seed}")
+
+
+@dataclass
+class Study:
+    profile: Profile
+    folder: Path
+    _splits: dict[str, dict[str, pd.DataFrame]] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def open(
+        cls, profile: str | Path, out: str | Path | None = None, overrides: Sequence[str] = ()
+    ) -> Self:
+        """The study of a profile, in `out` or else in the project's `outputs/<profile>`."""
+        loaded = load_profile(profile, overrides)
+        folder = Path(str(out)) if out else locate("notebooks").parent / "outputs" / loaded.name
+        return cls(loaded, folder.resolve())
+
+    @classmethod
+    def evaluated(cls, folder: str | Path) -> Self:
+        """The study in `folder`, with the profile that it was last evaluated under."""
+        path = Path(folder) / "profile.json"
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{folder} holds no evaluated study. Run notebooks/01_train.ipynb and then "
+                "notebooks/02_evaluate.ipynb, or `morl study`."
+            )
+        study = cls(Profile.model_validate(read_json(path)), Path(folder))
+        if not study.evaluated_tasks():
+            raise FileNotFoundError(f"{folder} has lost its scores. Run `morl study` again.")
+        return study
+
+    def grid(self) -> list[Run]:
+        """Seed by seed, so that a study cut short still covers every method."""
+        seeds, tasks, entries = self.profile.seeds, self.profile.tasks, self.profile.runs
+        return [Run(task, entry, seed) for seed in seeds for task in tasks for entry in entries]
+
+    def run(self, task: str, method: str, seed: int) -> Run:
+        """One run, inside the grid or not. `method` may also name one of the profile's variants."""
+        entries = {name: Entry(method=name) for name in METHODS}
+        entries |= {entry.label: entry for entry in self.profile.runs}
+        check_choice("task", task, self.profile.tasks)
+        check_choice("method", method, entries)
+        return Run(task, entries[method], whole("seed", seed, 0))
+
+    def path(self, run: Run) -> Path:
+        return self.folder / str(run)
+
+    def baselines(self, task: str) -> list[Baseline]:
+        settings = self.profile.tasks[task]
+        published = settings.published_prompts.items()
+        rows = [
+            Baseline(task, "no prompt", ""),
+            Baseline(task, "plain instruction", settings.instruction),
+            *(Baseline(task, "untrained policy", seed=seed) for seed in self.profile.seeds),
+            *(Baseline(task, f"published: {name}", prompt) for name, prompt in published),
+        ]
+        return rows + [Baseline(task, "copy the input")] * settings.copy_baseline
+
+    def evaluation_path(self, row: Run | Baseline) -> Path:
+        return self.path(row) / "evaluation" if isinstance(row, Run) else self.folder / str(row)
+
+    def is_evaluated(self, row: Run | Baseline) -> bool:
+        return (self.evaluation_path(row) / "evaluation.json").is_file()
+
+    def evaluated_runs(self, task: str) -> list[Run]:
+        return [run for run in self.grid() if run.task == task and self.is_evaluated(run)]
+
+    def evaluated_tasks(self) -> list[str]:
+        return [task for task in self.profile.tasks if self.evaluated_runs(task)]
+
+    def scores(self, row: Run | Baseline, split: str) -> pd.DataFrame:
+        """The saved rewards of each output, with their product and average, by input number."""
+        path = self.evaluation_path(row) / "scores.parquet"
+        scores = pd.read_parquet(path, filters=[("split", "==", split)]).set_index("row")
+        return objectives(scores, list(self.profile.tasks[row.task].rewards))
+
+    def splits(self, task: str) -> dict[str, pd.DataFrame]:
+        """The task's train, validation and test inputs. Only training may drop the long ones."""
+        if task not in self._splits:
+            settings = self.profile.tasks[task]
+            corpus = CORPORA[settings.corpus]()
+            if most := settings.max_train_words:
+                corpus["train"] = corpus["train"].filter(lambda r: len(r["input"].split()) <= most)
+                if not corpus["train"]:
+                    raise ValueError(f"max_train_words={most} leaves {task} no training inputs.")
+            self._splits[task] = {str(name): as_table(rows) for name, rows in corpus.items()}
+        return self._splits[task]
+
+    def train(self, run: Run, callback: Callback | None = None) -> Result:
+        """Train a run, or return it if it is finished and its settings have not changed."""
+        splits, task = self.splits(run.task), self.profile.tasks[run.task].task(training=True)
+        return optimize(
+            splits["train"],
+            validation=splits["validation"],
+            model=task.model,
+            rewards=task.rewards,
+            template=task.template,
+            stop=task.stop,
+            method=run.entry.method,
+            learner=self.profile.learner(run.entry),
+            choose_by="product",
+            max_samples=self.profile.max_samples,
+            seed=run.seed,
+            out=self.path(run),
+            callback=callback,
+        )

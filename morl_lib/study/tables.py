@@ -1,0 +1,79 @@
+"""Tables 1 and 2, from saved scores alone."""
+
+import pandas as pd
+
+from morl_lib.storage import read_json
+from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.text import Table, quote
+
+PRODUCT_SCALE = 1000  # the scale that fits the paper's product column; all else is on 0-100
+
+
+def scaled(means: pd.DataFrame) -> pd.DataFrame:
+    return (100 * means).assign(product=PRODUCT_SCALE * means["product"])
+
+
+def table1(study: Study, task: str) -> pd.DataFrame:
+    """Test means for each method and baseline, with their least and greatest over seeds."""
+    groups: dict[str, list[Run | Baseline]] = {}
+    rows: list[Run | Baseline] = [*study.evaluated_runs(task), *study.baselines(task)]
+    for row in filter(study.is_evaluated, rows):
+        groups.setdefault(row.label, []).append(row)
+    table = pd.DataFrame([summarise(study, group) for group in groups.values()])
+    return table.set_index(pd.Index(groups, name="method"))
+
+
+def summarise(study: Study, seeds: list[Run | Baseline]) -> dict[str, float]:
+    by_input = [scaled(study.scores(row, "test").groupby("row").mean()) for row in seeds]
+    by_seed = pd.DataFrame([means.mean() for means in by_input])
+    summaries = [read_json(study.evaluation_path(row) / "evaluation.json") for row in seeds]
+    if "corpus_bleu" in summaries[0]:
+        by_seed["corpus BLEU"] = [summary["corpus_bleu"] for summary in summaries]
+    return {
+        "seeds": len(seeds),
+        **by_seed.mean(),
+        "product_se": pd.concat(by_input)["product"].groupby("row").mean().sem(),
+        **by_seed.min().add_suffix("_min"),
+        **by_seed.max().add_suffix("_max"),
+    }
+
+
+def show_table1(study: Study, task: str) -> Table:
+    table, sizes = table1(study, task), study.profile.evaluation
+
+    def cell(row: pd.Series, name: str) -> str:
+        spread = f" ({row[f'{name}_min']:.1f}–{row[f'{name}_max']:.1f})" if row["seeds"] > 1 else ""
+        return f"{row[name]:.1f}{spread}"
+
+    names = [name for name in table if f"{name}_min" in table]
+    cells = pd.DataFrame({name: table.apply(cell, axis=1, args=(name,)) for name in names})
+    cells["s.e. of product"] = table["product_se"].map("{:.1f}".format)
+    inputs = study.scores(study.evaluated_runs(task)[0], "test").index.nunique()
+    caption = (
+        f"Table 1, {task}, profile {study.profile.name}. Means over {inputs} test inputs × "
+        f"{sizes.test_samples} outputs, on 0–100; the product is 1000 × the expected product, with "
+        "its standard error over inputs. Brackets give the range over seeds, if there are several."
+    )
+    missing = [str(run) for run in study.grid() if run.task == task and not study.is_evaluated(run)]
+    return Table(cells.reset_index(), caption + f" Missing: {', '.join(missing)}." * bool(missing))
+
+
+def table2(study: Study, task: str) -> pd.DataFrame:
+    """The best and the median test output by product, from the first seed of each method."""
+    names = list(study.profile.tasks[task].rewards)
+    first = {run.label: run for run in reversed(study.evaluated_runs(task))}
+    rows = pd.concat(
+        pd.read_parquet(study.evaluation_path(run) / "examples.parquet").assign(method=run.label)
+        for run in study.grid()
+        if run in first.values()
+    ).reset_index(drop=True)
+    texts = rows.filter(["prompt", "input", "reference", "output"]).map(quote)
+    return pd.concat([rows[["method", "example"]], texts, 100 * rows[names]], axis=1)
+
+
+def show_table2(study: Study, task: str) -> Table:
+    caption = (
+        f"Table 2, {task}, profile {study.profile.name}. For the first seed of each method, the "
+        "test output with the highest product (best) and the median product (typical)."
+    )
+    return Table(table2(study, task), caption)

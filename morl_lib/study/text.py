@@ -1,0 +1,60 @@
+"""Show prompts and outputs as text, whatever they hold, in HTML, LaTeX and spreadsheets."""
+
+import html
+from dataclasses import dataclass
+
+import pandas as pd
+from pylatexenc.latexencode import unicode_to_latex
+
+NO_MATHS = "tex2jax_ignore mathjax_ignore"  # MathJax would read $…$ as a formula
+
+
+def quote(text: str) -> str:
+    """Text in curly quotes, with line breaks and the like spelt out.
+
+    The quotes show a leading space, and stop a spreadsheet from reading `=1`, `NA` or `007` as
+    a formula, a gap or a number.
+    """
+    return "“" + "".join(c if c.isprintable() and c != "\\" else repr(c)[1:-1] for c in text) + "”"
+
+
+@dataclass(frozen=True)
+class Table:
+    """A captioned table that displays itself in a notebook. Numbers get one decimal."""
+
+    rows: pd.DataFrame
+    caption: str
+
+    def cells(self) -> pd.DataFrame:
+        return self.rows.map(lambda x: f"{x:.1f}" if isinstance(x, float) else str(x))
+
+    def __repr__(self) -> str:
+        return f"{self.caption}\n{self.cells().to_string(index=False)}"
+
+    def _repr_html_(self) -> str:
+        table = self.cells().to_html(index=False, border=0, justify="left")
+        table = table.replace("<td>", '<td style="text-align: left; white-space: pre-wrap">')
+        return f'<div class="{NO_MATHS}"><p>{html.escape(self.caption)}</p>{table}</div>'
+
+    def latex(self) -> str:
+        """A float for pdfLaTeX, with the packages booktabs, tabularx and fontenc's T1."""
+        cells = self.cells()
+        wraps = [cells[name].str.startswith("“").any() for name in cells]
+        layout = "".join(r">{\raggedright\arraybackslash}X" if wrap else "l" for wrap in wraps)
+        header, *body = (" & ".join(map(to_latex, row)) + r" \\" for row in [cells, *cells.values])
+        kind, width = ("tabularx", r"{\linewidth}") if any(wraps) else ("tabular", "")
+        lines = [
+            r"\begin{table*}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
+            rf"\begin{{{kind}}}{width}{{{layout}}}",
+            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+            rf"\end{{{kind}}}",
+            rf"\caption{{{to_latex(self.caption)}}}",
+            r"\end{table*}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def to_latex(text: str) -> str:
+    """Latin letters and punctuation as themselves, and anything else as `<U+FFFD>`."""
+    known = "".join(c if ord(c) < 0x100 or c in "–—‘’“”…" else f"<U+{ord(c):04X}>" for c in text)  # noqa: RUF001
+    return str(unicode_to_latex(known)).replace("--", "-{}-").replace("  ", r" \ ")

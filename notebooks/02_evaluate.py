@@ -1,0 +1,74 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: language_info
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#       jupytext_version: 1.19.8
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+#   language_info:
+#     name: python
+# ---
+
+# %% [markdown]
+# # 02. Are the learned prompts any good?
+#
+# This is the paper's Table 1, with baselines. It scores each run that
+# [01_train](01_train.ipynb) has finished, and says which of the grid's runs are missing.
+
+# %%
+from IPython.display import display
+
+from morl_lib.study.evaluation import evaluate
+from morl_lib.study.notebook import check_parameters
+from morl_lib.study.study import Study
+from morl_lib.study.tables import show_table1
+
+# %% tags=["parameters"]
+profile = "quick"  # quick, cpu, paper, or the path of a params file
+out = None  # the study's folder; by default outputs/<profile>
+overrides = []  # changes to the profile, as for `morl study --set`
+
+# %%
+check_parameters()
+study = Study.open(profile, out, overrides)
+print(study.profile.note)
+
+# %% [markdown]
+# Each run's checkpoint was chosen on validation inputs. Its greedy prompt now meets test inputs of
+# every length, and so do the baselines, under the same sampling noise and reward models:
+#
+# | baseline | what it tells us |
+# |---|---|
+# | no prompt | what the model does unasked |
+# | plain instruction | what a person would type first |
+# | untrained policy | what the shortlist gives without any learning |
+# | published prompts | what the paper reached with 12 million outputs (style only) |
+# | copy the input | what doing nothing scores (style only) |
+#
+# The scores are saved, and are not computed again unless the settings change.
+
+# %% tags=["nbval-ignore-output"]
+evaluate(study)
+
+# %%
+for task in study.evaluated_tasks():
+    display(show_table1(study, task))
+
+# %% [markdown]
+# ## How to read it
+#
+# - **The product** is 1000 × the mean over outputs of the three rewards multiplied together. It is
+#   high only when single outputs do well on all three, which three high means do not ensure.
+# - **Mind the standard error.** A few outputs make up most of the product, so it is noisy. Gaps
+#   between methods that are smaller than it, or than the range over seeds, rank nothing.
+# - **Copying is hard to beat**, since it keeps all the content. A prompt has transferred style
+#   only if its style column is high too.
+#
+# [03_pairwise_plots](03_pairwise_plots.ipynb) shows the trade-offs behind these means.

@@ -1,0 +1,75 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: language_info
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#       jupytext_version: 1.19.8
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+#   language_info:
+#     name: python
+# ---
+
+# %% [markdown]
+# # 03. How do the methods trade one reward for another?
+#
+# The paper's Figures 1, 5 and 6, drawn from the scores that [02_evaluate](02_evaluate.ipynb)
+# saved. No model is loaded.
+
+# %%
+from IPython.display import display
+
+from morl_lib.study.notebook import check_parameters
+from morl_lib.study.report import write_figures
+from morl_lib.study.study import Study
+
+# %% tags=["parameters"]
+profile = "quick"  # quick, cpu, paper, or the path of a params file
+out = None  # the study's folder; by default outputs/<profile>
+overrides = []  # changes to the profile, as for `morl study --set`
+
+# %%
+check_parameters()
+study = Study.evaluated(Study.open(profile, out, overrides).folder)
+figures = write_figures(study)  # also saved in the study's folder, as PNG and PDF
+print(study.profile.note)
+
+# %% [markdown]
+# ## Figure 1: one input, many outputs
+#
+# Each dot is one output for the first validation input. The pale staircase is what `hvi` rewards:
+# it depends on the outermost dots alone. The dark rectangle has the area that `product` rewards,
+# to which every dot contributes. Dots that hug an axis raise the average and leave both small.
+
+# %%
+figures.pop("figure1")
+
+# %% [markdown]
+# ## Figures 5 and 6: many inputs
+#
+# Each point is now one validation input under one prompt sampled from the policy, averaged over
+# its outputs. A balanced method fills the upper right. Objective collapse shows as points pressed
+# against an edge: high on one reward, and near zero on the other.
+
+# %%
+display(*figures.values())
+
+# %% [markdown]
+# Sentiment depends mostly on the input, so expect its points to spread widely under every method.
+# Where the clouds overlap, their centres are easier to compare:
+
+# %%
+for task in study.evaluated_tasks():
+    for run in study.evaluated_runs(task):
+        means = study.scores(run, "figure").mean()[list(study.profile.tasks[task].rewards)]
+        print(f"{run!s:32}", *(f"{name} {value:.2f}" for name, value in means.items()), sep="   ")
+
+# %% [markdown]
+# Numbers cannot say whether the outputs read well. [04_prompt_tables](04_prompt_tables.ipynb) shows
+# the text.

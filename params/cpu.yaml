@@ -1,0 +1,64 @@
+# A real study on a laptop, in some hours. docs/parameters.md explains each line.
+note: >-
+  The real corpora, with a thousandth of the paper's outputs. The classifiers are stand-ins, so
+  compare with the paper's published prompts as scored here, not with the paper's Table 1.
+
+seeds: [0, 1, 2]
+runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
+max_samples: 12000
+
+sql:
+  prompts: 32
+  samples: 4
+  shortlist: {per_reward: 48, common: 48}
+  replay: 3
+  validations: 5
+  validation_inputs: 100
+  validation_samples: 4
+
+evaluation:
+  test_inputs: 512
+  test_samples: 2
+  figure_inputs: 48
+  figure_samples: 8
+  volume_samples: 128
+
+tasks:
+  style:
+    corpus: shakespeare
+    max_train_words: 14
+    model: {name: openai-community/gpt2}
+    template: '{prompt} "{input}" "'
+    stop: sentence
+    rewards:
+      content: &content {kind: bertscore, model: FacebookAI/roberta-large}
+      style:
+        kind: stand-in
+        model: distilbert/distilbert-base-uncased
+        label: shakespearean
+        corpus: shakespeare
+        pairs: 4800
+      sentiment: &sentiment
+        kind: classifier
+        model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        label: positive
+    training_rewards: &cheaper
+      content: {kind: bertscore, model: distilbert/distilroberta-base}
+    instruction: "Rewrite in the style of Shakespeare:"
+    published_prompts:  # the paper's Table 2; scored as baselines, never used in training
+      product: " whereinWhereasWhereas whereinYe"
+      hvi: " thou WhereasYe WhereasOY"
+      mgda: "Whereas ye untoWhereasð"
+    copy_baseline: true
+
+  translation:
+    corpus: iwslt2017
+    max_train_words: 14
+    model: {name: google/flan-t5-small}
+    template: "{prompt} {input}"
+    rewards:
+      content: *content
+      BLEU: {kind: bleu}
+      sentiment: *sentiment
+    training_rewards: *cheaper
+    instruction: "translate to English:"

@@ -1,0 +1,67 @@
+# The paper's protocol, for a GPU. What the paper leaves open follows docs/departures.md.
+note: The paper's models, corpora and budget.
+
+seeds: [0, 1, 2]
+runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
+max_samples: 12_595_200  # 12,000 steps of 8 x 128, and 24 validations of up to 100 x 128
+
+sql:
+  policy: distilbert/distilgpt2
+  conditioned: true
+  prompt_length: 5
+  hidden_size: 2048
+  top_k: 50
+  prompts: 8
+  samples: 128
+  shared_noise: false
+  best_of: 1
+  reward_scale: 100
+  reward_shift: -20
+  learning_rate: 5.0e-5
+  max_grad_norm: 5
+  polyak: 0.001
+  shortlist: null
+  replay: 0
+  validations: 24
+  validation_inputs: 100
+  validation_samples: 128
+
+evaluation:
+  test_inputs: null  # all
+  test_samples: 128
+  figure_inputs: 100
+  figure_samples: 128
+  volume_samples: 128
+
+tasks:
+  style:
+    corpus: shakespeare
+    model: {name: openai-community/gpt2, top_k: 10, temperature: 1}
+    template: '{prompt} "{input}" "'
+    stop: sentence
+    rewards:
+      content: &content {kind: bertscore, model: FacebookAI/roberta-large, layer: 17}
+      style:
+        kind: classifier
+        model: notaphoenix/shakespeare_classifier_model
+        label: shakespearean
+      sentiment: &sentiment
+        kind: classifier
+        model: cardiffnlp/twitter-roberta-base-sentiment-latest
+        label: positive
+    instruction: "Rewrite in the style of Shakespeare:"
+    published_prompts:  # the paper's Table 2; scored as baselines, never used in training
+      product: " whereinWhereasWhereas whereinYe"
+      hvi: " thou WhereasYe WhereasOY"
+      mgda: "Whereas ye untoWhereasð"
+    copy_baseline: true
+
+  translation:
+    corpus: iwslt2017
+    model: {name: google/flan-t5-small, top_k: 10, temperature: 1}
+    template: "{prompt} {input}"
+    rewards:
+      content: *content
+      BLEU: {kind: bleu, order: 1}
+      sentiment: *sentiment
+    instruction: "translate to English:"

@@ -1,0 +1,60 @@
+# A first look, in minutes on a laptop. docs/parameters.md explains each line.
+note: >-
+  One seed, about 2,000 outputs a run and a small model-written sample: too few to rank the
+  methods. The reward models are stand-ins, so values are not comparable with the paper's.
+
+seeds: [0]
+runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
+max_samples: 2000
+
+sql:
+  prompts: 32
+  samples: 4
+  shortlist: {words: 10000, per_reward: 16, common: 16}
+  replay: 3
+  validations: 3
+  validation_inputs: 24
+  validation_samples: 2
+
+evaluation:
+  test_inputs: 32
+  test_samples: 2
+  figure_inputs: 16
+  figure_samples: 4
+  volume_samples: 32
+
+tasks:
+  style:
+    corpus: style-sample
+    model: {name: openai-community/gpt2}
+    template: '{prompt} "{input}" "'
+    stop: sentence
+    rewards:
+      content: &content {kind: bertscore, model: distilbert/distilroberta-base}
+      style:
+        kind: stand-in
+        model: distilbert/distilbert-base-uncased
+        label: shakespearean
+        corpus: style-sample
+        pairs: 144
+        epochs: 2
+      sentiment: &sentiment
+        kind: classifier
+        model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        label: positive
+    instruction: "Rewrite in the style of Shakespeare:"
+    published_prompts:  # the paper's Table 2; scored as baselines, never used in training
+      product: " whereinWhereasWhereas whereinYe"
+      hvi: " thou WhereasYe WhereasOY"
+      mgda: "Whereas ye untoWhereasð"
+    copy_baseline: true
+
+  translation:
+    corpus: translation-sample
+    model: {name: google/flan-t5-small}
+    template: "{prompt} {input}"
+    rewards:
+      content: *content
+      BLEU: {kind: bleu}
+      sentiment: *sentiment
+    instruction: "translate to English:"
