@@ -34,7 +34,7 @@ class HFModel(Settings):
     precision: Precision = "auto"
 
     def __init__(self, name: str | None = None, **options: Any) -> None:
-        super().__init__(name=name, **options)
+        super().__init__(**options | {"name": name})
 
     def load(self) -> Any:
         two_stacks = load_config(self.name).is_encoder_decoder
@@ -74,9 +74,8 @@ def stop_tokens(model: Any, tokenizer: Any, stop: re.Pattern[str] | None) -> Ten
     mask = torch.zeros(model.get_output_embeddings().out_features, dtype=torch.bool)
     if stop:
         pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-        mask[[token for token, piece in enumerate(pieces[: len(mask)]) if stop.search(piece)]] = (
-            True
-        )
+        matches = [token for token, piece in enumerate(pieces[: len(mask)]) if stop.search(piece)]
+        mask[matches] = True
     if model.generation_config.eos_token_id is not None:
         mask[model.generation_config.eos_token_id] = True
     return mask.to(model.device)

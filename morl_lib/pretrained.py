@@ -70,21 +70,22 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 @cache
 def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> Any:
     dtype = getattr(torch, resolve_precision(precision))
-    model = from_pretrained(kind, name, dtype=dtype, **options)
+    model, info = from_pretrained(kind, name, dtype=dtype, output_loading_info=True, **options)
+    # transformers fills missing weights with random numbers. A bare encoder's pooler is unused.
+    if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
+        raise ValueError(
+            f"{name} has no trained weights for {', '.join(missing[:4])}. "
+            f"Choose a model that was trained as a {type(model).__name__}."
+        )
     return model.to(device()).eval().requires_grad_(False)
 
 
 def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
     """Read more tokens. Returns the model's output and the cache to pass next time."""
-    name = cache_argument(type(model))
+    # transformers renamed this argument within version 5.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     output = model(**inputs, **{name: attention_cache}, use_cache=True)
     return output, output[name]
-
-
-@cache
-def cache_argument(kind: Any) -> str:
-    """transformers renamed `past_key_values` within version 5."""
-    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
 def revision(name: str) -> str:

@@ -91,7 +91,7 @@ class BERTScore(BuiltIn):
         """Unit vectors `[tokens, width]` for each distinct text."""
         # RoBERTa's published scores assume a space before the first word.
         tokenizer = load_tokenizer(self.model, add_prefix_space=True)
-        vectors = {}
+        vectors: dict[str, Tensor] = {}
         for batch, lengths, output in encode(self.load(), tokenizer, texts):
             unit = torch.nn.functional.normalize(output.last_hidden_state.float(), dim=-1)
             vectors |= {text: row[:n] for text, row, n in zip(batch, unit, lengths, strict=True)}
@@ -151,7 +151,7 @@ class Classifier(BuiltIn):
     def __call__(
         self, outputs: list[str], inputs: list[str], references: list[str] | None
     ) -> list[float]:
-        label, scores = self.label_index(), {}
+        label, scores = self.label_index(), dict[str, float]()
         for batch, _, output in encode(self.load(), load_tokenizer(self.source()), outputs):
             probabilities = output.logits.float().softmax(-1)[:, label]
             scores |= dict(zip(batch, probabilities.tolist(), strict=True))

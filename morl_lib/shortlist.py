@@ -50,8 +50,8 @@ def vocabulary_words(tokenizer: Any) -> pd.Series:
     words = pd.Series({i: p[1:] for i, p in enumerate(pieces) if re.fullmatch(r" [^\W\d_]+", p)})
     if words.empty:
         raise ValueError(
-            f"A shortlist needs a byte-level vocabulary like GPT-2's, which {tokenizer.name_or_path}"
-            " lacks. Choose another policy, or set `shortlist=None`."
+            "A shortlist needs a byte-level vocabulary like GPT-2's, unlike that of "
+            f"{tokenizer.name_or_path}. Choose another policy, or set `shortlist=None`."
         )
     return words[~words.str.lower().duplicated()]
 

@@ -57,7 +57,7 @@ class Task:
         }
 
     def prepare(self, *tables: pd.DataFrame) -> None:
-        """Check that the tables suit the rewards and load every model, so that faults show early."""
+        """Check the tables against the rewards and load every model, so faults show early."""
         built_in = {name: r for name, r in self.rewards.items() if isinstance(r, BuiltIn)}
         for name, reward in built_in.items():
             if reward.needs_references() and any("reference" not in table for table in tables):

@@ -30,9 +30,9 @@ def evaluate(study: Study) -> None:
     for run in finished:
         result = study.train(run)  # opens the run, and refuses one with other settings
         work.append((run, [result.params, result.seconds], partial(score_run, study, run)))
-    for task in dict.fromkeys(run.task for run in finished):
-        for baseline in study.baselines(task):
-            untrained = [study.profile.sql.model_dump(), checksum(study.splits(task)["train"])]
+    for name in dict.fromkeys(run.task for run in finished):
+        for baseline in study.baselines(name):
+            untrained = [study.profile.sql.model_dump(), checksum(study.splits(name)["train"])]
             source = baseline.prompt if baseline.seed is None else untrained
             work.append((baseline, source, partial(score_baseline, study, baseline)))
 

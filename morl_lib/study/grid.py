@@ -10,12 +10,14 @@ import pandas as pd
 import papermill
 from nbclient.exceptions import DeadKernelError
 from tqdm import tqdm
+from traitlets.config import Config
 
 from morl_lib.runs import is_finished
 from morl_lib.study.profile import locate
 from morl_lib.study.study import Run, Study
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} of training left"
+KERNEL = Config(KernelManager={"transport_encryption": "auto"})  # or each kernel warns
 
 
 class NotebookError(RuntimeError):
@@ -94,7 +96,7 @@ def execute(notebook: str, folder: Path, parameters: dict[str, Any]) -> None:
     source, copy = locate("notebooks") / f"{notebook}.ipynb", folder / f"{notebook}.ipynb"
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        papermill.execute_notebook(source, copy, parameters, progress_bar=False)
+        papermill.execute_notebook(source, copy, parameters, progress_bar=False, config=KERNEL)
     except papermill.PapermillExecutionError as error:
         raise NotebookError(f"{copy} failed with {error.ename}: {error.evalue}") from None
     except DeadKernelError:

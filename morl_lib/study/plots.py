@@ -1,8 +1,9 @@
 """Figures 1, 5 and 6 and the learning curves, from saved scores alone."""
 
 from collections.abc import Mapping
+from contextlib import ContextDecorator
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import moocore
@@ -21,6 +22,8 @@ STYLE: dict[Any, Any] = {**sns.axes_style("ticks"), "text.parse_math": False, "p
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
 UNIT = (-0.03, 1.03)
 
+styled = cast(ContextDecorator, plt.rc_context(STYLE))
+
 
 def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
     figure, axes = plt.subplots(
@@ -31,7 +34,7 @@ def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
     return figure, axes[0]
 
 
-@plt.rc_context(STYLE)
+@styled
 def pairwise(study: Study, task: str) -> Figure:
     """Figures 5 and 6: a point is one validation input under one prompt from the policy."""
     names, sizes = list(study.profile.tasks[task].rewards), study.profile.evaluation
@@ -56,7 +59,7 @@ def pairwise(study: Study, task: str) -> Figure:
     return figure
 
 
-@plt.rc_context(STYLE)
+@styled
 def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
     """A panel for each set of outputs on two rewards, with both measures of volume shaded."""
     figure, axes = panels(len(clouds), title)
@@ -91,7 +94,7 @@ def figure1(study: Study, task: str) -> Figure:
     return volumes(clouds, title)
 
 
-@plt.rc_context(STYLE)
+@styled
 def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figure:
     """Each reward and their product, against the outputs drawn."""
     train, validation = (history[history["split"] == split] for split in ("train", "validation"))

@@ -42,9 +42,9 @@ class TaskSettings(Settings):
     template: str
     stop: Stop = None
     rewards: dict[str, AnyReward]
-    training_rewards: dict[str, AnyReward] = {}
+    training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
     instruction: str
-    published_prompts: dict[FolderName, str] = {}
+    published_prompts: dict[FolderName, str] = Field(default_factory=dict)
     copy_baseline: bool = False
 
     @model_validator(mode="after")
@@ -65,7 +65,7 @@ class Entry(Settings):
 
     method: Annotated[str, one_of("method", METHODS)]
     name: FolderName | None = None
-    sql: dict[str, Any] = {}
+    sql: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -92,7 +92,8 @@ class Profile(Settings):
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
-        for what, values in {"seeds": self.seeds, "runs": [e.label for e in self.runs]}.items():
+        labels: dict[str, list[Any]] = {"seeds": self.seeds, "runs": [e.label for e in self.runs]}
+        for what, values in labels.items():
             if len(set(values)) < len(values):
                 raise ValueError(f"The {what} must differ from each other, unlike {values}.")
         for entry in self.runs:

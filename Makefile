@@ -1,0 +1,49 @@
+PROFILE ?= quick
+VENV ?= .venv
+# The first of these that is Python 3.11 or later. `make PYTHON=...` names another.
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+
+RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
+INSTALLED = $(VENV)/.installed
+TINY_MODELS = outputs/tiny-models/.built
+
+.PHONY: study lab test test-all lint tiny-models notebooks
+
+study: $(INSTALLED)
+	$(RUN) morl study params/$(PROFILE).yaml
+
+lab: $(INSTALLED)
+	$(RUN) jupyter lab notebooks
+
+test: lint $(TINY_MODELS)
+	$(RUN) pytest -m "not full" --ignore tests/notebooks
+	rm -rf outputs/tiny
+	$(RUN) MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache" pytest --nbval --nbval-current-env tests/notebooks
+
+# Adds the tests that need roberta-large or the real corpora.
+test-all: test
+	$(RUN) pytest -m full --ignore tests/notebooks
+
+lint: $(INSTALLED)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+tiny-models: $(TINY_MODELS)
+
+# After editing a notebook: pair it again, and store the outputs that nbval compares.
+notebooks: $(TINY_MODELS)
+	$(RUN) jupytext --sync notebooks/*.py
+	rm -rf outputs/tiny
+	$(RUN) MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache" python tests/store_notebooks.py
+
+$(TINY_MODELS): tests/tiny_models.py $(wildcard morl_lib/study/sample/*.tsv) $(INSTALLED)
+	$(RUN) python tests/tiny_models.py
+	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/it"; exit 1; }
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[lab,dev]"
+	touch $@
