@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """The folder of a tiny model, by name."""
+    folder = ROOT / "outputs" / "tiny-models"
+    if not folder.is_dir():
+        pytest.exit("Run `make tiny-models` first.", returncode=1)
+    return lambda name: str(folder / name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MORL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -1,0 +1,79 @@
+import codecs
+
+import pytest
+from conftest import ROOT
+
+from morl_lib import SQL
+from morl_lib.study.profile import load_profile
+
+QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
+
+
+def test_the_paper_profile_has_the_papers_settings():
+    paper = load_profile("paper")
+    sql, style = paper.sql, paper.tasks["style"]
+    assert sql.plan(paper.max_samples, validation_rows=100).steps == 12_000
+    assert (sql.prompts, sql.samples, sql.prompt_length, sql.top_k) == (8, 128, 5, 50)
+    assert (sql.learning_rate, sql.reward_scale, sql.reward_shift) == (5e-5, 100, -20)
+    assert (sql.conditioned, sql.shortlist, sql.replay) == (True, None, 0)
+    assert len(paper.seeds) * len(paper.runs) * len(paper.tasks) == 24
+    assert [reward.model for reward in style.task(training=True).rewards.values()] == [
+        "FacebookAI/roberta-large",
+        "notaphoenix/shakespeare_classifier_model",
+        "cardiffnlp/twitter-roberta-base-sentiment-latest",
+    ]
+
+
+@pytest.mark.parametrize("name", ["quick", "cpu"])
+def test_laptop_profiles_treat_all_methods_alike(name):
+    profile = load_profile(name)
+    assert [entry.method for entry in profile.runs] == ["average", "product", "hvi", "mgda"]
+    assert {profile.learner(entry) for entry in profile.runs} == {profile.sql}
+    assert profile.sql.shortlist
+    assert profile.sql.replay
+
+
+def test_the_defaults_are_the_cpu_profiles():
+    assert load_profile("cpu").sql == SQL()
+
+
+def test_overrides_are_read_as_yaml():
+    changes = ["sql.learning_rate=5e-5", "sql.conditioned=true", "sql.shortlist=null", "seeds=[4]"]
+    profile = load_profile("quick", changes)
+    assert (profile.sql.learning_rate, profile.sql.conditioned) == (5e-5, True)
+    assert (profile.sql.shortlist, profile.seeds) == (None, [4])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("max_sample=10", "Did you mean 'max_samples'"),
+        ("sql.replays=1", "sql: Unknown parameter 'replays'"),
+        ("tasks.style.model.topk=1", "Did you mean 'top_k'"),
+        ("tasks.style.corpus=marlowe", "Unknown corpus.*shakespeare"),
+        ("tasks.style.rewards.style.label=old", "modern, shakespearean"),
+        ("runs=[{method: sum}]", "average, product, hvi, mgda"),
+        ("max_samples=10", "too small for one step"),
+        ("seeds=[0, 0]", "must differ"),
+        ("sql.prompts=1", "sql.prompts: .*2"),
+        ("sql.replay", "looks like sql.replay=0"),
+    ],
+)
+def test_bad_parameters_name_the_cause(override, message):
+    with pytest.raises(ValueError, match=message):
+        load_profile("quick", [override])
+
+
+def test_an_unknown_profile_lists_the_known_ones():
+    with pytest.raises(ValueError, match="cpu, paper, quick, tiny"):
+        load_profile("params/gpu.yaml")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [codecs.BOM_UTF8 + QUICK.replace("\n", "\r\n").encode(), QUICK.encode("utf-16")],
+    ids=["notepad", "utf-16"],
+)
+def test_a_file_saved_on_windows_reads_the_same(saved, tmp_path):
+    (tmp_path / "quick.yaml").write_bytes(saved)
+    assert load_profile(tmp_path / "quick.yaml") == load_profile("quick")

@@ -1,0 +1,25 @@
+import pandas as pd
+import pytest
+
+from morl_lib.study.text import Table, quote, to_latex
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [(" thou", "“ thou”"), ("a\nb", r"“a\nb”"), ("a\\nb", r"“a\\nb”"), ("=1", "“=1”"), ("", "“”")],
+)
+def test_quote_shows_every_character(text, shown):
+    assert quote(text) == shown
+
+
+def test_html_keeps_text_as_text():
+    page = Table(pd.DataFrame({"<i>": ["<b>$x$ & " + "y" * 200]}), "<script>")._repr_html_()
+    assert "&lt;b&gt;$x$ &amp; " + "y" * 200 in page
+    assert not any(tag in page for tag in ("<i>", "<b>", "<script>"))
+    assert "mathjax_ignore" in page
+
+
+def test_latex_keeps_text_as_text():
+    assert to_latex("$a_b$ & 5% #{x}") == r"\$a\_b\$ \& 5\% \#\{x\}"
+    assert "U+FFFD" in to_latex("\ufffd")
+    assert r"\input" not in to_latex(r"\input{x}")
