@@ -1,0 +1,39 @@
+"""Store the copies of the notebooks that nbval checks, since it cannot pass parameters."""
+
+from pathlib import Path
+
+import nbformat
+import papermill
+
+ROOT = Path(__file__).parents[1]
+COPIES = {  # in the order in which nbval runs them
+    "00_prepare": {},
+    "01_train-average": {"method": "average"},
+    "01_train-hvi": {"method": "hvi"},
+    "01_train-mgda": {"method": "mgda", "task": "translation"},
+    "01_train-product": {"method": "product"},
+    "02_evaluate": {},
+    "03_pairwise_plots": {},
+    "04_prompt_tables": {},
+}
+
+
+def store(name, parameters):
+    source = ROOT / "notebooks" / f"{name.partition('-')[0]}.ipynb"
+    notebook = papermill.execute_notebook(source, None, {"profile": "tiny", **parameters})
+    # Keep only what nbval compares, so that a copy changes only when a result does.
+    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}
+    for number, cell in enumerate(notebook.cells):
+        tags = cell.metadata.get("tags", [])
+        cell.id, cell.metadata = f"cell-{number}", {"tags": tags}
+        if "nbval-ignore-output" in tags:
+            cell.outputs = []
+        for output in cell.get("outputs", []):
+            if "image/png" in output.get("data", {}):
+                output.data["image/png"] = ""
+    nbformat.write(notebook, ROOT / "tests" / "notebooks" / f"{name}.ipynb")
+
+
+if __name__ == "__main__":
+    for name, parameters in COPIES.items():
+        store(name, parameters)

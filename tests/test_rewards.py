@@ -1,0 +1,93 @@
+import pytest
+import sacrebleu
+import transformers
+from bert_score import BERTScorer, scorer
+
+from morl_lib import rewards
+
+ENCODER = "distilbert/distilroberta-base"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+OUTPUTS = ["This is a cat", "Thou art a villain, sir!", "Él dijo: «sí» 🙂", "no", "the the the"]
+TARGETS = ["A cat sat on a mat", "You are a bad man.", "He said yes.", "no", "Where is my horse?"]
+
+
+@pytest.mark.parametrize(
+    "model", [ENCODER, pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)]
+)
+def test_bertscore_equals_the_package(model, monkeypatch):
+    # The package looks its tables up by the name without the owner.
+    short, get_model = model.split("/")[1], scorer.get_model
+    load = transformers.AutoTokenizer.from_pretrained
+    monkeypatch.setattr(scorer, "get_model", lambda _, *args: get_model(model, *args))
+    # Under transformers 5 it also loses the leading space that its baselines assume.
+    monkeypatch.setattr(scorer, "get_tokenizer", lambda *_: load(model, add_prefix_space=True))
+    package = BERTScorer(model_type=short, lang="en", rescale_with_baseline=True, device="cpu")
+    expected = package.score(OUTPUTS, TARGETS)[2].clamp(0, 1).tolist()
+
+    ours = rewards.bertscore(model, precision="float32")(OUTPUTS, TARGETS, None)
+    assert ours == pytest.approx(expected, abs=1e-4)
+    assert 0 < ours[0] < 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.02)])
+def test_default_bertscore_gives_the_published_value(precision, within):
+    scores = rewards.bertscore(precision=precision)(OUTPUTS[:1], TARGETS[:1], None)
+    assert scores == pytest.approx([0.3255], abs=within)
+
+
+def test_bertscore_of_blank_and_very_long_outputs():
+    long = "many different words " * 700
+    scores = rewards.bertscore(ENCODER)(["", " \n", long, long], ["a", "a", "a cat", long], None)
+    assert scores == pytest.approx([0, 0, 0, 1], abs=0.01)
+    assert rewards.bertscore(ENCODER)([""], ["a"], None) == [0]
+
+
+@pytest.mark.parametrize(
+    ("against", "references", "same"),
+    [(None, None, 0), (None, ["A dog."] * 2, 1), ("input", ["A dog."] * 2, 0)],
+)
+def test_bertscore_prefers_the_reference(against, references, same):
+    reward = rewards.bertscore(ENCODER, against=against, precision="float32")
+    scores = reward(["Ein Hund.", "A dog."], ["Ein Hund."] * 2, references)
+    assert scores[same] == pytest.approx(1, abs=1e-4)
+    assert scores[1 - same] < 0.8
+
+
+def test_bertscore_refuses_a_model_without_a_baseline(tiny):
+    with pytest.raises(ValueError, match=r"needs `layer` and `baseline`.*roberta-large"):
+        rewards.bertscore(tiny("encoder")).load()
+
+
+def test_bleu_known_answers():
+    outputs, references = ["a b", "a b x y", "", "x"], ["a b", "a b c d", "a", "a"]
+    assert rewards.bleu()(outputs, outputs, references) == pytest.approx([1, 0.5, 0, 0])
+    assert rewards.bleu(order=4)(["a b"], [""], ["a b"]) == [1]
+
+
+def test_bleu_equals_sacrebleu():
+    outputs = ["The cat sat on a mat.", "He said, yes"]
+    references = ["The cat sat on the mat.", "He said yes, twice."]
+    pairs = zip(outputs, references, strict=True)
+    expected = [sacrebleu.sentence_bleu(a, [b]).score / 100 for a, b in pairs]
+    assert rewards.bleu(order=4)(outputs, outputs, references) == pytest.approx(expected)
+
+
+def test_classifier_equals_the_pipeline():
+    texts = [*OUTPUTS, "", "What a lovely day it is.", OUTPUTS[0]]
+    pipeline = transformers.pipeline("text-classification", SENTIMENT, top_k=None, device="cpu")
+    expected = [
+        {row["label"]: row["score"] for row in rows}["POSITIVE"] for rows in pipeline(texts)
+    ]
+    ours = rewards.classifier(SENTIMENT, label="positive", precision="float32")(texts, texts, None)
+    assert ours == pytest.approx(expected, abs=1e-4)
+
+
+def test_classifier_names_its_labels(tiny):
+    with pytest.raises(ValueError, match=r"label 'happy'.*negative, neutral, positive"):
+        rewards.classifier(tiny("sentiment"), label="happy")
+
+
+def test_classifier_refuses_a_model_with_no_trained_head():
+    with pytest.raises(ValueError, match=r"distilroberta-base.*no trained weights.*classifier"):
+        rewards.classifier(ENCODER, label="LABEL_1").load()

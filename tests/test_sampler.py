@@ -1,0 +1,74 @@
+from collections import Counter
+
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from morl_lib import HFModel
+from morl_lib.models import SENTENCE_END
+from morl_lib.pretrained import load_tokenizer
+from morl_lib.sampler import sample
+from morl_lib.task import Task
+
+TEXTS = ["you", "I will not go to the house with you today", "where is the dog", "you"]
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq", "openai-community/gpt2"])
+def test_greedy_outputs_equal_those_of_generate(tiny, kind):
+    name = kind if "/" in kind else tiny(kind)
+    ours, tokenizer = HFModel(name, top_k=1, precision="float32"), load_tokenizer(name)
+    model, expected = ours.load(), []
+    for text in TEXTS:
+        n = len(tokenizer(text, add_special_tokens=False).input_ids)
+        ids = tokenizer(text, return_tensors="pt").input_ids.to(model.device)
+        tokens = model.generate(ids, do_sample=False, max_new_tokens=max(int(1.5 * n), n + 10))[0]
+        new = tokens if model.config.is_encoder_decoder else tokens[ids.shape[1] :]
+        expected.append(tokenizer.decode(new, skip_special_tokens=True))
+    assert any(expected)
+    assert ours.generate(TEXTS, TEXTS, [0, 1, 2, 3], None) == expected
+
+
+def test_two_token_outputs_follow_the_top_k_distribution(tiny):
+    model, draws = HFModel(tiny("causal"), precision="float32").load(), 4000
+
+    def top(*ids):
+        logits, tokens = model(torch.tensor([ids], device=model.device)).logits[0, -1].topk(3)
+        return zip(tokens.tolist(), (logits.double() / 0.5).softmax(0).tolist(), strict=True)
+
+    exact = {(a, b): p * q for a, p in top(300) for b, q in top(300, a)}
+    never = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=model.device)
+    drawn = sample(model, [(300,)] * draws, [2] * draws, range(draws), never, 3, 0.5)
+    counts = Counter(map(tuple, drawn))
+    assert set(counts) == set(exact)
+    assert chisquare([counts[k] for k in exact], [draws * p for p in exact.values()]).pvalue > 0.01
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_an_output_depends_on_its_seed_and_not_on_the_batch(tiny, kind):
+    model = HFModel(tiny(kind), precision="float32")
+    together = model.generate(TEXTS, TEXTS, [0, 1, 2, 3], None)
+    alone = [model.generate([t], [t], [seed], None)[0] for seed, t in enumerate(TEXTS)]
+    assert together == alone
+    assert together[0] != together[3]
+
+
+def test_stopping_early_changes_no_output():
+    model, texts = HFModel("distilbert/distilgpt2", precision="float32"), ['"Hello." "'] * 16
+    stopped, whole = (model.generate(texts, texts, range(16), s) for s in (SENTENCE_END, None))
+    assert sum(map(len, stopped)) < sum(map(len, whole))
+    assert [SENTENCE_END.split(t)[0] for t in stopped] == [SENTENCE_END.split(t)[0] for t in whole]
+
+
+@pytest.mark.parametrize(
+    ("raw", "cut"),
+    [(' Go hence. Now!" he', "Go hence."), ('Why" not?', "Why"), ('"', ""), ("On, on", "On, on")],
+)
+def test_sentence_stop(raw, cut):
+    task = Task(lambda texts: [raw], {"any": len}, stop="sentence")
+    assert task.generate(pd.DataFrame({"prompt": [""], "input": ["x"]}), [0]) == [cut]
+
+
+def test_an_input_beyond_the_context_is_named(tiny):
+    with pytest.raises(ValueError, match=r"'you you.*holds 512"):
+        HFModel(tiny("causal")).generate(["you " * 300], ["you " * 300], [0], None)

@@ -1,0 +1,154 @@
+"""The study from end to end, through papermill, on the tiny profile."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import jupytext
+import pandas as pd
+import papermill
+import pytest
+from conftest import ROOT
+
+from morl_lib import load_run
+from morl_lib.cli import main
+from morl_lib.study.evaluation import evaluate
+from morl_lib.study.report import write_report
+from morl_lib.study.study import Study
+from morl_lib.study.tables import table1
+
+SMALL = ["--set", "runs=[{method: product}]", "--set", "seeds=[0, 1]"]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.fixture(scope="module")
+def finished(tiny, tmp_path_factory):
+    """A study of two tasks and two seeds, in which one run failed at first."""
+    folder = tmp_path_factory.mktemp("study")
+    command = ["study", "tiny", "--out", str(folder), *SMALL]
+    blocked = folder / "style/sql-product/seed0"
+    blocked.mkdir(parents=True)
+    (blocked / "notes.txt").touch()
+    with pytest.raises(SystemExit) as failure:
+        main(command)
+    first = {
+        "message": failure.value.code,
+        "report": (folder / "report.html").read_text(encoding="utf-8"),
+        "results": {path: path.read_bytes() for path in folder.rglob("result.json")},
+    }
+    (blocked / "notes.txt").unlink()
+    main(command)
+    return folder, first
+
+
+def test_a_failed_run_is_named_and_the_others_go_on(finished):
+    _, first = finished
+    assert "style/sql-product/seed0/01_train.ipynb failed" in first["message"]
+    assert "notes.txt" in first["message"]
+    assert len(first["results"]) == 3
+    assert "Missing runs: style/sql-product/seed0" in first["report"]
+
+
+def test_finished_runs_are_skipped(finished):
+    folder, first = finished
+    assert all(path.read_bytes() == saved for path, saved in first["results"].items())
+    assert len(list(folder.rglob("result.json"))) == 4
+    assert "Missing" not in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_changed_settings_are_refused(finished):
+    with pytest.raises(SystemExit, match=r"sql\.replay: saved 1, now 0"):
+        main(["study", "tiny", "--out", str(finished[0]), *SMALL, "--set", "sql.replay=0"])
+
+
+def test_table1_is_the_mean_of_the_saved_test_scores(finished):
+    folder, _ = finished
+    table = pd.read_csv(folder / "table1.csv").set_index(["task", "method"]).loc["style"]
+    products = []
+    for path in folder.glob("style/sql-product/*/evaluation/scores.parquet"):
+        test = pd.read_parquet(path).query("split == 'test'")
+        assert set(test["prompt"]) == {load_run(path.parents[1]).best_prompt}
+        products.append(1000 * (test["content"] * test["style"] * test["sentiment"]).mean())
+    shown = table.loc["product", ["product_min", "product", "product_max"]].tolist()
+    assert shown == pytest.approx([min(products), sum(products) / 2, max(products)], abs=0.01)
+    assert table.loc["copy the input", "content"] == 100
+    baselines = ["no prompt", "plain instruction", "untrained policy", "published: hvi"]
+    assert table.index.tolist() == ["product", *baselines, "copy the input"]
+
+
+def test_all_rows_share_test_inputs_that_training_never_saw(finished):
+    folder, _ = finished
+    tested = set()
+    for path in [*folder.glob("style/baselines/**/"), *folder.glob("style/*/*/evaluation")]:
+        if (path / "texts.parquet").exists():
+            test = pd.read_parquet(path / "scores.parquet")["split"] == "test"
+            tested.add(frozenset(pd.read_parquet(path / "texts.parquet")["input"][test]))
+    (inputs,) = tested
+    assert inputs.isdisjoint(load_run(folder / "style/sql-product/seed0").outputs["input"])
+
+
+def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path, monkeypatch):
+    folder, _ = finished
+    made = ["report.html", "table[12].*", "figure[156].*"]
+    left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors")
+    shutil.copytree(folder, tmp_path / "copy", ignore=left_out)
+    for loader in ("AutoConfig", "AutoTokenizer"):
+        monkeypatch.setattr(f"transformers.{loader}.from_pretrained", pytest.fail)
+    main(["report", str(tmp_path / "copy")])
+    files = [path for pattern in made for path in folder.glob(pattern)]
+    assert len(files) == 11
+    for path in files:
+        assert (tmp_path / "copy" / path.name).read_bytes() == path.read_bytes(), path.name
+
+
+def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_path):
+    changes = {"seeds": [0], "runs": [{"method": "mgda"}], "max_samples": 2800}
+    changes |= {"sql.policy": tiny("causal"), "sql.validations": 1, "sql.validation_inputs": 2}
+    changes |= {"evaluation.test_inputs": 2, "evaluation.figure_inputs": 2}
+    for task, model in {"style": "causal", "translation": "seq2seq"}.items():
+        changes |= {
+            f"tasks.{task}.corpus": f"{task}-sample",
+            f"tasks.{task}.model.name": tiny(model),
+            f"tasks.{task}.rewards.content.model": tiny("encoder"),
+            f"tasks.{task}.rewards.content.layer": 1,
+            f"tasks.{task}.rewards.content.baseline": 0.3,
+            f"tasks.{task}.rewards.sentiment.model": tiny("sentiment"),
+        }
+    changes["tasks.style.rewards.style.model"] = tiny("style")
+    study = Study.open("paper", tmp_path, [f"{k}={json.dumps(v)}" for k, v in changes.items()])
+    for run in study.grid():
+        assert study.train(run).samples_used == 2 * 8 * 128 + 2 * 128
+    evaluate(study)
+    assert "profile paper" in write_report(study).read_text(encoding="utf-8")
+    assert 0 < table1(study, "style").loc["mgda", "product"] < 1000
+
+
+def test_papermill_refuses_a_misspelt_parameter(tmp_path):
+    command = [sys.executable, "-m", "papermill", NOTEBOOKS[1], tmp_path / "out.ipynb"]
+    parameters = ["-p", "profile", "tiny", "-p", "out", tmp_path / "study", "-p", "methd", "hvi"]
+    done = subprocess.run([*command, *parameters], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "Unknown parameter 'methd'. Did you mean 'method'?" in done.stderr
+    assert not (tmp_path / "study").exists()
+
+
+def test_a_missing_prerequisite_names_its_notebook(tmp_path):
+    with pytest.raises(FileNotFoundError, match="01_train"):
+        evaluate(Study.open("tiny", tmp_path))
+    with pytest.raises(SystemExit, match="02_evaluate"):
+        main(["report", str(tmp_path)])
+
+
+def sources(path):
+    cells = jupytext.read(path).cells
+    return [c.source for c in cells if "injected-parameters" not in c.metadata.get("tags", [])]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_matches_its_script_and_its_tested_copies(path):
+    copies = list((ROOT / "tests" / "notebooks").glob(f"{path.stem}*.ipynb"))
+    assert copies
+    for twin in (path.with_suffix(".py"), *copies):
+        assert sources(twin) == sources(path), f"{twin} differs: run `make notebooks`."
+    assert {"profile", "out", "overrides"} <= set(papermill.inspect_notebook(str(path)))

@@ -1,0 +1,25 @@
+"""Tasks whose best prompts are known. Their model returns what it reads."""
+
+INPUTS = [f"input {i}" for i in range(12)]
+
+
+def echo(texts):
+    return texts
+
+
+def has(*words, otherwise=0.0):
+    """A reward of 1 for an output with any of `words`."""
+
+    def reward(outputs, inputs, references):
+        return [1.0 if set(words) & set(text.split()) else otherwise for text in outputs]
+
+    return reward
+
+
+def share_of(*words):
+    """A reward that grows by a fifth with each of `words` in the output."""
+
+    def reward(outputs, inputs, references):
+        return [min(sum(word in words for word in text.split()) / 5, 1) for text in outputs]
+
+    return reward
