@@ -65,7 +65,10 @@ class Branches:
             inputs = {"input_ids": self.unread, "position_ids": positions, "logits_to_keep": 1}
         else:
             inputs = {"decoder_input_ids": self.unread, "encoder_outputs": (self.encoded,)}
-        output, self.cache = forward(self.model, self.cache, **inputs, attention_mask=self.mask)
+        # Given a strided slice of the states, torch copies the head's weights once for each row.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
+            output, self.cache = forward(self.model, self.cache, **inputs, attention_mask=self.mask)
         return output.logits[:, -1]
 
     def grow(self, parents: Tensor, tokens: Tensor) -> None:
