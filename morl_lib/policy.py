@@ -38,6 +38,16 @@ class Policy:
             nn.init.xavier_uniform_(layer.weight, gain=1e-4, generator=generator)
             nn.init.constant_(layer.bias, -1e-4)
         self.mlp = nn.Sequential(first, nn.ReLU(), second).to(device())
+        self.scale = torch.ones(width, device=device())
+
+    def rescale_states(self) -> None:
+        """Divide each feature of the state by its root mean square over random prompts.
+
+        A few of GPT-2's features are huge and nearly constant. Left so, they make all states look
+        alike to the MLP, and a short run learns to repeat one token.
+        """
+        states = self.sample("a", 64, None, np.random.default_rng(0)).states
+        self.scale *= states.square().mean((0, 1)).sqrt()
 
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:
         """The logits `[..., len(self.tokens)]`, under the policy's MLP or a target's."""
@@ -79,7 +89,7 @@ class Policy:
         states, actions, cache = [], [], None
         for _ in range(self.length):
             output, cache = forward(self.backbone, cache, input_ids=ids)
-            states.append(output.last_hidden_state[:, -1])
+            states.append(output.last_hidden_state[:, -1] / self.scale)
             actions.append(choose(self.q_values(states[-1])))
             ids = self.tokens[actions[-1], None]
         chosen = torch.stack(actions, 1)
@@ -100,9 +110,9 @@ class Policy:
         self.tokens = torch.cat([self.tokens, best])
 
     def checkpoint(self) -> dict[str, Tensor]:
-        state = {**self.mlp.state_dict(), "tokens": self.tokens}
+        state = {**self.mlp.state_dict(), "tokens": self.tokens, "scale": self.scale}
         return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def restore(self, checkpoint: Mapping[str, Tensor]) -> None:
         self.mlp.load_state_dict({name: checkpoint[name] for name in self.mlp.state_dict()})
-        self.tokens = checkpoint["tokens"].to(device())
+        self.tokens, self.scale = (checkpoint[name].to(device()) for name in ("tokens", "scale"))

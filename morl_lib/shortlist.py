@@ -36,16 +36,14 @@ class Shortlist(Settings):
         table = train.iloc[np.arange(len(words)) % len(train)].assign(output=words.to_numpy())
         chosen = set(words.index[: self.common])
         for name in task.rewards:
-            ranking = np.argsort(-word_scores(task, name, table), kind="stable")
-            chosen.update(words.index[ranking[: self.per_reward]])
+            ranked = words.iloc[np.argsort(-word_scores(task, name, table), kind="stable")]
+            best_spellings = ranked[~ranked.str.lower().duplicated()]
+            chosen.update(best_spellings.index[: self.per_reward])
         return sorted(chosen)
 
 
 def vocabulary_words(tokenizer: Any) -> pd.Series:
-    """Tokens that are a space and a word, by id, which in a BPE vocabulary is by frequency.
-
-    Of spellings that differ only in case, the commonest stands for all.
-    """
+    """Tokens that are a space and a word, by id, which in a BPE vocabulary is by frequency."""
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     words = pd.Series({i: p[1:] for i, p in enumerate(pieces) if re.fullmatch(r" [^\W\d_]+", p)})
     if words.empty:
@@ -53,7 +51,7 @@ def vocabulary_words(tokenizer: Any) -> pd.Series:
             "A shortlist needs a byte-level vocabulary like GPT-2's, unlike that of "
             f"{tokenizer.name_or_path}. Choose another policy, or set `shortlist=None`."
         )
-    return words[~words.str.lower().duplicated()]
+    return words
 
 
 def word_scores(task: Task, name: str, table: pd.DataFrame) -> np.ndarray:

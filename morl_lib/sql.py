@@ -37,6 +37,7 @@ class SQL(Settings):
     conditioned: bool = False
     prompt_length: PositiveInt = 5
     hidden_size: PositiveInt = 2048
+    rescale_states: bool = True
     top_k: PositiveInt | None = None
 
     prompts: int = Field(32, ge=2)
@@ -46,7 +47,7 @@ class SQL(Settings):
 
     reward_scale: PositiveFloat = 100
     reward_shift: float = -20
-    learning_rate: PositiveFloat = 3e-4
+    learning_rate: PositiveFloat = 1e-4
     max_grad_norm: PositiveFloat = 5
     polyak: float = Field(0.001, ge=0, le=1)
 
@@ -85,6 +86,8 @@ class SQL(Settings):
     def untrained_policy(self, task: Task, train: pd.DataFrame, seed: int) -> Policy:
         """Where training starts: near uniform over the shortlist, if there is one."""
         policy = self.new_policy(seed)
+        if self.rescale_states:
+            policy.rescale_states()
         if self.shortlist:
             policy.tokens = policy.tokens[self.shortlist.build(task, train, policy.tokenizer)]
         return policy

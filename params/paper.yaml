@@ -10,6 +10,7 @@ sql:
   conditioned: true
   prompt_length: 5
   hidden_size: 2048
+  rescale_states: false
   top_k: 50
   prompts: 8
   samples: 128

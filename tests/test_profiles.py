@@ -16,6 +16,7 @@ def test_the_paper_profile_has_the_papers_settings():
     assert (sql.prompts, sql.samples, sql.prompt_length, sql.top_k) == (8, 128, 5, 50)
     assert (sql.learning_rate, sql.reward_scale, sql.reward_shift) == (5e-5, 100, -20)
     assert (sql.conditioned, sql.shortlist, sql.replay) == (True, None, 0)
+    assert not sql.rescale_states
     assert len(paper.seeds) * len(paper.runs) * len(paper.tasks) == 24
     assert [reward.model for reward in style.task(training=True).rewards.values()] == [
         "FacebookAI/roberta-large",
