@@ -17,7 +17,7 @@ lab: $(INSTALLED)
 	$(RUN) jupyter lab notebooks
 
 test: lint $(TINY_MODELS)
-	$(RUN) pytest -m "not full" --ignore tests/notebooks
+	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile -m "not full" --ignore tests/notebooks
 	rm -rf outputs/tiny
 	$(RUN) MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache" pytest --nbval --nbval-current-env tests/notebooks
 

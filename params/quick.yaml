@@ -10,7 +10,7 @@ max_samples: 2000
 sql:
   prompts: 32
   samples: 4
-  shortlist: {words: 10000, per_reward: 16, common: 16}
+  shortlist: {per_reward: 16, common: 16}
   replay: 3
   validations: 3
   validation_inputs: 24

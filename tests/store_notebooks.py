@@ -26,6 +26,7 @@ def store(name, parameters):
     for number, cell in enumerate(notebook.cells):
         tags = cell.metadata.get("tags", [])
         cell.id, cell.metadata = f"cell-{number}", {"tags": tags}
+        cell.source = cell.source.rstrip()  # as ruff would
         if "nbval-ignore-output" in tags:
             cell.outputs = []
         for output in cell.get("outputs", []):
@@ -35,5 +36,6 @@ def store(name, parameters):
 
 
 if __name__ == "__main__":
+    (ROOT / "tests" / "notebooks").mkdir(exist_ok=True)
     for name, parameters in COPIES.items():
         store(name, parameters)

@@ -1,0 +1,99 @@
+"""Tasks whose best prompt is known, solved with the default learner."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector
+from toys import INPUTS, echo, has, share_of
+
+from morl_lib import SQL, optimize, score
+from morl_lib.losses import shape_reward, soft_q_loss
+from morl_lib.methods import METHODS
+from morl_lib.sql import Updater
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_finds_a_planted_prompt(method):
+    planted = {word: has(word, otherwise=0.1) for word in ("castle", "river")}
+    result = optimize(INPUTS, model=echo, rewards=planted, method=method, max_samples=4000)
+    assert {"castle", "river"} <= set(result.best_prompt.split())
+
+
+def test_average_collapses_and_product_does_not():
+    """Five castles score (1, 0.05), the best average. Five rivers score (0.4, 0.4)."""
+
+    def reward(for_castle):
+        def fn(outputs, inputs, references):
+            words = [text.split() for text in outputs]
+            return [
+                min((for_castle * w.count("castle") + 0.4 * w.count("river")) / 5, 1) for w in words
+            ]
+
+        return fn
+
+    task = {"model": echo, "rewards": {"first": reward(1), "second": reward(0.05)}}
+    prompts = [
+        optimize(INPUTS, **task, method=method, max_samples=4000).best_prompt
+        for method in ("average", "product")
+    ]
+    average, product = score(prompts, INPUTS, **task, samples=1).to_dict("records")
+    assert average["second"] < 0.15 < 0.3 < product["second"]
+    assert average["average"] > product["average"]
+    assert product["product"] > average["product"]
+
+
+def test_a_conditioned_policy_gives_each_input_its_own_prompt():
+    wanted = {"The king sat on his throne": "castle", "We went fishing by boat": "river"}
+
+    def fits(outputs, inputs, references):
+        def credit(word, source):  # a little for the wrong word, so that both are shortlisted
+            return 1 if word == wanted[source] else 0.1 * (word in wanted.values())
+
+        pairs = zip(outputs, inputs, strict=True)
+        return [sum(credit(word, source) for word in text.split()) / 5 for text, source in pairs]
+
+    inputs, learner = list(wanted), SQL(conditioned=True, samples=1)
+    options = {"model": echo, "rewards": {"fits": fits}, "learner": learner, "max_samples": 800}
+    result = optimize(inputs, validation=inputs, **options)
+    first, second = (prompt.split() for prompt in result.prompt_for(inputs))
+    assert first.count("castle") > first.count("river")
+    assert second.count("river") > second.count("castle")
+
+
+@pytest.mark.parametrize("other", [share_of("castle"), has("no word")], ids=["twin", "constant"])
+def test_mgda_learns_beside_an_identical_or_constant_objective(other):
+    pair = {"castle": share_of("castle"), "other": other}
+    result = optimize(INPUTS, model=echo, rewards=pair, method="mgda", max_samples=1500)
+    assert result.best_prompt.split().count("castle") >= 4
+
+
+@pytest.fixture
+def step(tiny):
+    options = SQL(policy=tiny("causal"), hidden_size=16)
+    policy = options.new_policy(seed=0)
+    return Updater(policy, options), policy.sample("", 8, None, np.random.default_rng(0))
+
+
+def test_mgda_follows_the_gradient_of_the_mixed_reward(step):
+    """The gradient is affine in r, so Σ λ_i ∇L(r_i) = ∇L(Σ λ_i r_i)."""
+    (updater, rollout), rewards = step, torch.tensor(np.random.default_rng(1).random((8, 3)))
+
+    def gradient(loss):
+        return parameters_to_vector(torch.autograd.grad(loss, updater.weights, retain_graph=True))
+
+    losses = updater.losses(rollout, rewards)
+    combined = updater.combine(losses)
+    lambdas = torch.stack(torch.autograd.grad(combined, losses, retain_graph=True))
+    assert lambdas.sum().item() == pytest.approx(1)
+    assert gradient(combined).norm() < min(gradient(loss).norm() for loss in losses)
+
+    q, target_q = (updater.policy.q_values(rollout.states, mlp) for mlp in (None, updater.target))
+    mixed = soft_q_loss(q, target_q, rollout.actions, shape_reward(rewards).to(q) @ lambdas)
+    torch.testing.assert_close(gradient(combined), gradient(mixed), rtol=1e-3, atol=1e-3)
+
+
+def test_mgda_skips_the_update_when_every_objective_is_constant(step):
+    updater, rollout = step
+    before = parameters_to_vector(updater.weights).clone()
+    assert np.isnan(updater.update(rollout, torch.full((8, 3), 0.5)))
+    assert parameters_to_vector(updater.weights).equal(before)

@@ -1,0 +1,48 @@
+import pytest
+from toys import INPUTS, echo, has, share_of
+
+from morl_lib import SQL, Shortlist, optimize, rewards
+from morl_lib.data import as_table
+from morl_lib.pretrained import load_tokenizer
+from morl_lib.task import Task
+
+
+def words(shortlist, scorers, policy="distilbert/distilgpt2"):
+    task, tokenizer = Task(pytest.fail, scorers), load_tokenizer(policy)
+    return set(tokenizer.decode(shortlist.build(task, as_table(INPUTS), tokenizer)).split())
+
+
+def test_each_rewards_best_words_are_found_without_the_task_model():
+    scorers = {"one": has("thou"), "two": has("hath")}
+    assert words(Shortlist(per_reward=1, common=3), scorers) == {"thou", "hath", "t", "a", "the"}
+
+
+@pytest.mark.parametrize("spelling", ["castle", "Castle"])
+def test_the_spelling_that_a_reward_prefers_is_kept(spelling):
+    assert words(Shortlist(per_reward=1, common=0), {"one": has(spelling)}) == {spelling}
+
+
+def test_spellings_of_one_word_take_one_place():
+    found = words(Shortlist(per_reward=2, common=0), {"one": has("castle", "Castle", "thou")})
+    assert {word.lower() for word in found} == {"castle", "thou"}
+
+
+def test_word_scores_are_cached_for_each_built_in_reward(tiny, monkeypatch):
+    def build(label):
+        scorer = rewards.classifier(tiny("sentiment"), label=label)
+        return words(Shortlist(per_reward=5, common=0), {"r": scorer}, tiny("causal"))
+
+    positive = build("positive")
+    assert build("negative") != positive
+    monkeypatch.setattr(Task, "reward", lambda *_: pytest.fail("Words were scored again."))
+    assert build("positive") == positive
+
+
+def test_other_tokens_join_during_training(tiny):
+    shortlist = Shortlist(per_reward=2, common=0, growth=3)
+    learner = SQL(policy=tiny("causal"), hidden_size=16, shortlist=shortlist, validations=1)
+    scorers = {"you": share_of("you")}
+    result = optimize(INPUTS, model=echo, rewards=scorers, learner=learner, max_samples=400)
+    assert len(set(result.checkpoint["tokens"].tolist())) == 2 + 3 * result.best_step
+    first, *_, last = result.outputs.query("split == 'train'").groupby("step")["prompt"]
+    assert len(set("".join(first[1]).split())) == 2 < len(set("".join(last[1]).split()))
