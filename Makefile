@@ -7,6 +7,8 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
 INSTALLED = $(VENV)/.installed
 TINY_MODELS = outputs/tiny-models/.built
+# The stored notebook outputs come from a CPU and an empty cache.
+AS_STORED = $(RUN) CUDA_VISIBLE_DEVICES= MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
 
 .PHONY: study lab test test-all lint tiny-models notebooks
 
@@ -19,7 +21,7 @@ lab: $(INSTALLED)
 test: lint $(TINY_MODELS)
 	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile -m "not full" --ignore tests/notebooks
 	rm -rf outputs/tiny
-	$(RUN) MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache" pytest --nbval --nbval-current-env tests/notebooks
+	$(AS_STORED) pytest --nbval --nbval-current-env tests/notebooks
 
 # Adds the tests that need roberta-large or the real corpora.
 test-all: test
@@ -36,7 +38,7 @@ tiny-models: $(TINY_MODELS)
 notebooks: $(TINY_MODELS)
 	$(RUN) jupytext --sync notebooks/*.py
 	rm -rf outputs/tiny
-	$(RUN) MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache" python tests/store_notebooks.py
+	$(AS_STORED) python tests/store_notebooks.py
 
 $(TINY_MODELS): tests/tiny_models.py $(wildcard morl_lib/study/sample/*.tsv) $(INSTALLED)
 	$(RUN) python tests/tiny_models.py
@@ -44,6 +46,6 @@ $(TINY_MODELS): tests/tiny_models.py $(wildcard morl_lib/study/sample/*.tsv) $(I
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: make PYTHON=/path/to/it"; exit 1; }
-	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[lab,dev]"
 	touch $@

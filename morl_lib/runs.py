@@ -41,10 +41,14 @@ class Result:
 
     @property
     def front(self) -> pd.DataFrame:
-        """The validated prompts that no other dominates, by their mean validation rewards."""
+        """The validated prompts that no other dominates, by their mean validation rewards.
+
+        For a conditioned policy a row is a checkpoint, with its step and its most frequent prompt.
+        """
         names = list(self.params["rewards"])
         validated = self.history[self.history["split"] == "validation"]
-        means = validated.groupby("prompt")[[*names, "product", "average"]].mean()
+        keys = ["step", "prompt"] if self.params["sql"]["conditioned"] else ["prompt"]
+        means = validated.groupby(keys)[[*names, "product", "average"]].mean()
         best = moocore.is_nondominated(means[names].to_numpy(), maximise=True, keep_weakly=True)
         return means[best].sort_values("product", ascending=False).reset_index()
 

@@ -5,6 +5,7 @@ outputs tend to help as prompts, and scoring them draws nothing from the task mo
 """
 
 import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
-from morl_lib.data import checksum
+from morl_lib.data import checksum, references_of
 from morl_lib.rewards import BuiltIn, Classifier
 from morl_lib.settings import Settings, describe
 from morl_lib.storage import atomic, cache_folder, digest
@@ -24,8 +25,8 @@ class Shortlist(Settings):
     """How many of the vocabulary's words to score, commonest first; None scores them all."""
     per_reward: PositiveInt = 48
     """How many of each reward's best words to take."""
-    common: NonNegativeInt = 48
-    """How many of the commonest words to add."""
+    common: PositiveInt = 48
+    """How many of the training texts' commonest words to add."""
     growth: NonNegativeInt = 1
     """How many other tokens the policy lets in at each step."""
 
@@ -34,12 +35,20 @@ class Shortlist(Settings):
         words = vocabulary_words(tokenizer)[: self.words]
         # Each word stands as the output for one training input, in rotation.
         table = train.iloc[np.arange(len(words)) % len(train)].assign(output=words.to_numpy())
-        chosen = set(words.index[: self.common])
+        texts = " ".join([*train["input"], *(references_of(train) or [])])
+        counts = words.map(Counter(re.findall(r"[\w'\u2019]+", texts)))
+        chosen = set(best(words, counts.to_numpy(), self.common))
         for name in task.rewards:
-            ranked = words.iloc[np.argsort(-word_scores(task, name, table), kind="stable")]
-            best_spellings = ranked[~ranked.str.lower().duplicated()]
-            chosen.update(best_spellings.index[: self.per_reward])
+            scores = word_scores(task, name, table)
+            useful = scores > scores.min()
+            chosen.update(best(words[useful], scores[useful], self.per_reward))
         return sorted(chosen)
+
+
+def best(words: pd.Series, scores: np.ndarray, count: int) -> pd.Index:
+    """The ids of the top words. Of spellings that differ only in case, the best stands for all."""
+    ranked = words.iloc[np.argsort(-scores, kind="stable")]
+    return ranked.index[~ranked.str.lower().duplicated()][:count]
 
 
 def vocabulary_words(tokenizer: Any) -> pd.Series:

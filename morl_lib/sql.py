@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     steps: int
     validation_steps: list[int]
     validation_rows: int
+    validation_samples: int
     outputs: int
 
 
@@ -57,7 +58,7 @@ class SQL(Settings):
 
     validations: PositiveInt = 5
     validation_inputs: PositiveInt = 100
-    validation_samples: PositiveInt = 4
+    validation_samples: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
@@ -67,7 +68,7 @@ class SQL(Settings):
 
     def plan(self, max_samples: int, validation_rows: int) -> Plan:
         """Give validation at most a quarter of the outputs, and training the rest."""
-        step, row = self.prompts * self.samples, self.validation_samples
+        step, row = self.prompts * self.samples, self.validation_samples or 4
         if max_samples < (least := max(step + row, 4 * row)):
             raise ValueError(
                 f"max_samples={max_samples} is too small for one step of {self.prompts} prompts × "
@@ -76,9 +77,11 @@ class SQL(Settings):
         share = min(max_samples // 4, max_samples - step)
         count = min(self.validations, share // row, (max_samples - share) // step)
         rows = min(validation_rows, self.validation_inputs, share // (count * row))
+        if self.validation_samples is None:  # make up for few rows, or luck picks the checkpoint
+            row = max(row, min(128, share // count) // rows)
         steps = (max_samples - count * rows * row) // step
         validation_steps = [steps * (i + 1) // count for i in range(count)]
-        return Plan(steps, validation_steps, rows, steps * step + count * rows * row)
+        return Plan(steps, validation_steps, rows, row, steps * step + count * rows * row)
 
     def new_policy(self, seed: int) -> Policy:
         return Policy(self.policy, self.prompt_length, self.hidden_size, self.conditioned, seed)

@@ -16,7 +16,7 @@ from morl_lib.data import checksum
 from morl_lib.methods import METHODS
 from morl_lib.policy import Policy
 from morl_lib.provenance import provenance
-from morl_lib.sql import SQL
+from morl_lib.sql import SQL, Plan
 from morl_lib.task import Task, objectives
 
 Callback = Callable[[pd.DataFrame], None]
@@ -98,7 +98,7 @@ def train(
         for step in range(1, plan.steps + 1):
             log.add("train", step, *next(steps))
             if step in plan.validation_steps:
-                checkpoint = validate(job, policy, plan.validation_rows, step, log)
+                checkpoint = validate(job, policy, plan, step, log)
                 if best is None or checkpoint.value >= best.value:
                     best = checkpoint
             if folder and log.seconds() - saved_at >= checkpoint_seconds:
@@ -126,9 +126,9 @@ def train(
     return result
 
 
-def validate(job: Job, policy: Policy, rows: int, step: int, log: Log) -> Checkpoint:
+def validate(job: Job, policy: Policy, plan: Plan, step: int, log: Log) -> Checkpoint:
     """Score the greedy prompts, on the same inputs and under the same noise every time."""
-    inputs, samples = job.validation.head(rows), job.learner.validation_samples
+    inputs, samples = job.validation.head(plan.validation_rows), plan.validation_samples
     prompts = policy.greedy(inputs["input"].tolist())
     scored = job.task.sample(inputs.assign(prompt=prompts), samples, f"validation/{job.seed}")
     log.add("validation", step, scored)

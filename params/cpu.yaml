@@ -14,7 +14,6 @@ sql:
   replay: 3
   validations: 5
   validation_inputs: 100
-  validation_samples: 4
 
 evaluation:
   test_inputs: 512

@@ -3,7 +3,7 @@ note: The paper's models, corpora and budget.
 
 seeds: [0, 1, 2]
 runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
-max_samples: 12_595_200  # 12,000 steps of 8 x 128, and 24 validations of up to 100 x 128
+max_samples: 12_592_128  # 12,000 steps of 8 x 128, and 24 validations of 99 x 128
 
 sql:
   policy: distilbert/distilgpt2
@@ -24,7 +24,7 @@ sql:
   shortlist: null
   replay: 0
   validations: 24
-  validation_inputs: 100
+  validation_inputs: 99
   validation_samples: 128
 
 evaluation:

@@ -12,7 +12,7 @@ QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
 def test_the_paper_profile_has_the_papers_settings():
     paper = load_profile("paper")
     sql, style = paper.sql, paper.tasks["style"]
-    assert sql.plan(paper.max_samples, validation_rows=100).steps == 12_000
+    assert {sql.plan(paper.max_samples, rows).steps for rows in (99, 100)} == {12_000}
     assert (sql.prompts, sql.samples, sql.prompt_length, sql.top_k) == (8, 128, 5, 50)
     assert (sql.learning_rate, sql.reward_scale, sql.reward_shift) == (5e-5, 100, -20)
     assert (sql.conditioned, sql.shortlist, sql.replay) == (True, None, 0)
@@ -38,6 +38,16 @@ def test_the_defaults_are_the_cpu_profiles():
     assert load_profile("cpu").sql == SQL()
 
 
+def test_a_variant_changes_only_what_it_names():
+    profile = load_profile("quick", ["runs=[{method: hvi, sql: {shortlist: {growth: 0}}}]"])
+    assert profile.learner(profile.runs[0]) == load_profile("quick", ["sql.shortlist.growth=0"]).sql
+
+
+def test_few_validation_rows_get_more_outputs_each():
+    assert [SQL().plan(12_000, rows).validation_samples for rows in (2, 100)] == [64, 4]
+    assert SQL(validation_samples=4).plan(12_000, 2).validation_samples == 4
+
+
 def test_overrides_are_read_as_yaml():
     changes = ["sql.learning_rate=5e-5", "sql.conditioned=true", "sql.shortlist=null", "seeds=[4]"]
     profile = load_profile("quick", changes)
@@ -56,6 +66,8 @@ def test_overrides_are_read_as_yaml():
         ("runs=[{method: sum}]", "average, product, hvi, mgda"),
         ("max_samples=10", "too small for one step"),
         ("seeds=[0, 0]", "must differ"),
+        ("tasks.stlye.stop=null", "Did you mean 'style'"),
+        ("tasks.style.rewards.contnet.layer=1", "Did you mean 'content'"),
         ("sql.prompts=1", "sql.prompts: .*2"),
         ("sql.replay", "looks like sql.replay=0"),
     ],

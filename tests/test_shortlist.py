@@ -8,29 +8,31 @@ from morl_lib.task import Task
 
 
 def words(shortlist, scorers, policy="distilbert/distilgpt2"):
+    """The shortlist, less the inputs' commonest word."""
     task, tokenizer = Task(pytest.fail, scorers), load_tokenizer(policy)
-    return set(tokenizer.decode(shortlist.build(task, as_table(INPUTS), tokenizer)).split())
+    table = as_table(["I don't know the way, or the day.", "By the way"])
+    return set(tokenizer.decode(shortlist.build(task, table, tokenizer)).split()) - {"the"}
 
 
 def test_each_rewards_best_words_are_found_without_the_task_model():
     scorers = {"one": has("thou"), "two": has("hath")}
-    assert words(Shortlist(per_reward=1, common=3), scorers) == {"thou", "hath", "t", "a", "the"}
+    assert words(Shortlist(per_reward=9, common=2), scorers) == {"thou", "hath", "way"}
 
 
 @pytest.mark.parametrize("spelling", ["castle", "Castle"])
 def test_the_spelling_that_a_reward_prefers_is_kept(spelling):
-    assert words(Shortlist(per_reward=1, common=0), {"one": has(spelling)}) == {spelling}
+    assert words(Shortlist(per_reward=1, common=1), {"one": has(spelling)}) == {spelling}
 
 
 def test_spellings_of_one_word_take_one_place():
-    found = words(Shortlist(per_reward=2, common=0), {"one": has("castle", "Castle", "thou")})
+    found = words(Shortlist(per_reward=2, common=1), {"one": has("castle", "Castle", "thou")})
     assert {word.lower() for word in found} == {"castle", "thou"}
 
 
 def test_word_scores_are_cached_for_each_built_in_reward(tiny, monkeypatch):
     def build(label):
         scorer = rewards.classifier(tiny("sentiment"), label=label)
-        return words(Shortlist(per_reward=5, common=0), {"r": scorer}, tiny("causal"))
+        return words(Shortlist(per_reward=5, common=1), {"r": scorer}, tiny("causal"))
 
     positive = build("positive")
     assert build("negative") != positive
@@ -39,7 +41,7 @@ def test_word_scores_are_cached_for_each_built_in_reward(tiny, monkeypatch):
 
 
 def test_other_tokens_join_during_training(tiny):
-    shortlist = Shortlist(per_reward=2, common=0, growth=3)
+    shortlist = Shortlist(per_reward=1, common=1, growth=3)
     learner = SQL(policy=tiny("causal"), hidden_size=16, shortlist=shortlist, validations=1)
     scorers = {"you": share_of("you")}
     result = optimize(INPUTS, model=echo, rewards=scorers, learner=learner, max_samples=400)

@@ -11,7 +11,7 @@ import papermill
 import pytest
 from conftest import ROOT
 
-from morl_lib import load_run
+from morl_lib import load_run, pretrained
 from morl_lib.cli import main
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.report import write_report
@@ -72,6 +72,7 @@ def test_table1_is_the_mean_of_the_saved_test_scores(finished):
         products.append(1000 * (test["content"] * test["style"] * test["sentiment"]).mean())
     shown = table.loc["product", ["product_min", "product", "product_max"]].tolist()
     assert shown == pytest.approx([min(products), sum(products) / 2, max(products)], abs=0.01)
+    assert table.columns[2:6].tolist() == ["content", "BLEU", "style", "sentiment"]
     assert table.loc["copy the input", "content"] == 100
     baselines = ["no prompt", "plain instruction", "untrained policy", "published: hvi"]
     assert table.index.tolist() == ["product", *baselines, "copy the input"]
@@ -93,6 +94,8 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
     made = ["report.html", "table[12].*", "figure[156].*"]
     left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors")
     shutil.copytree(folder, tmp_path / "copy", ignore=left_out)
+    for cached in (pretrained.load_config, pretrained.load_tokenizer, pretrained.load_model):
+        cached.cache_clear()
     for loader in ("AutoConfig", "AutoTokenizer"):
         monkeypatch.setattr(f"transformers.{loader}.from_pretrained", pytest.fail)
     main(["report", str(tmp_path / "copy")])
@@ -100,6 +103,16 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
     assert len(files) == 11
     for path in files:
         assert (tmp_path / "copy" / path.name).read_bytes() == path.read_bytes(), path.name
+
+
+def test_an_interrupted_evaluation_gives_no_table_of_mixed_rows(finished, tmp_path, monkeypatch):
+    shutil.copytree(finished[0], tmp_path / "copy")
+    study = Study.open("tiny", tmp_path / "copy", [*SMALL[1::2], "evaluation.test_inputs=2"])
+    monkeypatch.setattr("morl_lib.study.evaluation.score_baseline", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        evaluate(study)
+    with pytest.raises(SystemExit, match="02_evaluate"):
+        main(["report", str(study.folder)])
 
 
 def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_path):

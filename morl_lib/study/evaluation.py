@@ -36,19 +36,22 @@ def evaluate(study: Study) -> None:
             source = baseline.prompt if baseline.seed is None else untrained
             work.append((baseline, source, partial(score_baseline, study, baseline)))
 
+    record = study.folder / "profile.json"
     for row, source, compute in tqdm(work, desc="evaluating", unit="row"):
         folder, splits = study.evaluation_path(row), study.splits(row.task)
         task = study.profile.tasks[row.task].task()
         data = {name: checksum(splits[name]) for name in ("validation", "test")}
-        key = digest(task.describe(), study.profile.evaluation.model_dump(), data, source)
+        made_by = provenance(task, study.profile.sql.policy, data)
+        sizes = study.profile.evaluation.model_dump()
+        key = digest(task.describe(), made_by["models"], sizes, data, source)
         marker = folder / "evaluation.json"
         if not marker.exists() or read_json(marker)["key"] != key:
             outputs = compute()
             marker.unlink(missing_ok=True)
+            record.unlink(missing_ok=True)  # so that no table mixes old rows with new ones
             summary = save(folder, outputs, list(task.rewards))
-            made_by = provenance(task, study.profile.sql.policy, data)
             write_json(marker, {"key": key, **summary, "provenance": made_by})
-    write_json(study.folder / "profile.json", study.profile.model_dump(mode="json"))
+    write_json(record, study.profile.model_dump(mode="json"))
 
 
 def held_out(study: Study, task: str) -> pd.DataFrame:

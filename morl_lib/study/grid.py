@@ -1,8 +1,9 @@
 """Run a whole study: each notebook through papermill, in a kernel of its own."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from traitlets.config import Config
 
 from morl_lib.runs import is_finished
 from morl_lib.study.profile import locate
-from morl_lib.study.study import Run, Study
+from morl_lib.study.study import Baseline, Run, Study
 
-BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} of training left"
+BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
 KERNEL = Config(KernelManager={"transport_encryption": "auto"})  # or each kernel warns
 
 
@@ -37,13 +38,13 @@ def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
 
     failures = []
     if pending:
-        print("Preparing data, models and shortlists. The first time, this downloads the models.")
+        print("Preparing data, models and shortlists. The first time, this takes minutes.")
         execute("00_prepare", study.folder, shared)
         failures = train_all(study, pending, shared)
     try:
         if len(failures) < total:
-            print("Evaluating the runs and the baselines, and writing the report.")
-            for notebook in ("02_evaluate", "03_pairwise_plots", "04_prompt_tables"):
+            evaluate_all(study, shared)
+            for notebook in ("03_pairwise_plots", "04_prompt_tables"):
                 execute(notebook, study.folder, shared)
     except NotebookError as error:
         failures.append(error)
@@ -56,10 +57,11 @@ def train_all(study: Study, pending: list[Run], shared: dict[str, Any]) -> list[
     failures = []
     with tqdm(total=len(pending), bar_format=BAR, smoothing=0) as bar:
         for done, run in enumerate(pending):
-            bar.set_description_str(f"{done + 1}/{len(pending)} {run}")
+            bar.set_description_str(f"training {done + 1}/{len(pending)} {run}")
             parameters = shared | {"task": run.task, "method": run.label, "seed": run.seed}
+            (study.path(run) / "history.parquet").unlink(missing_ok=True)  # an earlier attempt's
             try:
-                with following(study, run, bar):
+                with following(bar, partial(share_trained, study, run, done)):
                     execute("01_train", study.path(run), parameters)
                 if not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
                     raise NotebookError(f"{study.path(run) / '01_train.ipynb'} left no result.")
@@ -70,17 +72,34 @@ def train_all(study: Study, pending: list[Run], shared: dict[str, Any]) -> list[
     return failures
 
 
+def share_trained(study: Study, run: Run, before: int) -> float:
+    """`before`, plus the share of its budget that a run had spent when it last saved."""
+    history = study.path(run) / "history.parquet"
+    used = pd.read_parquet(history)["samples_used"].max() if history.exists() else 0
+    return float(before + used / study.profile.max_samples)
+
+
+def evaluate_all(study: Study, shared: dict[str, Any]) -> None:
+    rows: list[Run | Baseline] = [run for run in study.grid() if is_finished(study.path(run))]
+    rows += [baseline for task in {run.task for run in rows} for baseline in study.baselines(task)]
+
+    def scored() -> int:
+        return sum(map(study.is_evaluated, rows))
+
+    bar = tqdm(desc="evaluating", total=len(rows), initial=scored(), bar_format=BAR, smoothing=0)
+    with bar, following(bar, scored):
+        execute("02_evaluate", study.folder, shared)
+
+
 @contextmanager
-def following(study: Study, run: Run, bar: tqdm) -> Iterator[None]:
-    """Move the bar along as the run saves its history."""
-    history, start, over = study.path(run) / "history.parquet", bar.n, threading.Event()
-    history.unlink(missing_ok=True)  # an earlier attempt's
+def following(bar: tqdm, position: Callable[[], float]) -> Iterator[None]:
+    """Keep the bar at `position()` while a notebook works in another process."""
+    over = threading.Event()
 
     def follow() -> None:
         while not over.wait(10):
-            if history.exists():
-                used = pd.read_parquet(history, columns=["samples_used"])["samples_used"].max()
-                bar.update(start + used / study.profile.max_samples - bar.n)
+            bar.update(position() - bar.n)
+        bar.update(position() - bar.n)
 
     thread = threading.Thread(target=follow, daemon=True)
     thread.start()

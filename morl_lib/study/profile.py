@@ -101,7 +101,13 @@ class Profile(Settings):
         return self
 
     def learner(self, entry: Entry) -> SQL:
-        return SQL(**self.sql.model_dump() | entry.sql)
+        return SQL(**merge(self.sql.model_dump(), entry.sql))
+
+
+def merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {name: merge(base.get(name), value) for name, value in changes.items()}
 
 
 def locate(relative: str) -> Path:
@@ -145,6 +151,8 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
     """A copy in which model folders that start with `./` or `../` are relative to `folder`."""
     if isinstance(value, dict):
         return {name: anchor(item, folder, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [anchor(item, folder) for item in value]
     if key in ("name", "model", "policy") and str(value).startswith(("./", "../")):
         return str((folder / value).resolve())
     return value
@@ -155,7 +163,9 @@ def apply(override: str, values: dict[str, Any]) -> None:
     if not equals:
         raise ValueError(f"An override looks like sql.replay=0, not {override!r}.")
     *parents, last = key.strip().split(".")
-    for parent in parents:
+    for above, parent in zip(["", *parents], parents, strict=False):
+        if above in ("tasks", "rewards"):
+            check_choice(f"name in {above}", parent, values)
         if values.get(parent) is None:
             values[parent] = {}
         values = values[parent]

@@ -1,6 +1,7 @@
 """Write a study's tables, figures and `report.html`, from saved scores alone."""
 
 import base64
+from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
@@ -42,11 +43,24 @@ def write_tables(study: Study) -> dict[str, list[Table]]:
     ):
         parts = {(study.profile.name, task): values(study, task) for task in tasks}
         table = pd.concat(parts, names=["profile", "task"]).droplevel(-1)
+        table = table[interleaved(part.columns for part in parts.values())]
         # The byte-order mark tells a spreadsheet that the file is UTF-8.
         table.to_csv(study.folder / f"{name}.csv", float_format="%.2f", encoding="utf-8-sig")
         shown[name] = [show(study, task) for task in tasks]
         (study.folder / f"{name}.tex").write_text("\n".join(t.latex() for t in shown[name]))
     return shown
+
+
+def interleaved(orders: Iterable[Iterable[str]]) -> list[str]:
+    """Every name once, each after the names that come before it in its own order."""
+    merged: list[str] = []
+    for order in orders:
+        place = 0
+        for name in order:
+            if name not in merged:
+                merged.insert(place, name)
+            place = merged.index(name) + 1
+    return merged
 
 
 def prompts_table(study: Study) -> Table:
@@ -58,9 +72,11 @@ def prompts_table(study: Study) -> Table:
     table = pd.DataFrame(rows)[["run", "best_prompt", "best_step", "samples_used"]]
     table["best_prompt"] = table["best_prompt"].map(quote)
     table.columns = ["run", "prompt", "chosen at step", "outputs drawn"]
-    return Table(
-        table, f"The prompt of each run's chosen checkpoint, profile {study.profile.name}."
+    caption = (
+        f"The greedy prompt of each run's chosen checkpoint, profile {study.profile.name}. For a "
+        "policy conditioned on the input, this is the most frequent one."
     )
+    return Table(table, caption)
 
 
 def write_report(study: Study) -> Path:
