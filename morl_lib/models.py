@@ -36,12 +36,18 @@ class HFModel(Settings):
     def __init__(self, name: str | None = None, **options: Any) -> None:
         super().__init__(**options | {"name": name})
 
+    def auto_class(self) -> Any:
+        if load_config(self.name).is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        return transformers.AutoModelForCausalLM
+
     def load(self) -> Any:
-        two_stacks = load_config(self.name).is_encoder_decoder
-        kind = (
-            transformers.AutoModelForSeq2SeqLM if two_stacks else transformers.AutoModelForCausalLM
-        )
-        return load_model(kind, self.name, self.precision)
+        return load_model(self.auto_class(), self.name, self.precision)
+
+    def limits(self, inputs: list[str]) -> list[int]:
+        """The most tokens that each input's output may have."""
+        sizes = map(len, load_tokenizer(self.name)(inputs, add_special_tokens=False).input_ids)
+        return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
 
     def generate(
         self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
@@ -49,8 +55,7 @@ class HFModel(Settings):
         """One output for each text, ending at the first token in which `stop` matches."""
         model, tokenizer = self.load(), load_tokenizer(self.name)
         prefixes = [tuple(ids) for ids in tokenizer(texts).input_ids]
-        sizes = map(len, tokenizer(inputs, add_special_tokens=False).input_ids)
-        limits = [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
+        limits = self.limits(inputs)
 
         context = getattr(model.config, "max_position_embeddings", None)
         for prefix, limit, text in zip(prefixes, limits, inputs, strict=True):

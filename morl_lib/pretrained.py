@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from morl_lib.kernels import accelerate
 from morl_lib.storage import digest
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -77,7 +78,7 @@ def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> An
             f"{name} has no trained weights for {', '.join(missing[:4])}. "
             f"Choose a model that was trained as a {type(model).__name__}."
         )
-    return model.to(device()).eval().requires_grad_(False)
+    return accelerate(model.to(device()).eval().requires_grad_(False))
 
 
 def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
@@ -97,9 +98,7 @@ def revision(name: str) -> str:
 
 
 def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Group indices by length, so that each padded batch holds at most `max_tokens` on a CPU."""
-    if device().type == "cuda":
-        max_tokens *= 16
+    """Group indices by length, so that each padded batch holds at most `max_tokens`."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         if batch and (len(batch) + 1) * lengths[index] > max_tokens:
@@ -112,10 +111,8 @@ def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
 
 def pad(rows: Sequence[Sequence[int]], value: int, side: str = "right") -> tuple[Tensor, Tensor]:
     """Token ids and their attention mask, both `[rows, longest]`, on the device."""
-    ids = [torch.tensor(row) for row in rows]
-    mask = [torch.ones_like(row) for row in ids]
-    pad_sequence = torch.nn.utils.rnn.pad_sequence
-    return (
-        pad_sequence(ids, batch_first=True, padding_value=value, padding_side=side).to(device()),
-        pad_sequence(mask, batch_first=True, padding_side=side).to(device()),
-    )
+    longest = max(map(len, rows))
+    gaps = [[-1] * (longest - len(row)) for row in rows]
+    parts = zip(gaps, rows, strict=True) if side == "left" else zip(rows, gaps, strict=True)
+    ids = torch.tensor([[*first, *last] for first, last in parts], device=device())
+    return ids.where(ids >= 0, value), (ids >= 0).long()

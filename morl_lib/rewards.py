@@ -11,10 +11,12 @@ import transformers
 from pydantic import Field, PositiveInt
 from sacrebleu.metrics.bleu import BLEU as SacreBLEU
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from morl_lib.pretrained import (
     Precision,
     batches,
+    device,
     load_config,
     load_model,
     load_tokenizer,
@@ -28,7 +30,6 @@ __all__ = ["bertscore", "bleu", "classifier"]
 Reward = Callable[[list[str], list[str], list[str] | None], Sequence[float]]
 
 MAX_TOKENS = 512  # an encoder reads this much of a text
-BATCH_TOKENS = 512  # enough to keep a CPU busy, and few enough to need little padding
 
 
 class BuiltIn(Settings):
@@ -81,10 +82,14 @@ class BERTScore(BuiltIn):
         if not distinct:
             return [0.0] * len(pairs)
         vectors = self.embed([text for pair in distinct for text in pair])
-        f1 = torch.stack([greedy_f1(vectors[a], vectors[b]) for a, b in distinct])
         _, baseline = calibration(self.model, self.layer, self.baseline)
-        rescaled = ((f1 - baseline) / (1 - baseline)).nan_to_num().clamp(0, 1)
-        scores = dict(zip(distinct, rescaled.tolist(), strict=True))
+        lengths = [max(len(vectors[a]), len(vectors[b])) for a, b in distinct]
+        scores: dict[tuple[str, str], float] = {}
+        for batch in batches(lengths, batch_tokens()):
+            some = [distinct[i] for i in batch]
+            f1 = greedy_f1([(vectors[a], vectors[b]) for a, b in some])
+            rescaled = ((f1 - baseline) / (1 - baseline)).nan_to_num().clamp(0, 1)
+            scores |= dict(zip(some, rescaled.tolist(), strict=True))
         return [scores.get(pair, 0.0) for pair in pairs]
 
     def embed(self, texts: list[str]) -> dict[str, Tensor]:
@@ -98,10 +103,16 @@ class BERTScore(BuiltIn):
         return vectors
 
 
-def greedy_f1(output: Tensor, target: Tensor) -> Tensor:
+def greedy_f1(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     """Match each token to its nearest. The start and end tokens can be matched, but not scored."""
-    similarity = output @ target.T
-    precision, recall = similarity.amax(1)[1:-1].mean(), similarity.amax(0)[1:-1].mean()
+    outputs, targets = (pad_sequence(list(side), True) for side in zip(*pairs, strict=True))
+    in_output, in_target = outputs.any(-1), targets.any(-1)
+    similarity = (outputs @ targets.mT).where(in_output[:, :, None] & in_target[:, None], -1)
+
+    def mean(nearest: Tensor, real: Tensor) -> Tensor:
+        return (nearest[:, 1:-1] * real[:, 2:]).sum(1) / real[:, 2:].sum(1)
+
+    precision, recall = mean(similarity.amax(2), in_output), mean(similarity.amax(1), in_target)
     return 2 * precision * recall / (precision + recall)
 
 
@@ -158,6 +169,11 @@ class Classifier(BuiltIn):
         return [scores[text] for text in outputs]
 
 
+def batch_tokens() -> int:
+    """Enough to keep the device busy, and few enough to need little padding or memory."""
+    return 16_384 if device().type == "cuda" else 512
+
+
 def encode(
     model: Any, tokenizer: Any, texts: list[str]
 ) -> Iterator[tuple[list[str], list[int], Any]]:
@@ -166,7 +182,7 @@ def encode(
     limit = min(MAX_TOKENS, tokenizer.model_max_length)
     tokens = tokenizer(texts, truncation=True, max_length=limit).input_ids
     lengths = [len(row) for row in tokens]
-    for batch in batches(lengths, BATCH_TOKENS):
+    for batch in batches(lengths, batch_tokens()):
         ids, mask = pad([tokens[i] for i in batch], tokenizer.pad_token_id)
         output = model(input_ids=ids, attention_mask=mask)
         yield [texts[i] for i in batch], [lengths[i] for i in batch], output

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from morl_lib.pretrained import batches, forward, pad
+from morl_lib.branches import Branches, Tokens
+from morl_lib.pretrained import batches
 
-CACHED_TOKENS = 12_288  # for one batch; GPT-2 keeps 74 kB for each in float32
-
-Tokens = tuple[int, ...]
+CPU_CACHE_BYTES = 900_000_000
 
 
 @torch.inference_mode()
@@ -31,55 +30,24 @@ def sample(
     """New tokens for each prefix, up to its limit or its first token in the mask `stops`."""
     outputs: list[list[int]] = [[] for _ in prefixes]
     lengths = [len(prefix) + limit for prefix, limit in zip(prefixes, limits, strict=True)]
-    for rows in batches(lengths, CACHED_TOKENS):
+    for rows in batches(lengths, token_budget(model)):
         distinct: dict[Tokens, int] = {}
         branch, limit, seed = torch.tensor(
             [(distinct.setdefault(prefixes[i], len(distinct)), limits[i], seeds[i]) for i in rows],
             device=model.device,
         ).T
-        branches = Branches(model, list(distinct))
+        branches = Branches(model, list(distinct), len(rows), int(limit.max()))
         tokens = decode(branches, branch, limit, seed, stops, top_k, temperature)
         for row, drawn in zip(rows, tokens.tolist(), strict=True):
             outputs[row] = [token for token in drawn if token >= 0]
     return outputs
 
 
-class Branches:
-    """Partial outputs and their attention cache."""
-
-    def __init__(self, model: Any, prefixes: Sequence[Tokens]) -> None:
-        self.model, self.cache, self.encoded = model, None, None
-        if model.config.is_encoder_decoder:
-            ids, self.mask = pad(prefixes, 0)
-            self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)[0]
-            start = model.generation_config.decoder_start_token_id
-            self.unread = torch.full_like(ids[:, :1], start)
-        else:
-            self.unread, self.mask = pad(prefixes, 0, side="left")
-
-    def next_logits(self) -> Tensor:
-        """Read the unread tokens, and return logits `[branches, vocabulary]`."""
-        inputs: dict[str, Any]
-        if self.encoded is None:
-            positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.unread.shape[1] :]
-            inputs = {"input_ids": self.unread, "position_ids": positions, "logits_to_keep": 1}
-        else:
-            inputs = {"decoder_input_ids": self.unread, "encoder_outputs": (self.encoded,)}
-        # Given a strided slice of the states, torch copies the head's weights once for each row.
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
-            output, self.cache = forward(self.model, self.cache, **inputs, attention_mask=self.mask)
-        return output.logits[:, -1]
-
-    def grow(self, parents: Tensor, tokens: Tensor) -> None:
-        """Replace the branches by `parents`, each followed by its token."""
-        assert self.cache is not None
-        self.cache.reorder_cache(parents)
-        self.unread, self.mask = tokens[:, None], self.mask[parents]
-        if self.encoded is None:
-            self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        else:
-            self.encoded = self.encoded[parents]
+def token_budget(model: Any) -> int:
+    """How many tokens' keys and values one batch may cache."""
+    config = model.config.get_text_config(decoder=True)
+    free = torch.cuda.mem_get_info()[0] // 2 if model.device.type == "cuda" else CPU_CACHE_BYTES
+    return int(free // (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
 
 
 def decode(
@@ -107,7 +75,7 @@ def decode(
         if not len(live):
             break
         children, branch = (branch * vocabulary + tokens)[going].unique(return_inverse=True)
-        branches.grow(children // vocabulary, children % vocabulary)
+        branch = branches.grow(children // vocabulary, children % vocabulary)[branch]
     return outputs
 
 

@@ -1,0 +1,109 @@
+"""Partial outputs and their attention cache, for any causal or encoder-decoder model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from morl_lib.pretrained import forward, pad
+
+Tokens = tuple[int, ...]
+
+
+class Branches:
+    """Starts with a branch for each prefix, and may grow to `rows` branches and `steps` tokens."""
+
+    def __init__(self, model: Any, prefixes: Sequence[Tokens], rows: int, steps: int) -> None:
+        self.model, self.rows, self.steps = model, rows, steps
+        self.cache: Any = None
+        self.encoded: Tensor | None = None
+        if model.config.is_encoder_decoder:
+            ids, self.mask = pad(prefixes, 0)
+            self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)[0]
+            start = model.generation_config.decoder_start_token_id
+            self.unread = torch.full_like(ids[:, :1], start)
+        else:
+            self.unread, self.mask = pad(prefixes, 0, side="left")
+
+    def next_logits(self) -> Tensor:
+        """Read the unread tokens, and return logits `[branches, vocabulary]`."""
+        inputs: dict[str, Any]
+        if self.encoded is None:
+            positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.unread.shape[1] :]
+            inputs = {"input_ids": self.unread, "position_ids": positions, "logits_to_keep": 1}
+        else:
+            inputs = {"decoder_input_ids": self.unread, "encoder_outputs": (self.encoded,)}
+        # Given a strided slice of the states, torch copies the head's weights once for each row.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
+            output, cache = forward(self.model, self.cache, **inputs, attention_mask=self.mask)
+        if self.cache is None and self.encoded is None:
+            make_room(cache, self.rows, self.steps)
+        elif self.cache is None:
+            make_room(cache.self_attention_cache, self.rows, self.steps)
+            make_room(cache.cross_attention_cache, self.rows, 0)
+        self.cache = cache
+        return output.logits[:, -1]
+
+    def grow(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        """Replace the branches by the sorted `parents`, each with its token. Returns their rows."""
+        rows = seat(parents)
+        order = rows.argsort()
+        parents = parents[order]
+        self.cache.reorder_cache(parents)
+        self.unread, self.mask = tokens[order, None], self.mask[parents]
+        if self.encoded is None:
+            self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        else:
+            self.encoded = self.encoded[parents]
+        return rows
+
+
+def seat(parents: Tensor) -> Tensor:
+    """A row for each child. A first child keeps its parent's, and the others fill the gaps."""
+    stays = (parents.diff(prepend=parents[:1] - 1) > 0) & (parents < len(parents))
+    free = torch.ones_like(stays).index_fill(0, parents[stays], False)
+    return parents.masked_scatter(~stays, free.nonzero())
+
+
+def make_room(cache: Any, rows: int, steps: int) -> None:
+    """Other kinds of layer, such as sliding windows, keep their own slower ways."""
+    cache.layers = [
+        RoomyLayer(layer, rows, steps) if type(layer) is DynamicLayer else layer
+        for layer in cache.layers
+    ]
+
+
+class RoomyLayer(DynamicLayer):
+    """One layer's keys and values `[branches, heads, tokens, width]`, changed in place.
+
+    The stock layer copies itself twice a step: to reorder its rows, and to add a token.
+    """
+
+    def __init__(self, layer: Any, rows: int, steps: int) -> None:
+        vars(self).update(vars(layer))
+        self.rooms = []
+        for states in (layer.keys, layer.values):
+            branches, heads, tokens, width = states.shape
+            self.rooms.append(states.new_empty(rows, heads, tokens + steps, width))
+            self.rooms[-1][:branches, :, :tokens] = states
+        self.expose(branches, tokens)
+
+    def expose(self, branches: int, tokens: int) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (room[:branches, :, :tokens] for room in self.rooms)
+        return self.keys, self.values
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        tokens = self.get_seq_length()
+        for room, states in zip(self.rooms, (keys, values), strict=True):
+            room[: len(states), :, tokens : tokens + 1] = states
+        return self.expose(len(keys), tokens + 1)
+
+    def reorder_cache(self, parents: Tensor) -> None:
+        tokens = self.get_seq_length()
+        moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
+        for room in self.rooms:
+            room[:, :, :tokens].index_copy_(0, moved, room[:, :, :tokens][parents[moved]])
+        self.expose(len(parents), tokens)
