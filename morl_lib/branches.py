@@ -1,11 +1,12 @@
 """Partial outputs and their attention cache, for any causal or encoder-decoder model."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from morl_lib.pretrained import forward, pad
 
@@ -35,15 +36,15 @@ class Branches:
             inputs = {"input_ids": self.unread, "position_ids": positions, "logits_to_keep": 1}
         else:
             inputs = {"decoder_input_ids": self.unread, "encoder_outputs": (self.encoded,)}
+        # A recurrent model wants the mask once: after that, its state has no padding to hide.
+        attends = hasattr(self.model.config.get_text_config(decoder=True), "num_attention_heads")
+        inputs["attention_mask"] = self.mask if attends or self.cache is None else None
         # Given a strided slice of the states, torch copies the head's weights once for each row.
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
-            output, cache = forward(self.model, self.cache, **inputs, attention_mask=self.mask)
-        if self.cache is None and self.encoded is None:
+            output, cache = forward(self.model, self.cache, **inputs)
+        if self.cache is None:
             make_room(cache, self.rows, self.steps)
-        elif self.cache is None:
-            make_room(cache.self_attention_cache, self.rows, self.steps)
-            make_room(cache.cross_attention_cache, self.rows, 0)
         self.cache = cache
         return output.logits[:, -1]
 
@@ -52,8 +53,12 @@ class Branches:
         rows = seat(parents)
         order = rows.argsort()
         parents = parents[order]
-        self.cache.reorder_cache(parents)
-        self.unread, self.mask = tokens[order, None], self.mask[parents]
+        if self.cache is None:  # a model that keeps none reads everything again
+            self.unread = torch.cat([self.unread[parents], tokens[order, None]], dim=1)
+        else:
+            self.cache.reorder_cache(parents)
+            self.unread = tokens[order, None]
+        self.mask = self.mask[parents]
         if self.encoded is None:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         else:
@@ -70,10 +75,14 @@ def seat(parents: Tensor) -> Tensor:
 
 def make_room(cache: Any, rows: int, steps: int) -> None:
     """Other kinds of layer, such as sliding windows, keep their own slower ways."""
-    cache.layers = [
-        RoomyLayer(layer, rows, steps) if type(layer) is DynamicLayer else layer
-        for layer in cache.layers
-    ]
+    if isinstance(cache, EncoderDecoderCache):
+        make_room(cache.self_attention_cache, rows, steps)
+        make_room(cache.cross_attention_cache, rows, 0)
+    elif isinstance(cache, DynamicCache):
+        cache.layers = [
+            RoomyLayer(layer, rows, steps) if type(layer) is DynamicLayer else layer
+            for layer in cache.layers
+        ]
 
 
 class RoomyLayer(DynamicLayer):
@@ -102,8 +111,15 @@ class RoomyLayer(DynamicLayer):
         return self.expose(len(keys), tokens + 1)
 
     def reorder_cache(self, parents: Tensor) -> None:
-        tokens = self.get_seq_length()
-        moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
+        tokens, (sources, targets) = self.get_seq_length(), moves(parents)
         for room in self.rooms:
-            room[:, :, :tokens].index_copy_(0, moved, room[:, :, :tokens][parents[moved]])
+            # torch copies one element at a time, so give it the widest that it has.
+            wide = room.view(torch.complex128) if room.shape[-1] % 8 == 0 else room
+            wide[targets, :, :tokens] = wide[sources, :, :tokens]
         self.expose(len(parents), tokens)
+
+
+@lru_cache(maxsize=1)  # every layer asks, and `nonzero` waits for a GPU
+def moves(parents: Tensor) -> tuple[Tensor, Tensor]:
+    targets = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
+    return parents[targets], targets

@@ -1,4 +1,4 @@
-"""Faster parts for a frozen model, which compute the same function."""
+"""Faster parts for a frozen model. They compute the same function, but pass no gradients."""
 
 from typing import Any
 
@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+
+# Some other architectures read a layer's weights without calling it, which packed ones forbid.
+PACKABLE = {"bart", "distilbert", "gpt2", "llama", "roberta", "t5"}
 
 
 class PackedLinear(nn.Module):
@@ -24,13 +27,27 @@ class PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
+def centre_head(model: Any) -> Any:
+    """Shift all logits alike, toward zero, which leaves their softmax as it is.
+
+    GPT-2's lie near -100, where bfloat16 counts in halves. Do this before rounding the weights.
+    """
+    weight = model.lm_head.weight
+    model.lm_head.weight = nn.Parameter(weight - weight.mean(0))
+    return model
+
+
 def accelerate(model: Any) -> Any:
-    packable = model.device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    packable = (
+        model.config.model_type in PACKABLE
+        and (model.device.type, model.dtype) == ("cpu", torch.bfloat16)
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
             model.set_submodule(name, nn.GELU(approximate="tanh"))
         elif packable and type(module) in (nn.Linear, Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            if weight.dtype == torch.bfloat16:
-                model.set_submodule(name, PackedLinear(weight, module.bias))
+            model.set_submodule(name, PackedLinear(weight, module.bias))
     return model

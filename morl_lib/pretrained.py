@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from morl_lib.kernels import accelerate
+from morl_lib.kernels import accelerate, centre_head
 from morl_lib.storage import digest
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -71,22 +71,29 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 @cache
 def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> Any:
     dtype = getattr(torch, resolve_precision(precision))
-    model, info = from_pretrained(kind, name, dtype=dtype, output_loading_info=True, **options)
+    half, causal = dtype == torch.bfloat16, kind is transformers.AutoModelForCausalLM
+    centred = half and causal and load_config(name).model_type == "gpt2"
+    options["dtype"] = torch.float32 if centred else dtype
+    if half and device().type == "cpu":
+        options["attn_implementation"] = "eager"  # on sentences it beats torch's fused kernel
+    model, info = from_pretrained(kind, name, output_loading_info=True, **options)
     # transformers fills missing weights with random numbers. A bare encoder's pooler is unused.
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
         raise ValueError(
             f"{name} has no trained weights for {', '.join(missing[:4])}. "
             f"Choose a model that was trained as a {type(model).__name__}."
         )
+    if centred:
+        model = centre_head(model).to(dtype)
     return accelerate(model.to(device()).eval().requires_grad_(False))
 
 
 def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
-    """Read more tokens. Returns the model's output and the cache to pass next time."""
+    """Read more tokens. Returns the model's output and its cache, if it keeps one."""
     # transformers renamed this argument within version 5.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     output = model(**inputs, **{name: attention_cache}, use_cache=True)
-    return output, output[name]
+    return output, output.get(name)
 
 
 def revision(name: str) -> str:

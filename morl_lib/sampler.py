@@ -46,8 +46,11 @@ def sample(
 def token_budget(model: Any) -> int:
     """How many tokens' keys and values one batch may cache."""
     config = model.config.get_text_config(decoder=True)
-    free = torch.cuda.mem_get_info()[0] // 2 if model.device.type == "cuda" else CPU_CACHE_BYTES
-    return int(free // (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
+    room = CPU_CACHE_BYTES
+    if model.device.type == "cuda":  # half of what is free, counting what torch holds in reserve
+        spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        room = (torch.cuda.mem_get_info()[0] + spare) // 2
+    return int(room // (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
 
 
 def decode(
