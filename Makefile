@@ -10,13 +10,17 @@ TINY_MODELS = outputs/tiny-models/.built
 # The stored notebook outputs come from a CPU and an empty cache.
 AS_STORED = $(RUN) CUDA_VISIBLE_DEVICES= MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
 
-.PHONY: study lab test test-all lint tiny-models notebooks
+.PHONY: study lab bench test test-all lint tiny-models notebooks
 
 study: $(INSTALLED)
 	$(RUN) morl study params/$(PROFILE).yaml
 
 lab: $(INSTALLED)
 	$(RUN) jupyter lab notebooks
+
+# BENCH=--help lists the options.
+bench: $(INSTALLED)
+	$(RUN) python benchmarks/step.py $(BENCH)
 
 test: lint $(TINY_MODELS)
 	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile -m "not full" --ignore tests/notebooks

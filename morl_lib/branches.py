@@ -104,11 +104,13 @@ class RoomyLayer(DynamicLayer):
         self.keys, self.values = (room[:branches, :, :tokens] for room in self.rooms)
         return self.keys, self.values
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         tokens = self.get_seq_length()
-        for room, states in zip(self.rooms, (keys, values), strict=True):
+        for room, states in zip(self.rooms, (key_states, value_states), strict=True):
             room[: len(states), :, tokens : tokens + 1] = states
-        return self.expose(len(keys), tokens + 1)
+        return self.expose(len(key_states), tokens + 1)
 
     def reorder_cache(self, parents: Tensor) -> None:
         tokens, (sources, targets) = self.get_seq_length(), moves(parents)

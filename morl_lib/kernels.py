@@ -1,5 +1,6 @@
 """Faster parts for a frozen model. They compute the same function, but pass no gradients."""
 
+import platform
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ PACKABLE = {"bart", "distilbert", "gpt2", "llama", "roberta", "t5"}
 
 
 class PackedLinear(nn.Module):
-    """A bfloat16 linear layer for a CPU, its weights laid out once for oneDNN's matrix product.
+    """A linear layer for a CPU, its weights laid out once for oneDNN's matrix product.
 
-    torch lays them out again on every call, which costs more than multiplying a few rows.
+    In bfloat16 torch lays them out again on every call, which costs more than multiplying a few
+    rows. In float32 it calls MKL, which has half the speed on AMD processors.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -40,9 +42,8 @@ def centre_head(model: Any) -> Any:
 def accelerate(model: Any) -> Any:
     packable = (
         model.config.model_type in PACKABLE
-        and (model.device.type, model.dtype) == ("cpu", torch.bfloat16)
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        and (model.device.type, platform.system(), platform.machine()) == ("cpu", "Linux", "x86_64")
+        and (model.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
     )
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one

@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from morl_lib import sampler
-from morl_lib.pretrained import Precision, load_config, load_model, load_tokenizer
+from morl_lib.pretrained import Precision, load_config, load_model, load_tokenizer, vocabulary
 from morl_lib.settings import Settings
 
 ModelFunction = Callable[[list[str]], Sequence[str]]
@@ -78,9 +78,8 @@ def stop_tokens(model: Any, tokenizer: Any, stop: re.Pattern[str] | None) -> Ten
     """A mask `[vocabulary]` of the model's end tokens and those in which `stop` matches."""
     mask = torch.zeros(model.get_output_embeddings().out_features, dtype=torch.bool)
     if stop:
-        pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-        matches = [token for token, piece in enumerate(pieces[: len(mask)]) if stop.search(piece)]
-        mask[matches] = True
+        pieces = vocabulary(tokenizer)[: len(mask)]
+        mask[[token for token, piece in enumerate(pieces) if stop.search(piece)]] = True
     if model.generation_config.eos_token_id is not None:
         mask[model.generation_config.eos_token_id] = True
     return mask.to(model.device)

@@ -27,7 +27,8 @@ class Policy:
 
     def __init__(self, name: str, length: int, hidden: int, conditioned: bool, seed: int) -> None:
         model = load_model(transformers.AutoModelForCausalLM, name, "float32")
-        self.backbone, self.head = model.base_model, model.get_output_embeddings().weight
+        self.backbone = model.base_model
+        self.head = model.get_output_embeddings().weight.to_dense()  # it may be packed
         self.tokenizer = load_tokenizer(name)
         self.length, self.conditioned = length, conditioned
         self.tokens = torch.arange(len(self.tokenizer), device=device())
@@ -46,8 +47,10 @@ class Policy:
         A few of GPT-2's features are huge and nearly constant. Left so, they make all states look
         alike to the MLP, and a short run learns to repeat one token.
         """
-        states = self.sample("a", 64, None, np.random.default_rng(0)).states
-        self.scale *= states.square().mean((0, 1)).sqrt()
+        prompts = np.random.default_rng(0).integers(len(self.tokenizer), size=(64, self.length - 1))
+        ids = torch.tensor([self.context("a") + row for row in prompts.tolist()], device=device())
+        states = self.backbone(ids).last_hidden_state[:, -self.length :]
+        self.scale = states.square().mean((0, 1)).sqrt()
 
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:
         """The logits `[..., len(self.tokens)]`, under the policy's MLP or a target's."""
@@ -79,13 +82,16 @@ class Policy:
         best = {c: self.rollout(c, 1, lambda q: q.argmax(-1)).prompts[0] for c in set(contexts)}
         return [best[context] for context in contexts]
 
+    def context(self, text: str) -> list[int]:
+        """What the frozen model reads before the prompt."""
+        if not self.conditioned:
+            return [self.tokenizer.eos_token_id]
+        room = self.backbone.config.max_position_embeddings - self.length
+        return list(self.tokenizer(text, truncation=True, max_length=room).input_ids)
+
     @torch.no_grad()
     def rollout(self, text: str, count: int, choose: Callable[[Tensor], Tensor]) -> Rollout:
-        context = [self.tokenizer.eos_token_id]
-        if self.conditioned:
-            room = self.backbone.config.max_position_embeddings - self.length
-            context = self.tokenizer(text, truncation=True, max_length=room).input_ids
-        ids = torch.tensor([context] * count, device=device())
+        ids = torch.tensor([self.context(text)] * count, device=device())
         states, actions, cache = [], [], None
         for _ in range(self.length):
             output, cache = forward(self.backbone, cache, input_ids=ids)

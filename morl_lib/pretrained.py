@@ -69,6 +69,12 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 
 
 @cache
+def vocabulary(tokenizer: Any) -> list[str]:
+    """The text of each token, by id."""
+    return list(tokenizer.batch_decode([[token] for token in range(len(tokenizer))]))
+
+
+@cache
 def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> Any:
     dtype = getattr(torch, resolve_precision(precision))
     half, causal = dtype == torch.bfloat16, kind is transformers.AutoModelForCausalLM

@@ -14,6 +14,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
 from morl_lib.data import checksum, references_of
+from morl_lib.pretrained import vocabulary
 from morl_lib.rewards import BuiltIn, Classifier
 from morl_lib.settings import Settings, describe
 from morl_lib.storage import atomic, cache_folder, digest
@@ -53,8 +54,8 @@ def best(words: pd.Series, scores: np.ndarray, count: int) -> pd.Index:
 
 def vocabulary_words(tokenizer: Any) -> pd.Series:
     """Tokens that are a space and a word, by id, which in a BPE vocabulary is by frequency."""
-    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    words = pd.Series({i: p[1:] for i, p in enumerate(pieces) if re.fullmatch(r" [^\W\d_]+", p)})
+    pieces = enumerate(vocabulary(tokenizer))
+    words = pd.Series({i: p[1:] for i, p in pieces if re.fullmatch(r" [^\W\d_]+", p)})
     if words.empty:
         raise ValueError(
             "A shortlist needs a byte-level vocabulary like GPT-2's, unlike that of "

@@ -1,19 +1,20 @@
+import numpy as np
 import pytest
 import sacrebleu
 import transformers
 from bert_score import BERTScorer, scorer
 
 from morl_lib import rewards
+from morl_lib.study.corpora import PAIRS
 
 ENCODER = "distilbert/distilroberta-base"
+LARGE = pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OUTPUTS = ["This is a cat", "Thou art a villain, sir!", "Él dijo: «sí» 🙂", "no", "the the the"]
 TARGETS = ["A cat sat on a mat", "You are a bad man.", "He said yes.", "no", "Where is my horse?"]
 
 
-@pytest.mark.parametrize(
-    "model", [ENCODER, pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("model", [ENCODER, LARGE])
 def test_bertscore_equals_the_package(model, monkeypatch):
     # The package looks its tables up by the name without the owner.
     short, get_model = model.split("/")[1], scorer.get_model
@@ -81,6 +82,36 @@ def test_classifier_equals_the_pipeline():
     ]
     ours = rewards.classifier(SENTIMENT, label="positive", precision="float32")(texts, texts, None)
     assert ours == pytest.approx(expected, abs=1e-4)
+
+
+def encoder_reward(model, precision):
+    if model == SENTIMENT:
+        return rewards.classifier(model, "positive", precision=precision)
+    return rewards.bertscore(model, precision=precision)
+
+
+@pytest.fixture(scope="module")
+def rewrites():
+    pairs = PAIRS["style-sample"]()[:64]
+    return pairs["shakespearean"], pairs["modern"]
+
+
+@pytest.mark.parametrize("model", [ENCODER, SENTIMENT, LARGE])
+def test_bfloat16_is_close_to_float32_and_unbiased(model, rewrites):
+    exact, half = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", "bfloat16"))
+    errors = np.subtract(half, exact)
+    assert 0 < np.abs(errors).mean() < 0.01
+    assert abs(errors.mean()) < 0.002
+
+
+@pytest.mark.parametrize("model", [ENCODER, SENTIMENT])
+@pytest.mark.parametrize(("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01)])
+def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites):
+    reward, long = encoder_reward(model, precision), "What a long, long day. " * 5
+    outputs, inputs = (texts[:8] for texts in rewrites)
+    together = reward([*outputs, long, "", "No"], [*inputs, "No", long, long], None)[:8]
+    alone = [reward([a], [b], None)[0] for a, b in zip(outputs, inputs, strict=True)]
+    assert together == pytest.approx(alone, abs=within)
 
 
 def test_classifier_names_its_labels(tiny):

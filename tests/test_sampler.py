@@ -3,7 +3,7 @@ from collections import Counter
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import chisquare
+from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
 from morl_lib.models import SENTENCE_END
@@ -14,11 +14,14 @@ from morl_lib.task import Task
 TEXTS = ["you", "I will not go to the house with you today", "where is the dog", "you"]
 
 
-@pytest.mark.parametrize("kind", ["causal", "seq2seq", "openai-community/gpt2"])
-def test_greedy_outputs_equal_those_of_generate(tiny, kind):
-    name = kind if "/" in kind else tiny(kind)
+def stock(options):
+    return options.auto_class().from_pretrained(options.name, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small"])
+def test_greedy_outputs_equal_those_of_generate(name):
     ours, tokenizer = HFModel(name, top_k=1, precision="float32"), load_tokenizer(name)
-    model, expected = ours.load(), []
+    model, expected = stock(ours), []
     for text in TEXTS:
         n = len(tokenizer(text, add_special_tokens=False).input_ids)
         ids = tokenizer(text, return_tensors="pt").input_ids.to(model.device)
@@ -27,6 +30,36 @@ def test_greedy_outputs_equal_those_of_generate(tiny, kind):
         expected.append(tokenizer.decode(new, skip_special_tokens=True))
     assert any(expected)
     assert ours.generate(TEXTS, TEXTS, [0, 1, 2, 3], None) == expected
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_samples_follow_generate_and_a_wrong_top_k_does_not(tiny, kind):
+    options, prefix, draws = HFModel(tiny(kind), precision="float32"), (300, 301, 302), 3000
+    torch.manual_seed(0)
+    settings = {"do_sample": True, "top_k": 4, "max_new_tokens": 3, "eos_token_id": None}
+    theirs = stock(options).generate(torch.tensor([prefix] * draws), **settings)[:, -3:].tolist()
+    model = options.load()
+    never = torch.zeros(model.config.vocab_size, dtype=torch.bool, device=model.device)
+
+    def p_value(top_k):
+        # Every other row has a longer prefix, so that the compared ones are padded.
+        prefixes = [prefix, (303, 304, 305, 306, 307)] * draws
+        ours = sample(model, prefixes, [3] * 2 * draws, range(2 * draws), never, top_k, 1.0)[::2]
+        counts = pd.DataFrame([Counter(map(str, side)) for side in (ours, theirs)]).fillna(0)
+        return chi2_contingency(counts).pvalue
+
+    assert p_value(4) > 0.01
+    assert max(p_value(3), p_value(5)) < 1e-6
+
+
+def test_gpt2_in_bfloat16_keeps_its_distribution():
+    options = HFModel("openai-community/gpt2", precision="bfloat16")
+    ids = load_tokenizer(options.name)(f'"{TEXTS[1]}." "', return_tensors="pt").input_ids
+    ours, exact = (
+        model(ids.to(model.device)).logits[0].float().softmax(-1).cpu()
+        for model in (options.load(), stock(options))
+    )
+    assert (ours - exact).abs().sum(-1).mean() / 2 < 0.025  # in total variation
 
 
 def test_two_token_outputs_follow_the_top_k_distribution(tiny):
@@ -51,6 +84,13 @@ def test_an_output_depends_on_its_seed_and_not_on_the_batch(tiny, kind):
     alone = [model.generate([t], [t], [seed], None)[0] for seed, t in enumerate(TEXTS)]
     assert together == alone
     assert together[0] != together[3]
+
+
+def test_splitting_a_batch_to_fit_memory_changes_no_output(tiny, monkeypatch):
+    model = HFModel(tiny("causal"), precision="float32")
+    whole = model.generate(TEXTS * 3, TEXTS * 3, range(12), None)
+    monkeypatch.setattr("morl_lib.sampler.token_budget", lambda _: 30)
+    assert model.generate(TEXTS * 3, TEXTS * 3, range(12), None) == whole
 
 
 def test_stopping_early_changes_no_output():

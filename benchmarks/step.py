@@ -1,0 +1,206 @@
+"""Time the sampling and scoring of one training step, against stock library calls.
+
+`docs/performance.md` explains the cases and the columns.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import random_models
+import torch
+from stock import Stock
+
+from morl_lib import HFModel, rewards
+from morl_lib.pretrained import device, resolve_precision
+from morl_lib.study.study import Study
+from morl_lib.task import Task
+
+STEPS = {  # prompts, samples, BERTScore's encoder and its layer
+    "paper": (8, 128, "FacebookAI/roberta-large", 17),
+    "cpu": (32, 4, "distilbert/distilroberta-base", 5),
+}
+LENGTHS = {"short": 0.1, "typical": 0.5, "long": 0.9}  # quantiles of the inputs
+OURS, ONE_BY_ONE, BATCHED = "ours", "stock float32", "stock bfloat16"
+STOCK_BATCH = 256  # rows in one batched call of `generate`
+
+Row = dict[str, Any]
+
+
+def make_task(name: str, step: str, random_weights: bool) -> Task:
+    """The `quick` profile's task, whose models are shaped like `cpu`'s, with a step's encoder."""
+    task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name].task(), STEPS[step]
+    assert isinstance(task.model, HFModel)
+    model, scorers = task.model, {**task.rewards, "content": rewards.bertscore(encoder)}
+    if random_weights:
+        model = HFModel(random_models.build(model.name.split("/")[1]))
+        folder = random_models.build(encoder.split("/")[1])
+        scorers["content"] = rewards.bertscore(folder, layer=layer, baseline=0)
+        for reward in scorers.keys() & {"style", "sentiment"}:
+            scorers[reward] = rewards.classifier(random_models.build("distilbert"), "positive")
+    return Task(model, scorers, task.template, task.stop)
+
+
+def cases(name: str, step: str) -> Iterator[tuple[str, pd.DataFrame]]:
+    """A row for each output. Prompts are five seeded words of the inputs, unlike each other."""
+    prompts, samples, *_ = STEPS[step]
+    inputs = pd.concat(Study.open("quick").splits(name).values(), ignore_index=True)
+    inputs = inputs.sort_values("input", key=lambda texts: texts.str.len(), kind="stable")
+    rng, words = np.random.default_rng(0), " ".join(inputs["input"]).split()
+    texts = [" " + " ".join(rng.choice(words, 5)) for _ in range(prompts)]
+    quantiles = {length: np.full(prompts, quantile) for length, quantile in LENGTHS.items()}
+    if step == "cpu":
+        quantiles["mixed"] = rng.permutation(np.linspace(0, 1, prompts))
+    for length, places in quantiles.items():
+        pairs = inputs.iloc[(places * (len(inputs) - 1)).astype(int)].assign(prompt=texts)
+        yield length, pairs.iloc[np.arange(prompts).repeat(samples)]
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gigabytes() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+@contextmanager
+def counting_operations() -> Iterator[list[int]]:
+    """Collect the multiplications and additions of each linear layer that runs."""
+    counts: list[int] = []
+
+    def count(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if type(module).__name__.endswith(("Linear", "Conv1D")):
+            counts.append(2 * inputs[0].numel() * output.shape[-1])
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        yield counts
+
+
+def run(engine: Task | Stock, task: Task, calls: list[pd.DataFrame]) -> dict[str, float]:
+    """Seconds by stage, and the words of all outputs."""
+    totals: dict[str, float] = Counter()
+    for number, rows in enumerate(calls):
+        start = clock()
+        outputs = engine.generate(rows, [number * len(rows) + i for i in range(len(rows))])
+        totals["sample"] += clock() - start
+        for name in task.rewards:
+            start = clock()
+            engine.reward(name, rows.assign(output=outputs))
+            totals["BERTScore" if name == "content" else "others"] += clock() - start
+        totals["words"] += sum(len(text.split()) for text in outputs)
+    return totals
+
+
+def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) -> list[Row]:
+    task, samples = make_task(name, step, options.random_weights), STEPS[step][1]
+    dtype = torch.float32 if kind == ONE_BY_ONE else torch.bfloat16
+    engine = task if kind == OURS else Stock(task, dtype)
+    results = []
+    for number, (length, rows) in enumerate(cases(name, step)):
+        size = {OURS: len(rows), ONE_BY_ONE: samples, BATCHED: STOCK_BATCH}[kind]
+        calls = [rows[i : i + size] for i in range(0, len(rows), size)]
+        if not options.full:  # stock calls do not depend on each other, so time an eighth of them
+            calls = calls[: max(len(calls) // 8, 1)]
+        if number == 0:  # load the models and warm them up
+            run(engine, task, [rows[: min(size, 32)]])
+        with counting_operations() as counts:
+            totals = run(engine, task, calls)
+        scale = len(rows) / sum(map(len, calls))
+        words, seconds = totals.pop("words") * scale / len(rows), sum(totals.values())
+        results.append(
+            {"task": name, "step": step, "inputs": length, "engine": kind, "words": words}
+            | {stage: value * scale for stage, value in totals.items()}
+            | {"seconds": seconds * scale, "outputs/s": len(rows) / (seconds * scale)}
+            | {"peak GB": peak_gigabytes(), "GFLOP/s": sum(counts) / seconds / 1e9}
+        )
+    return results
+
+
+def matrix_rate() -> float:
+    """The best GFLOP/s of a large matrix product, in the precision that we use here."""
+    size, dtype = 8192 if torch.cuda.is_available() else 2048, resolve_precision("auto")
+    matrix, seconds = torch.randn(size, size, dtype=getattr(torch, dtype), device=device()), []
+    for _ in range(10):
+        start = clock()
+        matrix @ matrix.T
+        seconds.append(clock() - start)
+    return 2 * size**3 / min(seconds) / 1e9
+
+
+def time_scaling(copies: int, samples: int, options: argparse.Namespace) -> Row:
+    """The mixed style step through `Task.sample`, with more inputs or more samples."""
+    task = make_task("style", "cpu", options.random_weights)
+    step = dict(cases("style", "cpu"))["mixed"].drop_duplicates()
+    task.sample(step[:8], 4, seed=0)
+    prompts = [f" {copy}{prompt}" for copy in range(copies) for prompt in step["prompt"]]
+    pairs = pd.concat([step] * copies).assign(prompt=prompts, row=range(len(prompts)))
+    start = clock()
+    task.sample(pairs, samples, seed=0)
+    seconds = clock() - start
+    return {
+        "pairs": len(pairs),
+        "samples": samples,
+        "seconds": seconds,
+        "peak GB": peak_gigabytes(),
+    }
+
+
+def alone(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` in a fresh process, so that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def prepare(options: argparse.Namespace) -> float:
+    for name in options.tasks:
+        for step in options.steps:
+            make_task(name, step, options.random_weights).prepare()
+    return matrix_rate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    tasks, engines = ["style", "translation"], [OURS, ONE_BY_ONE, BATCHED]
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
+    parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
+    parser.add_argument("--full", action="store_true", help="time every stock call")
+    parser.add_argument("--scaling", action="store_true", help="also try ten times the work")
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    options = parser.parse_args()
+
+    rate = alone(prepare, options)
+    print(f"{device()}, {resolve_precision('auto')}: matrix products reach {rate:.0f} GFLOP/s.")
+    if not options.full:
+        print("Stock times are scaled up from their first calls; --full times them all.")
+    for name in options.tasks:
+        for step in options.steps:
+            rows = [alone(time_engine, name, step, kind, options) for kind in options.engines]
+            table = pd.DataFrame([row for case in zip(*rows, strict=True) for row in case])
+            ours = table["seconds"].where(table["engine"] == OURS).groupby(table["inputs"])
+            table["× ours"] = table["seconds"] / ours.transform("max")
+            table["% of rate"] = (100 * table.pop("GFLOP/s") / rate).round()
+            print("\n" + table.round(2).to_string(index=False), flush=True)
+    if options.scaling:
+        sizes = [(2, 4), (20, 4), (2, 40)]
+        table = pd.DataFrame([alone(time_scaling, *size, options) for size in sizes])
+        print("\n" + table.round(2).to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()
