@@ -1,5 +1,6 @@
 """Partial outputs and their attention cache, for any causal or encoder-decoder model."""
 
+import inspect
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,18 +14,26 @@ from morl_lib.pretrained import forward, pad
 Tokens = tuple[int, ...]
 
 
+def paddable(model: Any) -> bool:
+    """Whether prefixes of unequal length can share a batch: a causal model must take positions."""
+    arguments = inspect.signature(model.forward).parameters
+    return bool(model.config.is_encoder_decoder) or "position_ids" in arguments
+
+
 class Branches:
     """Starts with a branch for each prefix, and may grow to `rows` branches and `steps` tokens."""
 
     def __init__(self, model: Any, prefixes: Sequence[Tokens], rows: int, steps: int) -> None:
         self.model, self.rows, self.steps = model, rows, steps
+        self.paddable = paddable(model)
         self.cache: Any = None
-        self.encoded: Tensor | None = None
+        self.encoded: Any = None
         if model.config.is_encoder_decoder:
             ids, self.mask = pad(prefixes, 0)
-            self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)[0]
-            start = model.generation_config.decoder_start_token_id
-            self.unread = torch.full_like(ids[:, :1], start)
+            self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)
+            config = model.generation_config  # a forced first token may name the language
+            start = (config.decoder_start_token_id, config.forced_bos_token_id)
+            self.unread, _ = pad([[token for token in start if token is not None]] * len(ids), 0)
         else:
             self.unread, self.mask = pad(prefixes, 0, side="left")
 
@@ -35,17 +44,16 @@ class Branches:
             positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.unread.shape[1] :]
             inputs = {"input_ids": self.unread, "position_ids": positions, "logits_to_keep": 1}
         else:
-            inputs = {"decoder_input_ids": self.unread, "encoder_outputs": (self.encoded,)}
-        # A recurrent model wants the mask once: after that, its state has no padding to hide.
-        attends = hasattr(self.model.config.get_text_config(decoder=True), "num_attention_heads")
-        inputs["attention_mask"] = self.mask if attends or self.cache is None else None
+            inputs = {"decoder_input_ids": self.unread, "encoder_outputs": self.encoded}
+        if self.paddable:
+            inputs["attention_mask"] = self.mask
         # Given a strided slice of the states, torch copies the head's weights once for each row.
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
             output, cache = forward(self.model, self.cache, **inputs)
         if self.cache is None:
             make_room(cache, self.rows, self.steps)
-        self.cache = cache
+        self.cache = cache if hasattr(cache, "reorder_cache") else None
         return output.logits[:, -1]
 
     def grow(self, parents: Tensor, tokens: Tensor) -> Tensor:
@@ -53,7 +61,7 @@ class Branches:
         rows = seat(parents)
         order = rows.argsort()
         parents = parents[order]
-        if self.cache is None:  # a model that keeps none reads everything again
+        if self.cache is None:  # a model without one reads everything again
             self.unread = torch.cat([self.unread[parents], tokens[order, None]], dim=1)
         else:
             self.cache.reorder_cache(parents)
@@ -62,7 +70,7 @@ class Branches:
         if self.encoded is None:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         else:
-            self.encoded = self.encoded[parents]
+            self.encoded = type(self.encoded)(last_hidden_state=self.encoded[0][parents])
         return rows
 
 
@@ -79,10 +87,9 @@ def make_room(cache: Any, rows: int, steps: int) -> None:
         make_room(cache.self_attention_cache, rows, steps)
         make_room(cache.cross_attention_cache, rows, 0)
     elif isinstance(cache, DynamicCache):
-        cache.layers = [
-            RoomyLayer(layer, rows, steps) if type(layer) is DynamicLayer else layer
-            for layer in cache.layers
-        ]
+        for index, layer in enumerate(cache.layers):
+            if type(layer) is DynamicLayer:
+                cache.layers[index] = RoomyLayer(layer, rows, steps)
 
 
 class RoomyLayer(DynamicLayer):

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 # Some other architectures read a layer's weights without calling it, which packed ones forbid.
 PACKABLE = {"bart", "distilbert", "gpt2", "llama", "roberta", "t5"}
+TYPICAL_ROWS = 256  # only a hint for the layout
 
 
 class PackedLinear(nn.Module):
@@ -21,8 +22,7 @@ class PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight.shape
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
         self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,12 +39,16 @@ def centre_head(model: Any) -> Any:
     return model
 
 
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    if (device.type, platform.system(), platform.machine()) != ("cpu", "Linux", "x86_64"):
+        return False
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def accelerate(model: Any) -> Any:
-    packable = (
-        model.config.model_type in PACKABLE
-        and (model.device.type, platform.system(), platform.machine()) == ("cpu", "Linux", "x86_64")
-        and (model.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    )
+    if model.device.type == "cuda":  # cuDNN plans anew for each shape, and few of ours repeat
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    packable = model.config.model_type in PACKABLE and can_pack(model.device, model.dtype)
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
             model.set_submodule(name, nn.GELU(approximate="tanh"))

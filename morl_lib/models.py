@@ -76,7 +76,7 @@ class HFModel(Settings):
 @cache
 def stop_tokens(model: Any, tokenizer: Any, stop: re.Pattern[str] | None) -> Tensor:
     """A mask `[vocabulary]` of the model's end tokens and those in which `stop` matches."""
-    mask = torch.zeros(model.get_output_embeddings().out_features, dtype=torch.bool)
+    mask = torch.zeros(len(model.get_output_embeddings().weight), dtype=torch.bool)
     if stop:
         pieces = vocabulary(tokenizer)[: len(mask)]
         mask[[token for token, piece in enumerate(pieces) if stop.search(piece)]] = True

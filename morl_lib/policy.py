@@ -60,13 +60,13 @@ class Policy:
         """Algorithm 1, line 2: draw `count` prompts for one input."""
 
         def choose(q: Tensor) -> Tensor:
-            noisy = q + torch.from_numpy(rng.gumbel(size=q.shape)).to(q)
-            if top_k is None:
-                return noisy.argmax(-1)
-            top = q.topk(min(top_k, q.shape[-1])).indices
-            return top.gather(-1, noisy.gather(-1, top).argmax(-1, keepdim=True))[:, 0]
+            return (q + torch.from_numpy(rng.gumbel(size=q.shape)).to(q)).argmax(-1)
 
-        return self.rollout(text, count, choose)
+        def choose_among_top(q: Tensor) -> Tensor:
+            best, positions = q.topk(min(top_k or 0, q.shape[-1]))
+            return positions.gather(-1, choose(best)[:, None])[:, 0]
+
+        return self.rollout(text, count, choose_among_top if top_k else choose)
 
     def sample_each(
         self, inputs: list[str], top_k: int | None, rng: np.random.Generator
@@ -97,7 +97,8 @@ class Policy:
             output, cache = forward(self.backbone, cache, input_ids=ids)
             states.append(output.last_hidden_state[:, -1] / self.scale)
             actions.append(choose(self.q_values(states[-1])))
-            ids = self.tokens[actions[-1], None]
+            new = self.tokens[actions[-1], None]
+            ids = torch.cat([ids, new], dim=1) if cache is None else new
         chosen = torch.stack(actions, 1)
         prompts = self.tokenizer.batch_decode(
             self.tokens[chosen].tolist(), clean_up_tokenization_spaces=False

@@ -1,6 +1,6 @@
 """Rewards: `fn(outputs, inputs, references)` gives each output a number in [0, 1]."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
@@ -96,11 +96,12 @@ class BERTScore(BuiltIn):
         """Unit vectors `[tokens, width]` for each distinct text."""
         # RoBERTa's published scores assume a space before the first word.
         tokenizer = load_tokenizer(self.model, add_prefix_space=True)
-        vectors: dict[str, Tensor] = {}
-        for batch, lengths, output in encode(self.load(), tokenizer, texts):
+
+        def read(output: Any, lengths: list[int]) -> list[Tensor]:
             unit = torch.nn.functional.normalize(output.last_hidden_state.float(), dim=-1)
-            vectors |= {text: row[:n] for text, row, n in zip(batch, unit, lengths, strict=True)}
-        return vectors
+            return [row[:length] for row, length in zip(unit, lengths, strict=True)]
+
+        return encode(self.load(), tokenizer, texts, read, "right")
 
 
 def greedy_f1(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -110,6 +111,7 @@ def greedy_f1(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     similarity = (outputs @ targets.mT).where(in_output[:, :, None] & in_target[:, None], -1)
 
     def mean(nearest: Tensor, real: Tensor) -> Tensor:
+        # Token i is neither the end nor padding just when token i + 1 is real.
         return (nearest[:, 1:-1] * real[:, 2:]).sum(1) / real[:, 2:].sum(1)
 
     precision, recall = mean(similarity.amax(2), in_output), mean(similarity.amax(1), in_target)
@@ -125,6 +127,7 @@ def calibration(model: str, layer: int | None, baseline: float | None) -> tuple[
 
     tables = files("bert_score") / "rescale_baseline" / "en"
     known = [name for name in model2layers if (tables / f"{name}.tsv").is_file()]
+    known = [name for name in known if "xlnet" not in name]  # its texts have no start token
     name = model if model in known else model.rpartition("/")[2]
     check_choice("BERTScore model (any other needs `layer` and `baseline`)", name, known)
     layer = layer or model2layers[name]
@@ -162,10 +165,12 @@ class Classifier(BuiltIn):
     def __call__(
         self, outputs: list[str], inputs: list[str], references: list[str] | None
     ) -> list[float]:
-        label, scores = self.label_index(), dict[str, float]()
-        for batch, _, output in encode(self.load(), load_tokenizer(self.source()), outputs):
-            probabilities = output.logits.float().softmax(-1)[:, label]
-            scores |= dict(zip(batch, probabilities.tolist(), strict=True))
+        label, tokenizer = self.label_index(), load_tokenizer(self.source())
+
+        def read(output: Any, _: list[int]) -> Any:
+            return output.logits.float().softmax(-1)[:, label].tolist()
+
+        scores = encode(self.load(), tokenizer, outputs, read, tokenizer.padding_side)
         return [scores[text] for text in outputs]
 
 
@@ -175,17 +180,19 @@ def batch_tokens() -> int:
 
 
 def encode(
-    model: Any, tokenizer: Any, texts: list[str]
-) -> Iterator[tuple[list[str], list[int], Any]]:
-    """Read each distinct text once; yield each batch's texts, lengths and model output."""
+    model: Any, tokenizer: Any, texts: list[str], read: Callable[[Any, list[int]], Any], side: str
+) -> dict[str, Any]:
+    """Each text's row of `read(output, lengths)`. Texts with the same tokens are encoded once."""
     texts = list(dict.fromkeys(texts))
     limit = min(MAX_TOKENS, tokenizer.model_max_length)
-    tokens = tokenizer(texts, truncation=True, max_length=limit).input_ids
-    lengths = [len(row) for row in tokens]
-    for batch in batches(lengths, batch_tokens()):
-        ids, mask = pad([tokens[i] for i in batch], tokenizer.pad_token_id)
+    tokens = list(map(tuple, tokenizer(texts, truncation=True, max_length=limit).input_ids))
+    distinct, results = list(dict.fromkeys(tokens)), dict[tuple[int, ...], Any]()
+    for batch in batches(list(map(len, distinct)), batch_tokens()):
+        rows = [distinct[i] for i in batch]
+        ids, mask = pad(rows, tokenizer.pad_token_id, side)
         output = model(input_ids=ids, attention_mask=mask)
-        yield [texts[i] for i in batch], [lengths[i] for i in batch], output
+        results |= zip(rows, read(output, list(map(len, rows))), strict=True)
+    return {text: results[row] for text, row in zip(texts, tokens, strict=True)}
 
 
 class BLEU(BuiltIn):

@@ -5,13 +5,13 @@ reads once. Each row has a seed that fixes its noise, so its output does not dep
 rest of the batch, and two prompts can be compared under the same noise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from morl_lib.branches import Branches, Tokens
+from morl_lib.branches import Branches, Tokens, paddable
 from morl_lib.pretrained import batches
 
 CPU_CACHE_BYTES = 900_000_000
@@ -29,8 +29,7 @@ def sample(
 ) -> list[list[int]]:
     """New tokens for each prefix, up to its limit or its first token in the mask `stops`."""
     outputs: list[list[int]] = [[] for _ in prefixes]
-    lengths = [len(prefix) + limit for prefix, limit in zip(prefixes, limits, strict=True)]
-    for rows in batches(lengths, token_budget(model)):
+    for rows in row_batches(model, prefixes, limits):
         distinct: dict[Tokens, int] = {}
         branch, limit, seed = torch.tensor(
             [(distinct.setdefault(prefixes[i], len(distinct)), limits[i], seeds[i]) for i in rows],
@@ -43,6 +42,19 @@ def sample(
     return outputs
 
 
+def row_batches(
+    model: Any, prefixes: Sequence[Tokens], limits: Sequence[int]
+) -> Iterator[list[int]]:
+    """Rows that fit in memory together."""
+    mixed = paddable(model)
+    groups: dict[int, list[int]] = {}
+    for row, prefix in enumerate(prefixes):
+        groups.setdefault(0 if mixed else len(prefix), []).append(row)
+    for rows in groups.values():
+        for batch in batches([len(prefixes[i]) + limits[i] for i in rows], token_budget(model)):
+            yield [rows[i] for i in batch]
+
+
 def token_budget(model: Any) -> int:
     """How many tokens' keys and values one batch may cache."""
     config = model.config.get_text_config(decoder=True)
@@ -50,7 +62,9 @@ def token_budget(model: Any) -> int:
     if model.device.type == "cuda":  # half of what is free, counting what torch holds in reserve
         spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         room = (torch.cuda.mem_get_info()[0] + spare) // 2
-    return int(room // (2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize))
+    heads = getattr(config, "num_attention_heads", 0) * (getattr(config, "head_dim", 0) or 0)
+    width = max(config.hidden_size, heads)
+    return int(room // (2 * config.num_hidden_layers * width * model.dtype.itemsize))
 
 
 def decode(

@@ -68,8 +68,11 @@ def word_scores(task: Task, name: str, table: pd.DataFrame) -> np.ndarray:
     """One reward's scores. A user's function may change unseen, so only built-ins are cached."""
 
     def compute() -> np.ndarray:
+        # Spellings that an uncased model reads alike then share a chunk, and are scored once.
+        order = np.argsort(table["output"].str.lower().to_numpy(), kind="stable")
         starts = tqdm(range(0, len(table), CHUNK), desc=f"shortlist: {name}", leave=False, delay=1)
-        return np.concatenate([task.reward(name, table[i : i + CHUNK]) for i in starts])
+        scores = [task.reward(name, table.iloc[order[i : i + CHUNK]]) for i in starts]
+        return np.concatenate(scores)[order.argsort()]
 
     reward = task.rewards[name]
     if not isinstance(reward, BuiltIn):

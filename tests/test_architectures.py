@@ -31,6 +31,9 @@ ARCHITECTURES = {
     "mixtral": GROUPED | {"num_local_experts": 3},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2},
+    "switch_transformers": T5
+    | {"decoder_start_token_id": 1, "num_decoder_layers": 2, "num_experts": 2},
     "t5": T5 | {"decoder_start_token_id": 1},
     "bart": BART | {"forced_eos_token_id": None},
     "marian": BART | {"decoder_start_token_id": 1, "forced_eos_token_id": None},
@@ -49,6 +52,8 @@ def saved(request, tmp_path_factory):
     for weight in model.parameters():
         if weight.ndim > 1 and weight.requires_grad:
             weight.data.normal_(0, 0.25)  # large enough for the context to matter
+    if request.param == "bart":
+        model.generation_config.forced_bos_token_id = 9
     model.save_pretrained(folder)
     return model, str(folder)
 
@@ -63,16 +68,20 @@ def draw(folder, precision, prefixes, limits, top_k):
 def logits_along(model, prefix, output):
     """The logits before each token of `output`, from one pass with no cache and no padding."""
     if model.config.is_encoder_decoder:
-        start = model.generation_config.decoder_start_token_id
-        read = torch.tensor([[start, *output[:-1]]])
-        return model(torch.tensor([prefix]), decoder_input_ids=read).logits[0]
+        config = model.generation_config
+        start = filter(None, [config.decoder_start_token_id, config.forced_bos_token_id])
+        read = torch.tensor([[*start, *output[:-1]]])
+        return model(torch.tensor([prefix]), decoder_input_ids=read).logits[0, -len(output) :]
     return model(torch.tensor([[*prefix, *output[:-1]]])).logits[0, len(prefix) - 1 :]
 
 
 def test_greedy_outputs_equal_those_of_generate(saved):
     (model, folder), limits = saved, [8, 3, 6, 5]
+    forced = model.generation_config.forced_bos_token_id is not None
     expected = [
-        model.generate(torch.tensor([p]), do_sample=False, max_new_tokens=n, eos_token_id=None)
+        model.generate(
+            torch.tensor([p]), do_sample=False, max_new_tokens=n + forced, eos_token_id=None
+        )
         for p, n in zip(PREFIXES, limits, strict=True)
     ]
     expected = [row[0, -n:].tolist() for row, n in zip(expected, limits, strict=True)]

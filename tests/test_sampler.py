@@ -11,6 +11,7 @@ from morl_lib.pretrained import load_tokenizer
 from morl_lib.sampler import sample
 from morl_lib.task import Task
 
+MODELS = ["openai-community/gpt2", "google/flan-t5-small"]
 TEXTS = ["you", "I will not go to the house with you today", "where is the dog", "you"]
 
 
@@ -18,7 +19,7 @@ def stock(options):
     return options.auto_class().from_pretrained(options.name, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "google/flan-t5-small"])
+@pytest.mark.parametrize("name", MODELS)
 def test_greedy_outputs_equal_those_of_generate(name):
     ours, tokenizer = HFModel(name, top_k=1, precision="float32"), load_tokenizer(name)
     model, expected = stock(ours), []
@@ -52,13 +53,16 @@ def test_samples_follow_generate_and_a_wrong_top_k_does_not(tiny, kind):
     assert max(p_value(3), p_value(5)) < 1e-6
 
 
-def test_gpt2_in_bfloat16_keeps_its_distribution():
-    options = HFModel("openai-community/gpt2", precision="bfloat16")
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_keeps_the_distribution(name):
+    options = HFModel(name, precision="bfloat16")
     ids = load_tokenizer(options.name)(f'"{TEXTS[1]}." "', return_tensors="pt").input_ids
-    ours, exact = (
-        model(ids.to(model.device)).logits[0].float().softmax(-1).cpu()
-        for model in (options.load(), stock(options))
-    )
+
+    def probabilities(model):  # labels give an encoder-decoder something to read
+        text = ids.to(model.device)
+        return model(text, labels=text).logits[0].float().softmax(-1).cpu()
+
+    ours, exact = probabilities(options.load()), probabilities(stock(options))
     assert (ours - exact).abs().sum(-1).mean() / 2 < 0.025  # in total variation
 
 
