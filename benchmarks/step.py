@@ -21,6 +21,7 @@ import torch
 from stock import Stock
 
 from morl_lib import HFModel, rewards
+from morl_lib.kernels import PackedLinear, can_pack
 from morl_lib.pretrained import device, resolve_precision
 from morl_lib.study.study import Study
 from morl_lib.task import Task
@@ -29,9 +30,11 @@ STEPS = {  # prompts, samples, BERTScore's encoder and its layer
     "paper": (8, 128, "FacebookAI/roberta-large", 17),
     "cpu": (32, 4, "distilbert/distilroberta-base", 5),
 }
-LENGTHS = {"short": 0.1, "typical": 0.5, "long": 0.9}  # quantiles of the inputs
-OURS, ONE_BY_ONE, BATCHED = "ours", "stock float32", "stock bfloat16"
-STOCK_BATCH = 256  # rows in one batched call of `generate`
+LENGTHS = ["short", "typical", "long", "mixed"]
+WORDS = {"style": [3, 7, 17], "translation": [5, 12, 28]}  # the corpora's deciles 1, 5 and 9
+OURS, BASELINE, BATCHED = "ours", "baseline", "batched"
+STOCK_BATCH = 1024 if torch.cuda.is_available() else 256  # rows in a batched call of `generate`
+DTYPE = getattr(torch, resolve_precision("auto"))
 
 Row = dict[str, Any]
 
@@ -50,19 +53,28 @@ def make_task(name: str, step: str, random_weights: bool) -> Task:
     return Task(model, scorers, task.template, task.stop)
 
 
-def cases(name: str, step: str) -> Iterator[tuple[str, pd.DataFrame]]:
-    """A row for each output. Prompts are five seeded words of the inputs, unlike each other."""
-    prompts, samples, *_ = STEPS[step]
-    inputs = pd.concat(Study.open("quick").splits(name).values(), ignore_index=True)
-    inputs = inputs.sort_values("input", key=lambda texts: texts.str.len(), kind="stable")
-    rng, words = np.random.default_rng(0), " ".join(inputs["input"]).split()
-    texts = [" " + " ".join(rng.choice(words, 5)) for _ in range(prompts)]
-    quantiles = {length: np.full(prompts, quantile) for length, quantile in LENGTHS.items()}
-    if step == "cpu":
-        quantiles["mixed"] = rng.permutation(np.linspace(0, 1, prompts))
-    for length, places in quantiles.items():
-        pairs = inputs.iloc[(places * (len(inputs) - 1)).astype(int)].assign(prompt=texts)
-        yield length, pairs.iloc[np.arange(prompts).repeat(samples)]
+def passages(name: str) -> pd.DataFrame:
+    """The built-in sample's sentences, alone and joined by commas into longer ones."""
+    table = pd.concat(Study.open("quick").splits(name).values()).filter(["input", "reference"])
+
+    def join(texts: pd.Series) -> str:
+        return ", ".join([*texts[:-1].str.rstrip(".!?"), texts.iloc[-1]])
+
+    runs = [table[i : i + n].agg(join) for n in range(1, 6) for i in range(0, len(table), n)]
+    return pd.DataFrame(runs)
+
+
+def case(name: str, step: str, length: str) -> pd.DataFrame:
+    """A row for each output. A prompt is five random words of the inputs."""
+    (prompts, samples, *_), inputs, rng = STEPS[step], passages(name), np.random.default_rng(0)
+    words = inputs["input"].str.split()
+    texts = [" " + " ".join(rng.choice(words.explode(), 5)) for _ in range(prompts)]
+    if length == "mixed":
+        sizes = rng.permutation(np.interp(np.linspace(0, 1, prompts), [0, 0.5, 1], WORDS[name]))
+    else:
+        sizes = np.full(prompts, WORDS[name][LENGTHS.index(length)])
+    nearest = [(words.str.len() - size).abs().idxmin() for size in sizes]
+    return inputs.loc[nearest].assign(prompt=texts).iloc[np.arange(prompts).repeat(samples)]
 
 
 def clock() -> float:
@@ -108,15 +120,20 @@ def run(engine: Task | Stock, task: Task, calls: list[pd.DataFrame]) -> dict[str
 
 def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) -> list[Row]:
     task, samples = make_task(name, step, options.random_weights), STEPS[step][1]
-    dtype = torch.float32 if kind == ONE_BY_ONE else torch.bfloat16
+    dtype = torch.float32 if kind == BASELINE else DTYPE
     engine = task if kind == OURS else Stock(task, dtype)
-    results = []
-    for number, (length, rows) in enumerate(cases(name, step)):
-        size = {OURS: len(rows), ONE_BY_ONE: samples, BATCHED: STOCK_BATCH}[kind]
+    results: list[Row] = []
+    for length in options.lengths:
+        if (step, length) == ("paper", "mixed"):  # the paper's step has one input
+            continue
+        rows = case(name, step, length)
+        size = {OURS: len(rows), BASELINE: samples, BATCHED: STOCK_BATCH}[kind]
         calls = [rows[i : i + size] for i in range(0, len(rows), size)]
         if not options.full:  # stock calls do not depend on each other, so time an eighth of them
             calls = calls[: max(len(calls) // 8, 1)]
-        if number == 0:  # load the models and warm them up
+        if torch.cuda.is_available():  # warm up on these very shapes
+            run(engine, task, calls)
+        elif not results:  # load the models
             run(engine, task, [rows[: min(size, 32)]])
         with counting_operations() as counts:
             totals = run(engine, task, calls)
@@ -133,11 +150,12 @@ def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) ->
 
 def matrix_rate() -> float:
     """The best GFLOP/s of a large matrix product, in the precision that we use here."""
-    size, dtype = 8192 if torch.cuda.is_available() else 2048, resolve_precision("auto")
-    matrix, seconds = torch.randn(size, size, dtype=getattr(torch, dtype), device=device()), []
-    for _ in range(10):
+    size = 8192 if torch.cuda.is_available() else 2048
+    matrix, seconds = torch.randn(size, size, dtype=DTYPE, device=device()), []
+    multiply = PackedLinear(matrix, None) if can_pack(device(), DTYPE) else matrix.T.matmul
+    for _ in range(20):
         start = clock()
-        matrix @ matrix.T
+        multiply(matrix)
         seconds.append(clock() - start)
     return 2 * size**3 / min(seconds) / 1e9
 
@@ -145,7 +163,7 @@ def matrix_rate() -> float:
 def time_scaling(copies: int, samples: int, options: argparse.Namespace) -> Row:
     """The mixed style step through `Task.sample`, with more inputs or more samples."""
     task = make_task("style", "cpu", options.random_weights)
-    step = dict(cases("style", "cpu"))["mixed"].drop_duplicates()
+    step = case("style", "cpu", "mixed").drop_duplicates()
     task.sample(step[:8], 4, seed=0)
     prompts = [f" {copy}{prompt}" for copy in range(copies) for prompt in step["prompt"]]
     pairs = pd.concat([step] * copies).assign(prompt=prompts, row=range(len(prompts)))
@@ -175,9 +193,10 @@ def prepare(options: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tasks, engines = ["style", "translation"], [OURS, ONE_BY_ONE, BATCHED]
+    tasks, engines = ["style", "translation"], [OURS, BASELINE, BATCHED]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--lengths", nargs="+", choices=LENGTHS, default=LENGTHS)
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
     parser.add_argument("--full", action="store_true", help="time every stock call")
     parser.add_argument("--scaling", action="store_true", help="also try ten times the work")
@@ -191,7 +210,9 @@ def main() -> None:
     for name in options.tasks:
         for step in options.steps:
             rows = [alone(time_engine, name, step, kind, options) for kind in options.engines]
-            table = pd.DataFrame([row for case in zip(*rows, strict=True) for row in case])
+            table = pd.DataFrame([row for same in zip(*rows, strict=True) for row in same])
+            if table.empty:
+                continue
             ours = table["seconds"].where(table["engine"] == OURS).groupby(table["inputs"])
             table["× ours"] = table["seconds"] / ours.transform("max")
             table["% of rate"] = (100 * table.pop("GFLOP/s") / rate).round()

@@ -24,6 +24,7 @@ class Stock:
         self.task, self.options = task, task.model
         self.model = from_pretrained(self.options.auto_class(), self.options.name, dtype=dtype)
         self.model.to(device())
+        torch.backends.cuda.enable_cudnn_sdp(False)  # as for ours: it plans anew for each shape
         self.seq2seq = self.model.config.is_encoder_decoder
         side = "right" if self.seq2seq else "left"
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(

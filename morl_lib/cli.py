@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from morl_lib.study.grid import NotebookError, run_study
+from morl_lib.study.grid import run_study
+from morl_lib.study.kernel import NotebookError
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
 from morl_lib.study.tables import show_table1

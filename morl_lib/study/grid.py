@@ -1,28 +1,19 @@
-"""Run a whole study: each notebook through papermill, in a kernel of its own."""
+"""Run a whole study: each notebook through papermill."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import papermill
-from nbclient.exceptions import DeadKernelError
 from tqdm import tqdm
-from traitlets.config import Config
 
 from morl_lib.runs import is_finished
-from morl_lib.study.profile import locate
+from morl_lib.study.kernel import Kernel, NotebookError
 from morl_lib.study.study import Baseline, Run, Study
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
-KERNEL = Config(KernelManager={"transport_encryption": "auto"})  # or each kernel warns
-
-
-class NotebookError(RuntimeError):
-    """A notebook stopped early. The message names it and the cause."""
 
 
 def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
@@ -37,23 +28,26 @@ def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
 
     failures = []
-    if pending:
-        print("Preparing data, models and shortlists. The first time, this takes minutes.")
-        execute("00_prepare", study.folder, shared)
-        failures = train_all(study, pending, shared)
-    try:
-        if len(failures) < total:
-            evaluate_all(study, shared)
-            for notebook in ("03_pairwise_plots", "04_prompt_tables"):
-                execute(notebook, study.folder, shared)
-    except NotebookError as error:
-        failures.append(error)
+    with Kernel() as kernel:
+        if pending:
+            print("Preparing data, models and shortlists. The first time, this takes minutes.")
+            kernel.execute("00_prepare", study.folder, shared)
+            failures = train_all(kernel, study, pending, shared)
+        try:
+            if len(failures) < total:
+                evaluate_all(kernel, study, shared)
+                for notebook in ("03_pairwise_plots", "04_prompt_tables"):
+                    kernel.execute(notebook, study.folder, shared)
+        except NotebookError as error:
+            failures.append(error)
     if failures:
         raise NotebookError("\n".join(map(str, failures)))
     return study
 
 
-def train_all(study: Study, pending: list[Run], shared: dict[str, Any]) -> list[NotebookError]:
+def train_all(
+    kernel: Kernel, study: Study, pending: list[Run], shared: dict[str, Any]
+) -> list[NotebookError]:
     failures = []
     with tqdm(total=len(pending), bar_format=BAR, smoothing=0) as bar:
         for done, run in enumerate(pending):
@@ -62,7 +56,7 @@ def train_all(study: Study, pending: list[Run], shared: dict[str, Any]) -> list[
             (study.path(run) / "history.parquet").unlink(missing_ok=True)  # an earlier attempt's
             try:
                 with following(bar, partial(share_trained, study, run, done)):
-                    execute("01_train", study.path(run), parameters)
+                    kernel.execute("01_train", study.path(run), parameters)
                 if not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
                     raise NotebookError(f"{study.path(run) / '01_train.ipynb'} left no result.")
             except NotebookError as error:
@@ -79,7 +73,7 @@ def share_trained(study: Study, run: Run, before: int) -> float:
     return float(before + used / study.profile.max_samples)
 
 
-def evaluate_all(study: Study, shared: dict[str, Any]) -> None:
+def evaluate_all(kernel: Kernel, study: Study, shared: dict[str, Any]) -> None:
     rows: list[Run | Baseline] = [run for run in study.grid() if is_finished(study.path(run))]
     rows += [baseline for task in {run.task for run in rows} for baseline in study.baselines(task)]
 
@@ -88,7 +82,7 @@ def evaluate_all(study: Study, shared: dict[str, Any]) -> None:
 
     bar = tqdm(desc="evaluating", total=len(rows), initial=scored(), bar_format=BAR, smoothing=0)
     with bar, following(bar, scored):
-        execute("02_evaluate", study.folder, shared)
+        kernel.execute("02_evaluate", study.folder, shared)
 
 
 @contextmanager
@@ -108,15 +102,3 @@ def following(bar: tqdm, position: Callable[[], float]) -> Iterator[None]:
     finally:
         over.set()
         thread.join()
-
-
-def execute(notebook: str, folder: Path, parameters: dict[str, Any]) -> None:
-    """Run a notebook, and keep the executed copy in `folder`."""
-    source, copy = locate("notebooks") / f"{notebook}.ipynb", folder / f"{notebook}.ipynb"
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        papermill.execute_notebook(source, copy, parameters, progress_bar=False, config=KERNEL)
-    except papermill.PapermillExecutionError as error:
-        raise NotebookError(f"{copy} failed with {error.ename}: {error.evalue}") from None
-    except DeadKernelError:
-        raise NotebookError(f"{copy} failed: its kernel died, perhaps out of memory.") from None
