@@ -49,7 +49,8 @@ def min_norm_weights(gradients: Tensor) -> Tensor:
 
     Solved exactly: if u ≥ 0 minimises |Σ u_i g_i|² + (Σ u_i - 1)², then λ = u / Σ u_i.
     """
-    gram = (gradients.double() @ gradients.double().T).numpy(force=True)
+    pieces = (piece.double() for piece in gradients.split(2**16, dim=1))  # each fits a CPU's cache
+    gram = torch.stack([piece @ piece.T for piece in pieces]).sum(0).numpy(force=True)
     values, vectors = np.linalg.eigh(gram / (gram.max() or 1))
     root = np.sqrt(values.clip(min=0))[:, None] * vectors.T  # root.T @ root is the Gram matrix
     u, _ = nnls(np.vstack([root, np.ones(len(gram))]), np.append(np.zeros(len(gram)), 1))

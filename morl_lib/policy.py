@@ -27,8 +27,10 @@ class Policy:
 
     def __init__(self, name: str, length: int, hidden: int, conditioned: bool, seed: int) -> None:
         model = load_model(transformers.AutoModelForCausalLM, name, "float32")
-        self.backbone = model.base_model
-        self.head = model.get_output_embeddings().weight.to_dense()  # it may be packed
+        # The head's own weights may be packed, and unpacking copies them.
+        tied = getattr(model.config, "tie_word_embeddings", False)
+        head = model.get_input_embeddings() if tied else model.get_output_embeddings()
+        self.backbone, self.head = model.base_model, head.weight.to_dense()
         self.tokenizer = load_tokenizer(name)
         self.length, self.conditioned = length, conditioned
         self.tokens = torch.arange(len(self.tokenizer), device=device())

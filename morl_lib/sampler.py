@@ -14,7 +14,7 @@ from torch import Tensor
 from morl_lib.branches import Branches, Tokens, paddable
 from morl_lib.pretrained import batches
 
-CPU_CACHE_BYTES = 900_000_000
+CPU_CACHE_BYTES = 500_000_000
 
 
 @torch.inference_mode()
