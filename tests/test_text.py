@@ -23,3 +23,8 @@ def test_latex_keeps_text_as_text():
     assert to_latex("$a_b$ & 5% #{x}") == r"\$a\_b\$ \& 5\% \#\{x\}"
     assert "U+FFFD" in to_latex("\ufffd")
     assert r"\input" not in to_latex(r"\input{x}")
+
+
+def test_latex_numbers_a_table_once():
+    latex = Table(pd.DataFrame({"a": [1]}), "Table 1, style, profile quick.").latex()
+    assert r"\caption{Task: style, profile quick.}" in latex

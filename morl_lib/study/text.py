@@ -1,6 +1,7 @@
 """Show prompts and outputs as text, whatever they hold, in HTML, LaTeX and spreadsheets."""
 
 import html
+import re
 from dataclasses import dataclass
 
 import pandas as pd
@@ -43,12 +44,13 @@ class Table:
         layout = "".join(r">{\raggedright\arraybackslash}X" if wrap else "l" for wrap in wraps)
         header, *body = (" & ".join(map(to_latex, row)) + r" \\" for row in [cells, *cells.values])
         kind, width = ("tabularx", r"{\linewidth}") if any(wraps) else ("tabular", "")
+        caption = re.sub(r"^Table \d, ", "Task: ", self.caption)  # LaTeX numbers its own tables
         lines = [
             r"\begin{table*}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             rf"\begin{{{kind}}}{width}{{{layout}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
             rf"\end{{{kind}}}",
-            rf"\caption{{{to_latex(self.caption)}}}",
+            rf"\caption{{{to_latex(caption)}}}",
             r"\end{table*}",
         ]
         return "\n".join(lines) + "\n"
