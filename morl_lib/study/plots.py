@@ -26,9 +26,8 @@ styled = cast(ContextDecorator, plt.rc_context(STYLE))
 
 
 def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
-    figure, axes = plt.subplots(
-        1, count, figsize=(size * count, size + 0.4), layout="constrained", squeeze=False
-    )
+    shape = (max(size * count, 5), size + 0.4)  # one panel would be narrower than its legend
+    figure, axes = plt.subplots(1, count, figsize=shape, layout="constrained", squeeze=False)
     plt.close(figure)  # a notebook shows the returned figure, and would otherwise show it twice
     figure.suptitle(title, fontsize=11, wrap=True)
     return figure, axes[0]
