@@ -2,9 +2,22 @@
 
 from morl_lib import rewards
 from morl_lib.api import optimize, score
+from morl_lib.goal import tchebycheff
 from morl_lib.models import HFModel
 from morl_lib.runs import Result, load_run
+from morl_lib.search import Search
 from morl_lib.shortlist import Shortlist
 from morl_lib.sql import SQL
 
-__all__ = ["SQL", "HFModel", "Result", "Shortlist", "load_run", "optimize", "rewards", "score"]
+__all__ = [
+    "SQL",
+    "HFModel",
+    "Result",
+    "Search",
+    "Shortlist",
+    "load_run",
+    "optimize",
+    "rewards",
+    "score",
+    "tchebycheff",
+]

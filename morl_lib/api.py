@@ -12,13 +12,15 @@ import pandas as pd
 
 from morl_lib import runs
 from morl_lib.data import as_table, cross, split
-from morl_lib.methods import METHODS
+from morl_lib.goal import Goal, Method
+from morl_lib.job import Job
 from morl_lib.models import HFModel, ModelFunction
 from morl_lib.rewards import Reward
+from morl_lib.search import Search
 from morl_lib.settings import Settings, check_choice
 from morl_lib.sql import SQL
 from morl_lib.task import Stop, Task, objectives
-from morl_lib.training import Callback, Job, train
+from morl_lib.training import Callback, Learner, describe_run, train
 
 Model = str | os.PathLike[str] | HFModel | ModelFunction
 
@@ -30,10 +32,12 @@ def optimize(
     rewards: Mapping[str, Reward],
     template: str = "{prompt} {input}",
     stop: Stop = None,
-    method: str = "product",
-    learner: str | SQL = "sql",
+    method: Method = "product",
+    floors: Mapping[str, float] | None = None,
+    learner: str | Learner = "sql",
+    starting_prompts: Iterable[str] = (),
     validation: Any = None,
-    choose_by: str | None = None,
+    choose_by: Method | None = None,
     max_samples: int = 12_000,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
@@ -48,37 +52,41 @@ def optimize(
         rewards: Named functions `fn(outputs, inputs, references)`, each scoring on [0, 1].
         template: What the model reads, with `{prompt}` and `{input}` filled in.
         stop: "sentence" cuts outputs before a double quote or after `.`, `!` or `?`.
-        method: "average", "product", "hvi" or "mgda".
-        learner: "sql", or `SQL(...)` to set its options.
-        validation: Inputs for choosing the checkpoint; by default a quarter of `data`.
-        choose_by: The method that ranks checkpoints; by default `method`, or "product" for "mgda".
+        method: "average", "product", "hvi", "mgda" or `tchebycheff(weights)`.
+        floors: The least acceptable mean of some rewards, as in `{"content": 0.4}`.
+        learner: "sql" or "search", or `SQL(...)` or `Search(...)` to set its options.
+        starting_prompts: Your own. They are validated first, and win unless something beats them.
+        validation: Inputs for choosing the result; by default a quarter of `data`.
+        choose_by: The method that makes that choice; by default `method`, or "product" for "mgda".
         max_samples: The most outputs to draw from the model, validation included.
-        seed: Fixes the policy's start, the order of inputs and all sampling.
+        seed: Fixes the learner's draws, the order of inputs and all sampling.
         out: A folder for the run. If it holds this same run, finished, that is returned.
         checkpoint_seconds: How often the history and the best checkpoint are written to `out`.
-        callback: Called with the history after every step.
+        callback: Called with the history after every batch of outputs.
     """
-    check_choice("method", method, METHODS)
-    choose_by = choose_by or ("product" if method == "mgda" else method)
-    check_choice("choose_by", choose_by, [name for name in METHODS if name != "mgda"])
-    if not isinstance(learner, SQL):
-        check_choice("learner", learner, ["sql"])
-        learner = SQL()
     task = make_task(model, rewards, template, stop)
+    choose_by = choose_by or ("product" if method == "mgda" else method)
+    goal = Goal(list(rewards), method, choose_by, {} if floors is None else floors)
     tables = split(as_table(data)) if validation is None else (as_table(data), as_table(validation))
-    max_samples, seed = whole("max_samples", max_samples, 0), whole("seed", seed, 0)
-    job = Job(task, *tables, method, choose_by, learner, max_samples, seed)
+    starts = list(dict.fromkeys(texts("starting_prompts", starting_prompts)))
+    job = Job(
+        task, *tables, goal, starts, whole("max_samples", max_samples, 0), whole("seed", seed, 0)
+    )
+    learner = make_learner(learner, method)
 
     folder = None if out is None else Path(out)
     if folder is None or not runs.is_finished(folder):
-        return train(job, folder, checkpoint_seconds, callback)
-    result = runs.load_same_run(folder, job.describe())
-    if not all(isinstance(part, Settings) for part in (task.model, *rewards.values())):
-        warnings.warn(
-            f"Returning the finished run in {folder}. It knows your functions by name alone, "
-            "so choose another folder if you have changed them.",
-            stacklevel=2,
-        )
+        result = train(job, learner, folder, checkpoint_seconds, callback)
+    else:
+        result = runs.load_same_run(folder, describe_run(job, learner))
+        if not all(isinstance(part, Settings) for part in (task.model, *rewards.values())):
+            warnings.warn(
+                f"Returning the finished run in {folder}. It knows your functions by name alone, "
+                "so choose another folder if you have changed them.",
+                stacklevel=2,
+            )
+    if not result.floors_met:
+        warnings.warn(f"No prompt met the floors {floors}; this came nearest.", stacklevel=2)
     return result
 
 
@@ -97,9 +105,8 @@ def score(
 
     The other arguments are those of `optimize`. All prompts meet the same sampling noise.
     """
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-        raise ValueError(f"`prompts` must be one or more strings, not {prompts!r:.80}.")
+    if not (prompts := texts("prompts", prompts)):
+        raise ValueError("`prompts` must hold at least one string.")
     task, table = make_task(model, rewards, template, stop), as_table(data)
     samples, seed = whole("samples", samples, 1), whole("seed", seed, 0)
     task.prepare(table)
@@ -113,6 +120,20 @@ def make_task(model: Model, rewards: Mapping[str, Reward], template: str, stop: 
     if isinstance(model, str | os.PathLike):
         model = HFModel(os.fspath(model))
     return Task(model, rewards, template, stop)
+
+
+def make_learner(learner: str | Learner, method: Method) -> Learner:
+    if not isinstance(learner, SQL | Search):
+        check_choice("learner", learner, ["sql", "search"])
+        learner = SQL() if learner == "sql" else Search()
+    return learner.for_method(method) if isinstance(learner, Search) else learner
+
+
+def texts(name: str, given: Any) -> list[str]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"`{name}` must be strings, not {given!r:.80}.")
+    return items
 
 
 def whole(name: str, value: Any, least: int) -> int:

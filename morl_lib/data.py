@@ -1,9 +1,10 @@
 """Inputs as one table: `row`, `input` and, optionally, `reference`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from morl_lib.storage import digest
@@ -50,6 +51,12 @@ def references_of(table: pd.DataFrame) -> list[str] | None:
 
 def checksum(table: pd.DataFrame) -> str:
     return digest(table["input"].tolist(), references_of(table))
+
+
+def in_turn(table: pd.DataFrame, rng: np.random.Generator) -> Iterator[int]:
+    """Positions in `table` without end, shuffled anew for each pass."""
+    while True:
+        yield from rng.permutation(len(table))
 
 
 def cross(prompts: list[str], table: pd.DataFrame) -> pd.DataFrame:

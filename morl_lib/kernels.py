@@ -1,4 +1,4 @@
-"""Faster parts for a frozen model. They compute the same function, but pass no gradients."""
+"""Faster parts for a frozen model. They compute the same function."""
 
 import platform
 from typing import Any
@@ -17,7 +17,8 @@ class PackedLinear(nn.Module):
     """A linear layer for a CPU, its weights laid out once for oneDNN's matrix product.
 
     In bfloat16 torch lays them out again on every call, which costs more than multiplying a few
-    rows. In float32 it calls MKL, which has half the speed on AMD processors.
+    rows. In float32 it calls MKL, which has half the speed on AMD processors. This layer
+    passes no gradients.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -45,14 +46,21 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def accelerate(model: Any) -> Any:
+def is_packed(model: Any) -> bool:
+    return any(isinstance(module, PackedLinear) for module in model.modules())
+
+
+def accelerate(model: Any, pack: bool = True) -> Any:
     if model.device.type == "cuda":  # cuDNN plans anew for each shape, and few of ours repeat
         torch.backends.cuda.enable_cudnn_sdp(False)
     packable = model.config.model_type in PACKABLE and can_pack(model.device, model.dtype)
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
             model.set_submodule(name, nn.GELU(approximate="tanh"))
-        elif packable and type(module) in (nn.Linear, Conv1D):
+        elif pack and packable and type(module) in (nn.Linear, Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             model.set_submodule(name, PackedLinear(weight, module.bias))
+    if is_packed(model):  # any weight left in the mapped file would keep all of it in memory
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
     return model

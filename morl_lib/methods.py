@@ -1,4 +1,4 @@
-"""The four ways to combine rewards. Each takes `[prompts, samples, objectives]`, on 0-1."""
+"""Ways to combine rewards. Each takes `[prompts, samples, objectives]`, on 0-1."""
 
 from collections.abc import Callable
 
@@ -55,6 +55,15 @@ def min_norm_weights(gradients: Tensor) -> Tensor:
     root = np.sqrt(values.clip(min=0))[:, None] * vectors.T  # root.T @ root is the Gram matrix
     u, _ = nnls(np.vstack([root, np.ones(len(gram))]), np.append(np.zeros(len(gram)), 1))
     return torch.from_numpy(u / u.sum()).to(gradients)
+
+
+def weighted_tchebycheff(rewards: Tensor, weights: Tensor, best_of: int = 1) -> Tensor:
+    """Not in the paper: the expectation of 1 - max_j w_j (1 - r_j), `[prompts]`, with max w = 1.
+
+    A twentieth goes to the mean gap, so that raising any weighted reward counts for something.
+    """
+    gaps = weights / weights.max() * (1 - rewards)
+    return expectation(1 - 0.95 * gaps.amax(-1) - 0.05 * gaps.mean(-1), best_of)
 
 
 METHODS: dict[str, Callable[[Tensor, int], Tensor]] = {

@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from morl_lib import sampler
+from morl_lib.kernels import is_packed
 from morl_lib.pretrained import Precision, load_config, load_model, load_tokenizer, vocabulary
 from morl_lib.settings import Settings
 
@@ -41,8 +42,11 @@ class HFModel(Settings):
             return transformers.AutoModelForSeq2SeqLM
         return transformers.AutoModelForCausalLM
 
-    def load(self) -> Any:
-        return load_model(self.auto_class(), self.name, self.precision)
+    def load(self, gradients: bool = False) -> Any:
+        model = load_model(self.auto_class(), self.name, self.precision)
+        if gradients and is_packed(model):
+            return load_model(self.auto_class(), self.name, self.precision, pack=False)
+        return model
 
     def limits(self, inputs: list[str]) -> list[int]:
         """The most tokens that each input's output may have."""

@@ -51,7 +51,9 @@ class Policy:
         """
         prompts = np.random.default_rng(0).integers(len(self.tokenizer), size=(64, self.length - 1))
         ids = torch.tensor([self.context("a") + row for row in prompts.tolist()], device=device())
-        states = self.backbone(ids).last_hidden_state[:, -self.length :]
+        states = self.backbone(ids, attention_mask=torch.ones_like(ids)).last_hidden_state[
+            :, -self.length :
+        ]
         self.scale = states.square().mean((0, 1)).sqrt()
 
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:

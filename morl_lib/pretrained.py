@@ -75,7 +75,9 @@ def vocabulary(tokenizer: Any) -> list[str]:
 
 
 @cache
-def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> Any:
+def load_model(
+    kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
+) -> Any:
     dtype = getattr(torch, resolve_precision(precision))
     half, causal = dtype == torch.bfloat16, kind is transformers.AutoModelForCausalLM
     centred = half and causal and load_config(name).model_type == "gpt2"
@@ -91,7 +93,7 @@ def load_model(kind: Any, name: str, precision: Precision, **options: Any) -> An
         )
     if centred:
         model = centre_head(model).to(dtype)
-    return accelerate(model.to(device()).eval().requires_grad_(False))
+    return accelerate(model.to(device()).eval().requires_grad_(False), pack)
 
 
 def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:

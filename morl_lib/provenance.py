@@ -18,8 +18,8 @@ from morl_lib.task import Task
 PACKAGES = ["morl-prompt", "torch", "transformers", "bert-score", "sacrebleu", "moocore", "numpy"]
 
 
-def provenance(task: Task, policy: str, checksums: dict[str, str]) -> dict[str, Any]:
-    models = {"policy": {"revision": revision(policy), "precision": "float32"}}
+def provenance(task: Task, policy: str | None, checksums: dict[str, str]) -> dict[str, Any]:
+    models = {"policy": {"revision": revision(policy), "precision": "float32"}} if policy else {}
     if isinstance(task.model, HFModel):
         models["task"] = model_record(revision(task.model.name), task.model)
     for name, reward in task.rewards.items():

@@ -7,10 +7,12 @@ from typing import Any
 
 import moocore
 import pandas as pd
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from morl_lib.data import as_table
+from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.settings import differences
 from morl_lib.sql import SQL
@@ -18,7 +20,8 @@ from morl_lib.storage import atomic, read_json, write_json
 from morl_lib.task import TEXT_COLUMNS
 
 FORMAT_VERSION = 1
-SUMMARY = ["best_prompt", "best_step", "samples_used", "seconds", "stop_reason", "provenance"]
+SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
+SUMMARY += ["provenance"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +29,11 @@ class Result:
     """What `optimize` and `load_run` return. Rewards are on 0-1."""
 
     best_prompt: str
-    """The greedy prompt of the chosen checkpoint; the most frequent one, if conditioned."""
+    """The best on validation inputs; a conditioned policy's most frequent one."""
     best_step: int
+    """0 if a starting prompt won."""
+    floors_met: bool
+    """If not, `best_prompt` is the one that came nearest to them."""
     samples_used: int
     seconds: float
     stop_reason: str
@@ -47,13 +53,29 @@ class Result:
         """
         names = list(self.params["rewards"])
         validated = self.history[self.history["split"] == "validation"]
-        keys = ["step", "prompt"] if self.params["sql"]["conditioned"] else ["prompt"]
+        keys = ["step", "prompt"] if self.conditioned else ["prompt"]
         means = validated.groupby(keys)[[*names, "product", "average"]].mean()
         best = moocore.is_nondominated(means[names].to_numpy(), maximise=True, keep_weakly=True)
         return means[best].sort_values("product", ascending=False).reset_index()
 
+    @property
+    def hypervolume(self) -> float:
+        """The volume between 0 and the front."""
+        points = self.front[list(self.params["rewards"])].to_numpy()
+        return hvi(torch.tensor(points)[None]).item()
+
+    @property
+    def conditioned(self) -> bool:
+        return self.params["learner"] == "sql" and bool(self.params["sql"]["conditioned"])
+
+    @property
+    def has_policy(self) -> bool:
+        return self.params["learner"] == "sql" and self.best_step > 0
+
     def policy(self) -> Policy:
         """The policy at the chosen checkpoint. This loads its frozen model."""
+        if not self.has_policy:
+            raise ValueError("There is no policy: a search or a starting prompt gave this result.")
         if self.checkpoint is None:
             raise FileNotFoundError(
                 "This needs checkpoint.safetensors, which the run folder lacks."
@@ -65,7 +87,7 @@ class Result:
     def prompt_for(self, inputs: Any) -> list[str]:
         """The greedy prompt for each input."""
         texts = as_table(inputs)["input"].tolist()
-        if self.params["sql"]["conditioned"]:
+        if self.conditioned and self.has_policy:
             return self.policy().greedy(texts)
         return [self.best_prompt] * len(texts)
 
@@ -120,6 +142,8 @@ def save_progress(
     if checkpoint:
         with atomic(folder / "checkpoint.safetensors") as draft:
             save_file(checkpoint, draft)
+    else:  # an earlier attempt may have left one
+        (folder / "checkpoint.safetensors").unlink(missing_ok=True)
 
 
 def save_run(folder: Path, result: Result) -> None:

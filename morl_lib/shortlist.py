@@ -59,7 +59,7 @@ def vocabulary_words(tokenizer: Any) -> pd.Series:
     if words.empty:
         raise ValueError(
             "A shortlist needs a byte-level vocabulary like GPT-2's, unlike that of "
-            f"{tokenizer.name_or_path}. Choose another policy, or set `shortlist=None`."
+            f"{tokenizer.name_or_path}. Choose another, or set `shortlist=None`."
         )
     return words
 

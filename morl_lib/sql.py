@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -12,27 +12,21 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
-from morl_lib.data import cross
+from morl_lib.data import cross, in_turn
+from morl_lib.job import Batch, Job, Plan
 from morl_lib.losses import shape_reward, soft_q_loss
-from morl_lib.methods import METHODS, min_norm_weights
+from morl_lib.methods import min_norm_weights
 from morl_lib.policy import Policy, Rollout
+from morl_lib.prices import Prices
 from morl_lib.settings import Settings
 from morl_lib.shortlist import Shortlist
 from morl_lib.task import Task
 
 
-class Plan(NamedTuple):
-    """How a budget of outputs is spent."""
-
-    steps: int
-    validation_steps: list[int]
-    validation_rows: int
-    validation_samples: int
-    outputs: int
-
-
 class SQL(Settings):
     """The learner's options, set for a laptop. `docs/parameters.md` explains each."""
+
+    name: ClassVar[str] = "sql"
 
     policy: str = "distilbert/distilgpt2"
     conditioned: bool = False
@@ -66,22 +60,22 @@ class SQL(Settings):
             raise ValueError(f"best_of ({self.best_of}) must divide samples ({self.samples}).")
         return self
 
-    def plan(self, max_samples: int, validation_rows: int) -> Plan:
+    def plan(self, max_samples: int, validation_rows: int, starting_prompts: int = 0) -> Plan:
         """Give validation at most a quarter of the outputs, and training the rest."""
         step, row = self.prompts * self.samples, self.validation_samples or 4
-        if max_samples < (least := max(step + row, 4 * row)):
+        fewest = (1 + starting_prompts) * row
+        if max_samples < (least := max(step + fewest, 4 * fewest)):
             raise ValueError(
                 f"max_samples={max_samples} is too small for one step of {self.prompts} prompts × "
                 f"{self.samples} samples and its validation. Give at least {least}."
             )
         share = min(max_samples // 4, max_samples - step)
-        count = min(self.validations, share // row, (max_samples - share) // step)
+        own = min(self.validations, share // row - starting_prompts, (max_samples - share) // step)
+        count = own + starting_prompts
         rows = min(validation_rows, self.validation_inputs, share // (count * row))
         if self.validation_samples is None:  # make up for few rows, or luck picks the checkpoint
             row = max(row, min(128, share // count) // rows)
-        steps = (max_samples - count * rows * row) // step
-        validation_steps = [steps * (i + 1) // count for i in range(count)]
-        return Plan(steps, validation_steps, rows, row, steps * step + count * rows * row)
+        return Plan((max_samples - count * rows * row) // step, step, own, rows, row)
 
     def new_policy(self, seed: int) -> Policy:
         return Policy(self.policy, self.prompt_length, self.hidden_size, self.conditioned, seed)
@@ -95,29 +89,37 @@ class SQL(Settings):
             policy.tokens = policy.tokens[self.shortlist.build(task, train, policy.tokenizer)]
         return policy
 
-    def steps(
-        self, policy: Policy, task: Task, train: pd.DataFrame, method: str, seed: int
-    ) -> Iterator[tuple[pd.DataFrame, float]]:
-        """Train `policy` without end, yielding each step's scored outputs and loss."""
-        rng = np.random.default_rng(seed)
-        updater = Updater(policy, self)
-        memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=self.replay_capacity)
-        while True:
-            for row in rng.permutation(len(train)):
-                example = train.iloc[[row]]
-                rollout = policy.sample(example["input"].item(), self.prompts, self.top_k, rng)
-                pairs, noise = cross(rollout.prompts, example), int(rng.integers(2**62))
-                scored = task.sample(pairs, self.samples, noise, self.shared_noise)
-                reward = METHODS[method](task.tensor(scored, self.samples), self.best_of)
-                loss = updater.update(rollout, reward)
+    def learn(self, job: Job, plan: Plan) -> Iterator[Batch]:
+        return self.steps(self.untrained_policy(job.task, job.train, job.seed), job, plan)
 
-                if self.replay:
-                    memory.append((rollout, reward))
-                    for past in rng.integers(len(memory), size=self.replay):
-                        updater.update(*memory[past])
-                if self.shortlist:
-                    policy.admit(rollout.states, self.shortlist.growth)
-                yield scored, loss
+    def steps(self, policy: Policy, job: Job, plan: Plan) -> Iterator[Batch]:
+        """Train `policy`, and validate its greedy prompts at even intervals."""
+        task, rng = job.task, np.random.default_rng(job.seed)
+        updater, prices = Updater(policy, self), Prices(job.goal, self.best_of)
+        memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=self.replay_capacity)
+        checks = {plan.steps * (i + 1) // plan.validations for i in range(plan.validations)}
+        for step, row in zip(range(1, plan.steps + 1), in_turn(job.train, rng), strict=False):
+            example = job.train.iloc[[row]]
+            rollout = policy.sample(example["input"].item(), self.prompts, self.top_k, rng)
+            pairs, noise = cross(rollout.prompts, example), int(rng.integers(2**62))
+            scored = task.sample(pairs, self.samples, noise, self.shared_noise)
+            rewards = task.tensor(scored, self.samples)
+            prices.adjust(rewards)
+            loss = updater.update(rollout, prices.reward(rewards))
+
+            if self.replay:
+                memory.append((rollout, rewards))
+                for past in rng.integers(len(memory), size=self.replay):
+                    updater.update(memory[past][0], prices.reward(memory[past][1]))
+            if self.shortlist:
+                policy.admit(rollout.states, self.shortlist.growth)
+            yield Batch("train", step, scored, loss)
+
+            if step in checks:
+                greedy = policy.greedy(job.validation["input"].tolist()[: plan.validation_rows])
+                scored = job.validate(greedy, plan)
+                prices.aim(task.tensor(scored, plan.validation_samples))
+                yield Batch("validation", step, scored, checkpoint=policy.checkpoint())
 
 
 class Updater:

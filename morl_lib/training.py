@@ -1,59 +1,29 @@
-"""The one training loop: take steps, validate, keep the best checkpoint, record everything."""
+"""The one training loop: record what a learner draws, and keep its best validated prompt."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from morl_lib import runs
-from morl_lib.data import checksum
-from morl_lib.methods import METHODS
-from morl_lib.policy import Policy
+from morl_lib.job import Batch, Job
 from morl_lib.provenance import provenance
-from morl_lib.sql import SQL, Plan
-from morl_lib.task import Task, objectives
+from morl_lib.search import Search
+from morl_lib.sql import SQL
+from morl_lib.task import objectives
 
 Callback = Callable[[pd.DataFrame], None]
+Learner = SQL | Search
 
 
-@dataclass(frozen=True)
-class Job:
-    """Everything that decides a run's result."""
-
-    task: Task
-    train: pd.DataFrame
-    validation: pd.DataFrame
-    method: str
-    choose_by: str
-    learner: SQL
-    max_samples: int
-    seed: int
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "format_version": runs.FORMAT_VERSION,
-            **self.task.describe(),
-            "data": {"train": checksum(self.train), "validation": checksum(self.validation)},
-            "method": self.method,
-            "choose_by": self.choose_by,
-            "learner": "sql",
-            "sql": self.learner.model_dump(mode="json"),
-            "max_samples": self.max_samples,
-            "seed": self.seed,
-        }
-
-
-class Checkpoint(NamedTuple):
-    value: float
-    step: int
-    prompt: str
-    weights: dict[str, Tensor]
+def describe_run(job: Job, learner: Learner) -> dict[str, Any]:
+    options = {"learner": learner.name, learner.name: learner.model_dump(mode="json")}
+    return {"format_version": runs.FORMAT_VERSION, **job.describe(), **options}
 
 
 class Log:
@@ -65,7 +35,8 @@ class Log:
         self.rows: list[dict[Any, Any]] = []
         self.samples_used = 0
 
-    def add(self, split: str, step: int, scored: pd.DataFrame, loss: float = float("nan")) -> None:
+    def add(self, batch: Batch) -> None:
+        split, step, scored, loss, _ = batch
         self.outputs.append(scored.assign(split=split, step=step))
         self.samples_used += len(scored)
         self.rows.append(
@@ -82,36 +53,44 @@ class Log:
 
 
 def train(
-    job: Job, folder: Path | None, checkpoint_seconds: float, callback: Callback | None
+    job: Job,
+    learner: Learner,
+    folder: Path | None,
+    checkpoint_seconds: float,
+    callback: Callback | None,
 ) -> runs.Result:
-    log, params = Log(list(job.task.rewards)), job.describe()
-    plan = job.learner.plan(job.max_samples, len(job.validation))
+    log, params = Log(job.goal.names), describe_run(job, learner)
+    plan = learner.plan(job.max_samples, len(job.validation), len(job.starting_prompts))
     job.task.prepare(job.train, job.validation)
+    policy = learner.policy if isinstance(learner, SQL) else None
     if folder:
         runs.start_run(folder, params)
-    policy = job.learner.untrained_policy(job.task, job.train, job.seed)
-    made_by = provenance(job.task, job.learner.policy, params["data"])
+    learning = learner.learn(job, plan)
+    made_by = provenance(job.task, policy, params["data"])
 
-    best, saved_at = None, log.seconds()
-    steps = job.learner.steps(policy, job.task, job.train, job.method, job.seed)
-    with tqdm(desc=job.method, total=plan.outputs, unit="output") as bar:
-        for step in range(1, plan.steps + 1):
-            log.add("train", step, *next(steps))
-            if step in plan.validation_steps:
-                checkpoint = validate(job, policy, plan, step, log)
-                if best is None or checkpoint.value >= best.value:
-                    best = checkpoint
+    starts = (Batch("validation", 0, job.validate(p, plan)) for p in job.starting_prompts)
+    best, best_rank, saved_at = None, (-float("inf"), 0.0), log.seconds()
+    total = plan.outputs(len(job.starting_prompts))
+    with tqdm(desc=learner.name, total=total, unit="output") as bar:
+        for batch in itertools.chain(starts, learning):
+            log.add(batch)
+            if batch.split == "validation":
+                rank = job.goal.rank(job.task.tensor(batch.scored, plan.validation_samples))
+                # A tie goes to the later, unless the earlier is the user's own.
+                if rank > best_rank or (rank == best_rank and best and best.step > 0):
+                    best, best_rank = batch, rank
             if folder and log.seconds() - saved_at >= checkpoint_seconds:
-                runs.save_progress(folder, log.history(), best.weights if best else None)
+                runs.save_progress(folder, log.history(), best.checkpoint if best else None)
                 saved_at = log.seconds()
-            bar.update(log.samples_used - bar.n)
+            bar.update(len(batch.scored))
             if callback:
                 callback(log.history())
 
-    assert best is not None  # the last step is always validated
+    assert best is not None  # every learner ends on a validation
     result = runs.Result(
-        best_prompt=best.prompt,
+        best_prompt=statistics.mode(best.scored["prompt"]),
         best_step=best.step,
+        floors_met=best_rank[0] == 0,
         samples_used=log.samples_used,
         seconds=log.seconds(),
         stop_reason="max_samples",
@@ -119,18 +98,8 @@ def train(
         outputs=pd.concat(log.outputs, ignore_index=True),
         params=params,
         provenance=made_by,
-        checkpoint=best.weights,
+        checkpoint=best.checkpoint,
     )
     if folder:
         runs.save_run(folder, result)
     return result
-
-
-def validate(job: Job, policy: Policy, plan: Plan, step: int, log: Log) -> Checkpoint:
-    """Score the greedy prompts, on the same inputs and under the same noise every time."""
-    inputs, samples = job.validation.head(plan.validation_rows), plan.validation_samples
-    prompts = policy.greedy(inputs["input"].tolist())
-    scored = job.task.sample(inputs.assign(prompt=prompts), samples, f"validation/{job.seed}")
-    log.add("validation", step, scored)
-    value = METHODS[job.choose_by](job.task.tensor(scored, samples), 1).mean().item()
-    return Checkpoint(value, step, statistics.mode(prompts), policy.checkpoint())

@@ -30,7 +30,7 @@ import torch
 
 from morl_lib.data import cross
 from morl_lib.losses import shape_reward, soft_q_loss
-from morl_lib.methods import METHODS, average, hvi, mgda, min_norm_weights, product
+from morl_lib.methods import average, hvi, mgda, min_norm_weights, product
 from morl_lib.sql import Updater
 from morl_lib.study import plots
 from morl_lib.study.notebook import LivePlot, check_parameters
@@ -42,13 +42,14 @@ profile = "quick"  # quick, cpu, paper, or the path of a params file
 out = None  # the study's folder; by default outputs/<profile>
 overrides = []  # changes to the profile, as for `morl study --set`
 task = "style"  # style or translation
-method = "product"  # average, product, hvi or mgda
+method = "product"  # average, product, hvi, mgda or tchebycheff
 seed = 0
+learner = "sql"  # sql, the paper's, or search
 
 # %%
 check_parameters()
 study = Study.open(profile, out, overrides)
-run = study.run(task, method, seed)
+run = study.run(task, method, seed, learner)
 print(f"Profile {study.profile.name}: {run}")
 
 # %% [markdown]
@@ -103,7 +104,8 @@ min_norm_weights(gradients).numpy().round(3)  # the weaker gradient gets the gre
 # learns. This one is a throwaway, and its step is smaller than a real one.
 
 # %% tags=["nbval-ignore-output"]
-sql, train = study.profile.learner(run.entry), study.splits(task)["train"]
+sql = study.profile.learner(run.entry) if run.entry.learner == "sql" else study.profile.sql
+train = study.splits(task)["train"]
 scorer = study.profile.tasks[task].task(training=True)
 scorer.prepare(train)
 policy = sql.untrained_policy(scorer, train, seed)
@@ -135,7 +137,7 @@ Table(rows, "Two outputs for each prompt, with rewards on 0–100.")
 # $$r = a\,\frac{R - \operatorname{mean} R}{\operatorname{std} R} + b$$
 
 # %%
-reward = METHODS[run.entry.method](scorer.tensor(scored, samples=2), 1)
+reward = run.entry.goal(names).reward(scorer.tensor(scored, samples=2))
 shaped = shape_reward(reward, sql.reward_scale, sql.reward_shift)
 shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt and reward
 
@@ -183,6 +185,9 @@ Table(moved, "Each prompt's shaped reward, and its log-probability before and af
 # `study.train` hands the profile's settings to `morl_lib.optimize`, which repeats that step until
 # the budget of outputs is spent. Now and then it scores the greedy prompt on validation inputs,
 # and it keeps the checkpoint with the best product. A run that is already finished is only opened.
+#
+# With `learner = "search"` the run has no policy. It [races prompts](../docs/learners.md) instead,
+# and validates its finalists at the end.
 
 # %% tags=["nbval-ignore-output"]
 live = LivePlot(names, f"{run}, profile {study.profile.name}")
@@ -190,8 +195,8 @@ result = study.train(run, callback=live)
 live.draw(result.history)
 
 # %% [markdown]
-# Each dot is one input, and inputs differ far more than prompts do, so read the running mean and
-# the diamonds. The loss is not plotted: with standardised rewards it says little about progress.
+# A policy's batch is one input, and inputs differ far more than prompts do, so read the running
+# mean and the diamonds. The loss is not plotted: with standardised rewards it says little.
 
 # %%
 checks = result.history.query("split == 'validation'")

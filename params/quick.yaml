@@ -16,6 +16,12 @@ sql:
   validation_inputs: 24
   validation_samples: 2
 
+search:
+  shortlist: {per_reward: 16, common: 16}
+  rounds: 4
+  candidates: 32
+  finalists: 4
+
 evaluation:
   test_inputs: 32
   test_samples: 2

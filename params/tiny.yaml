@@ -17,6 +17,13 @@ sql:
   validation_inputs: 4
   validation_samples: 2
 
+search:
+  tokenizer: ../outputs/tiny-models/causal
+  shortlist: {per_reward: 4, common: 4}
+  candidates: 16
+  gradient_steps: 4
+  finalists: 3
+
 evaluation:
   test_inputs: 6
   test_samples: 2

@@ -3,7 +3,7 @@ import codecs
 import pytest
 from conftest import ROOT
 
-from morl_lib import SQL
+from morl_lib import SQL, Search
 from morl_lib.study.profile import load_profile
 
 QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
@@ -35,7 +35,7 @@ def test_laptop_profiles_treat_all_methods_alike(name):
 
 
 def test_the_defaults_are_the_cpu_profiles():
-    assert load_profile("cpu").sql == SQL()
+    assert (load_profile("cpu").sql, load_profile("cpu").search) == (SQL(), Search())
 
 
 def test_a_variant_changes_only_what_it_names():
@@ -64,6 +64,10 @@ def test_overrides_are_read_as_yaml():
         ("tasks.style.corpus=marlowe", "Unknown corpus.*shakespeare"),
         ("tasks.style.rewards.style.label=old", "modern, shakespearean"),
         ("runs=[{method: sum}]", "average, product, hvi, mgda"),
+        ("runs=[{method: mgda, learner: search}]", "use learner='sql'"),
+        ("runs=[{method: hvi, search: {rounds: 2}}]", "need `learner: search`"),
+        ("runs=[{method: hvi, weights: {style: 2}}]", "Only the method tchebycheff"),
+        ("runs=[{method: hvi, floors: {stlye: 0.5}}]", "Did you mean 'style'"),
         ("max_samples=10", "too small for one step"),
         ("seeds=[0, 0]", "must differ"),
         ("tasks.stlye.stop=null", "Did you mean 'style'"),

@@ -1,10 +1,17 @@
+import gc
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import sacrebleu
+import torch
 import transformers
 from bert_score import BERTScorer, scorer
 
 from morl_lib import rewards
+from morl_lib.kernels import can_pack
+from morl_lib.pretrained import device
 from morl_lib.study.corpora import PAIRS
 
 ENCODER = "distilbert/distilroberta-base"
@@ -112,6 +119,14 @@ def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites
     together = reward([*outputs, long, "", "No"], [*inputs, "No", long, long], None)[:8]
     alone = [reward([a], [b], None)[0] for a, b in zip(outputs, inputs, strict=True)]
     assert np.abs(np.subtract(together, alone)).mean() < within
+
+
+@pytest.mark.skipif(not can_pack(device(), torch.float32), reason="packs only on x86 Linux")
+def test_a_packed_model_lets_go_of_its_file(tiny, tmp_path):
+    folder = shutil.copytree(tiny("sentiment"), tmp_path / "model")
+    rewards.classifier(str(folder), "positive", precision="float32").load()
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
 
 
 def test_classifier_names_its_labels(tiny):

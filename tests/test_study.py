@@ -137,6 +137,18 @@ def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_pa
     assert 0 < table1(study, "style").loc["mgda", "product"] < 1000
 
 
+def test_a_search_with_floors_runs_through_the_notebooks(tiny, tmp_path):
+    entry = "{learner: search, method: tchebycheff, weights: {content: 2}, floors: {style: 1}}"
+    main(["study", "tiny", "--out", str(tmp_path), "--set", f"runs=[{entry}]"])
+    style, translation = (
+        load_run(tmp_path / task / "search-tchebycheff/seed0") for task in ("style", "translation")
+    )
+    assert style.params["method"] == {"weights": {"content": 2, "style": 1, "sentiment": 1}}
+    assert (style.floors_met, translation.floors_met) == (False, True)
+    report = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "No prompt met the floors in style/search-tchebycheff/seed0." in report
+
+
 def test_papermill_refuses_a_misspelt_parameter(tmp_path):
     command = [sys.executable, "-m", "papermill", NOTEBOOKS[1], tmp_path / "out.ipynb"]
     parameters = ["-p", "profile", "tiny", "-p", "out", tmp_path / "study", "-p", "methd", "hvi"]

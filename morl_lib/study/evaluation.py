@@ -66,12 +66,14 @@ def draw(study: Study, task: str, split: str, pairs: pd.DataFrame, samples: int)
 
 
 def score_run(study: Study, run: Run) -> pd.DataFrame:
-    """Greedy prompts for Table 1 and Figure 1, and sampled prompts for Figures 5 and 6."""
+    """Greedy prompts for Table 1 and Figure 1, and a policy's sampled ones for Figures 5 and 6."""
     sizes, result = study.profile.evaluation, runs.load_run(study.path(run))
     test, validation = held_out(study, run.task), study.splits(run.task)["validation"]
     figure, volume = validation[: sizes.figure_inputs], validation[:1]
-    top_k, rng = result.params["sql"]["top_k"], np.random.default_rng(run.seed)
-    sampled = result.policy().sample_each(figure["input"].tolist(), top_k, rng)
+    sampled, rng = result.prompt_for(figure), np.random.default_rng(run.seed)
+    if result.has_policy:
+        top_k = result.params["sql"]["top_k"]
+        sampled = result.policy().sample_each(figure["input"].tolist(), top_k, rng)
     parts = {
         "test": (test.assign(prompt=result.prompt_for(test)), sizes.test_samples),
         "figure": (figure.assign(prompt=sampled), sizes.figure_samples),

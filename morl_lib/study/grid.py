@@ -53,6 +53,7 @@ def train_all(
         for done, run in enumerate(pending):
             bar.set_description_str(f"training {done + 1}/{len(pending)} {run}")
             parameters = shared | {"task": run.task, "method": run.label, "seed": run.seed}
+            parameters["learner"] = run.entry.learner
             (study.path(run) / "history.parquet").unlink(missing_ok=True)  # an earlier attempt's
             try:
                 with following(bar, partial(share_trained, study, run, done)):

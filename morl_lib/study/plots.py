@@ -104,6 +104,6 @@ def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figu
         axis.plot(train["samples_used"], smooth, color=COLOURS[0])
         axis.plot(validation["samples_used"], validation[name], "D", color=COLOURS[3])
         axis.set(title=name, xlabel="outputs drawn", ylim=(0, None) if name == "product" else UNIT)
-    labels = ["one step (one input)", "running mean", "validation (greedy prompt)"]
+    labels = ["a training batch", "running mean", "a prompt on validation inputs"]
     figure.legend(axes[0].lines, labels, loc="outside lower center", ncols=3)
     return figure

@@ -9,14 +9,16 @@ from pydantic import (
     AfterValidator,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
 )
 
-from morl_lib.methods import METHODS
+from morl_lib.goal import METHOD_NAMES, Goal, tchebycheff
 from morl_lib.models import HFModel
 from morl_lib.rewards import BLEU, BERTScore, Classifier
+from morl_lib.search import Search
 from morl_lib.settings import Settings, check_choice
 from morl_lib.sql import SQL
 from morl_lib.study.corpora import CORPORA
@@ -63,13 +65,37 @@ class TaskSettings(Settings):
 class Entry(Settings):
     """One row of Table 1: a method, or a named variant of it with its own learner options."""
 
-    method: Annotated[str, one_of("method", METHODS)]
+    method: Annotated[str, one_of("method", METHOD_NAMES)]
+    learner: Annotated[str, one_of("learner", ["sql", "search"])] = "sql"
     name: FolderName | None = None
+    weights: dict[str, PositiveFloat] = Field(default_factory=dict)
+    floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
     sql: dict[str, Any] = Field(default_factory=dict)
+    search: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.weights and self.method != "tchebycheff":
+            raise ValueError(f"Only the method tchebycheff takes weights, and not {self.method}.")
+        if getattr(self, other := "search" if self.learner == "sql" else "sql"):
+            raise ValueError(f"Options under `{other}` need `learner: {other}`.")
+        return self
+
+    @property
+    def folder(self) -> str:
+        return self.name or f"{self.learner}-{self.method}"
 
     @property
     def label(self) -> str:
-        return self.name or self.method
+        return self.name or self.folder.removeprefix("sql-")
+
+    def goal(self, names: list[str]) -> Goal:
+        """For a task with these rewards. It ignores the weights and floors of other tasks'."""
+        weights = tchebycheff({name: self.weights.get(name, 1) for name in names})
+        floors = {name: floor for name, floor in self.floors.items() if name in names}
+        if self.method == "tchebycheff":
+            return Goal(names, weights, weights, floors)
+        return Goal(names, self.method, "product", floors)  # the paper chooses by the product
 
 
 class Evaluation(Settings):
@@ -87,6 +113,7 @@ class Profile(Settings):
     runs: list[Entry] = Field(min_length=1)
     max_samples: PositiveInt
     sql: SQL
+    search: Search = Search()
     evaluation: Evaluation
     tasks: dict[FolderName, TaskSettings] = Field(min_length=1)
 
@@ -96,11 +123,16 @@ class Profile(Settings):
         for what, values in labels.items():
             if len(set(values)) < len(values):
                 raise ValueError(f"The {what} must differ from each other, unlike {values}.")
+        rewards = dict.fromkeys(name for task in self.tasks.values() for name in task.rewards)
         for entry in self.runs:
+            for name in entry.weights | entry.floors:
+                check_choice("reward in weights or floors", name, rewards)
             self.learner(entry).plan(self.max_samples, validation_rows=1)
         return self
 
-    def learner(self, entry: Entry) -> SQL:
+    def learner(self, entry: Entry) -> SQL | Search:
+        if entry.learner == "search":
+            return Search(**merge(self.search.model_dump(), entry.search)).for_method(entry.method)
         return SQL(**merge(self.sql.model_dump(), entry.sql))
 
 
@@ -153,7 +185,7 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
         return {name: anchor(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):
         return [anchor(item, folder) for item in value]
-    if key in ("name", "model", "policy") and str(value).startswith(("./", "../")):
+    if key in ("name", "model", "policy", "tokenizer") and str(value).startswith(("./", "../")):
         return str((folder / value).resolve())
     return value
 

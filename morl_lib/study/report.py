@@ -73,10 +73,11 @@ def prompts_table(study: Study) -> Table:
     table["best_prompt"] = table["best_prompt"].map(quote)
     table.columns = ["run", "prompt", "chosen at step", "outputs drawn"]
     caption = (
-        f"The greedy prompt of each run's chosen checkpoint, profile {study.profile.name}. For a "
+        f"Each run's best prompt on validation inputs, profile {study.profile.name}. For a "
         "policy conditioned on the input, this is the most frequent one."
     )
-    return Table(table, caption)
+    missed = ", ".join(row["run"] for row in rows if not row["floors_met"])
+    return Table(table, caption + f" No prompt met the floors in {missed}." * bool(missed))
 
 
 def write_report(study: Study) -> Path:

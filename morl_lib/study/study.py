@@ -10,7 +10,7 @@ import pandas as pd
 
 from morl_lib.api import optimize, whole
 from morl_lib.data import as_table
-from morl_lib.methods import METHODS
+from morl_lib.goal import METHOD_NAMES
 from morl_lib.runs import Result
 from morl_lib.settings import check_choice
 from morl_lib.storage import read_json
@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
     def __str__(self) -> str:
         """The run's folder, relative to the study's."""
-        return f"{self.task}/{self.entry.name or f'sql-{self.entry.method}'}/seed{self.seed}"
+        return f"{self.task}/{self.entry.folder}/seed{self.seed}"
 
 
 class Baseline(NamedTuple):
@@ -81,13 +81,14 @@ class Study:
         seeds, tasks, entries = self.profile.seeds, self.profile.tasks, self.profile.runs
         return [Run(task, entry, seed) for seed in seeds for task in tasks for entry in entries]
 
-    def run(self, task: str, method: str, seed: int) -> Run:
+    def run(self, task: str, method: str, seed: int, learner: str = "sql") -> Run:
         """One run, inside the grid or not. `method` may also name one of the profile's variants."""
-        entries = {name: Entry(method=name) for name in METHODS}
-        entries |= {entry.label: entry for entry in self.profile.runs}
+        check_choice("learner", learner, ["sql", "search"])
         check_choice("task", task, self.profile.tasks)
-        check_choice("method", method, entries)
-        return Run(task, entries[method], whole("seed", seed, 0))
+        listed = {entry.label: entry for entry in self.profile.runs if entry.learner == learner}
+        check_choice("method", method, dict.fromkeys([*METHOD_NAMES, *listed]))
+        plain = Entry(method=method, learner=learner) if method in METHOD_NAMES else listed[method]
+        return Run(task, listed.get(plain.label, plain), whole("seed", seed, 0))
 
     def path(self, run: Run) -> Path:
         return self.folder / str(run)
@@ -136,6 +137,7 @@ class Study:
     def train(self, run: Run, callback: Callback | None = None) -> Result:
         """Train a run, or return it if it is finished and its settings have not changed."""
         splits, task = self.splits(run.task), self.profile.tasks[run.task].task(training=True)
+        goal = run.entry.goal(list(task.rewards))
         return optimize(
             splits["train"],
             validation=splits["validation"],
@@ -143,9 +145,10 @@ class Study:
             rewards=task.rewards,
             template=task.template,
             stop=task.stop,
-            method=run.entry.method,
+            method=goal.method,
+            floors=goal.floors,
             learner=self.profile.learner(run.entry),
-            choose_by="product",
+            choose_by=goal.choose_by,
             max_samples=self.profile.max_samples,
             seed=run.seed,
             out=self.path(run),

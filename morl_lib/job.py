@@ -1,0 +1,63 @@
+"""What a learner is given, and what it hands back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+from torch import Tensor
+
+from morl_lib.data import checksum
+from morl_lib.goal import Goal
+from morl_lib.task import Task
+
+
+class Plan(NamedTuple):
+    """How a budget of outputs is spent."""
+
+    steps: int
+    step_outputs: int
+    validations: int  # not counting those of starting prompts
+    validation_rows: int
+    validation_samples: int
+
+    def outputs(self, starting_prompts: int) -> int:
+        validation = self.validation_rows * self.validation_samples
+        return self.steps * self.step_outputs + (self.validations + starting_prompts) * validation
+
+
+class Batch(NamedTuple):
+    """Scored outputs. A validation batch is one candidate for the run's result."""
+
+    split: str
+    step: int
+    scored: pd.DataFrame
+    loss: float = float("nan")
+    checkpoint: dict[str, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """With the learner, everything that decides a run's result."""
+
+    task: Task
+    train: pd.DataFrame
+    validation: pd.DataFrame
+    goal: Goal
+    starting_prompts: list[str]
+    max_samples: int
+    seed: int
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **self.task.describe(),
+            "data": {"train": checksum(self.train), "validation": checksum(self.validation)},
+            **self.goal.describe(),
+            "starting_prompts": self.starting_prompts,
+            "max_samples": self.max_samples,
+            "seed": self.seed,
+        }
+
+    def validate(self, prompts: str | list[str], plan: Plan) -> pd.DataFrame:
+        """Score one prompt, or one for each input, on the same inputs and noise every time."""
+        pairs = self.validation.head(plan.validation_rows).assign(prompt=prompts)
+        return self.task.sample(pairs, plan.validation_samples, f"validation/{self.seed}")

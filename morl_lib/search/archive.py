@@ -1,0 +1,111 @@
+"""Every output that a search has scored, and what they say about prompts."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import moocore
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import lsqr
+
+from morl_lib.job import Job
+
+# How much an effect is expected to vary, against the noise of one trial.
+SPREAD = {"input": 1.0, "prompt": 0.15, "token": 0.1}
+
+Effect = tuple[Any, ...]
+
+
+class Archive:
+    """A *trial* is one prompt on one input, with `samples` outputs.
+
+    Ridge regression splits a trial's value, and each of its rewards, into effects of the input,
+    of each token and of the whole prompt. So prompts that met different inputs can be compared, a
+    lucky one is shrunk toward its relatives, and an untried one has an estimate too.
+    """
+
+    def __init__(self, job: Job, samples: int, tokens: Callable[[str], Sequence[int]]) -> None:
+        self.job, self.goal, self.samples, self.tokens = job, job.goal, samples, tokens
+        self.scored = pd.DataFrame()
+        self.columns: dict[Effect, int] = {}
+
+    def add(self, scored: pd.DataFrame) -> None:
+        self.scored = pd.concat([self.scored, scored], ignore_index=True)
+        for effect in [("input", row) for row in scored["row"].unique()]:
+            self.columns.setdefault(effect, len(self.columns))
+        for effect in [e for prompt in scored["prompt"].unique() for e in self.effects(prompt)]:
+            self.columns.setdefault(effect, len(self.columns))
+        vars(self).pop("fit", None)
+
+    def effects(self, prompt: str) -> list[Effect]:
+        """A token's second use has its own effect, since repeating it may add nothing."""
+        tokens = self.tokens(prompt)
+        uses = [("token", token, tokens[:i].count(token)) for i, token in enumerate(tokens)]
+        return [("prompt", prompt), *uses]
+
+    def design(self, rows: list[list[Effect]]) -> Any:
+        """A sparse matrix `[rows, columns]`, scaled so that one penalty suits all effects."""
+        known = [(i, e) for i, effects in enumerate(rows) for e in effects if e in self.columns]
+        places = [i for i, _ in known], [self.columns[effect] for _, effect in known]
+        spreads = [SPREAD[effect[0]] for _, effect in known]
+        return sparse.csr_array((spreads, places), shape=(len(rows), len(self.columns)))
+
+    @cached_property
+    def fit(self) -> tuple[np.ndarray, np.ndarray]:
+        """The level on an average input `[1 + objectives]`, and each column's effects on it."""
+        rewards, trials = (
+            self.job.task.tensor(self.scored, self.samples),
+            self.scored[:: self.samples],
+        )
+        targets = np.column_stack([self.goal.reward(rewards), rewards.mean(1)])
+        which, prompts = trials["prompt"].factorize()
+        inputs = self.design([[("input", row)] for row in trials["row"]])
+        design = self.design(list(map(self.effects, prompts)))[which] + inputs
+        means = targets.mean(0)
+        effects = np.column_stack([lsqr(design, y, damp=1)[0] for y in (targets - means).T])
+        return means + (inputs @ effects)[~trials["row"].duplicated()].mean(0), effects
+
+    def estimate(self, prompts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Each prompt's value `[prompts]` and mean rewards `[prompts, objectives]`."""
+        means, effects = self.fit
+        estimates = (means + self.design(list(map(self.effects, prompts))) @ effects).clip(0, 1)
+        return estimates[:, 0], estimates[:, 1:]
+
+    def prompts(self) -> list[str]:
+        return list(self.scored["prompt"].unique())
+
+    def ranked(self, prompts: list[str]) -> list[str]:
+        """Best first: by the floors, then by value."""
+        values, means = self.estimate(prompts)
+        return [prompts[i] for i in np.lexsort([-values, self.goal.shortfall(means)])]
+
+    def has_met_floors(self, prompt: str) -> bool:
+        rewards = self.scored.loc[self.scored["prompt"] == prompt, self.goal.names]
+        return not self.goal.shortfall(rewards.mean().to_numpy())
+
+    def widen(self, chosen: list[str], count: int) -> list[str]:
+        """Add the prompts that most raise the hypervolume of `chosen`, up to `count` in all."""
+        prompts = self.prompts()
+        _, means = self.estimate(prompts)
+        members, origin = list(map(prompts.index, chosen)), np.zeros(means.shape[1])
+        front = np.flatnonzero(moocore.is_nondominated(means, maximise=True)).tolist()
+
+        def volume_with(other: int) -> float:
+            return float(moocore.hypervolume(means[[*members, other]], ref=origin, maximise=True))
+
+        while len(members) < count and (others := [i for i in front if i not in members]):
+            members.append(max(others, key=volume_with))
+        return [prompts[i] for i in members]
+
+    def best_outputs(self) -> pd.DataFrame:
+        """The best output of each input, for the better half of the inputs."""
+        written = self.scored[self.scored["output"] != ""]
+        if written.empty:
+            return written
+        rewards = self.job.task.tensor(written, 1)
+        values = self.goal.reward(rewards).numpy()
+        order = np.lexsort([-values, self.goal.shortfall(rewards[:, 0].numpy())])
+        best = written.iloc[order].drop_duplicates("row")
+        return best[: (len(best) + 1) // 2]

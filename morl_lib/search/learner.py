@@ -1,0 +1,140 @@
+"""Rounds of proposals and races, and then a check of the finalists on fresh inputs."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from morl_lib.data import cross, in_turn
+from morl_lib.goal import Method
+from morl_lib.job import Batch, Job, Plan
+from morl_lib.models import HFModel
+from morl_lib.pretrained import load_tokenizer
+from morl_lib.search.archive import Archive
+from morl_lib.search.fitting import Fitter
+from morl_lib.search.words import Words
+from morl_lib.settings import Settings
+from morl_lib.shortlist import Shortlist
+
+HEATS = 5  # in a race; each has half the prompts of the last, on twice the inputs
+PARENTS = 8
+BROOD = 4  # children bred for each one that races
+
+
+class Search(Settings):
+    """The learner's options. `docs/parameters.md` explains each."""
+
+    name: ClassVar[str] = "search"
+
+    prompt_length: PositiveInt = 5
+    tokenizer: str = "distilbert/distilgpt2"
+    shortlist: Shortlist | None = Shortlist()
+
+    rounds: PositiveInt = 10
+    candidates: int = Field(128, ge=2 ** (HEATS - 1))
+    samples: PositiveInt | None = None
+    gradient_steps: NonNegativeInt = 60
+
+    finalists: PositiveInt = 8
+    validation_inputs: PositiveInt = 100
+
+    def for_method(self, method: Method) -> Self:
+        if method == "mgda":
+            raise ValueError("`search` needs one number for a prompt. For mgda, use learner='sql'.")
+        # The hypervolume of one output is only its product.
+        return self.model_copy(update={"samples": self.samples or (4 if method == "hvi" else 1)})
+
+    def plan(self, max_samples: int, validation_rows: int, starting_prompts: int = 0) -> Plan:
+        """Give validation up to an eighth of the outputs, and share the rest among the rounds."""
+        if starting_prompts > self.candidates:
+            raise ValueError(
+                f"{starting_prompts} starting prompts do not fit a race of {self.candidates}. "
+                "Give fewer, or raise `candidates`."
+            )
+        checks = self.finalists + starting_prompts
+        smallest_race = HEATS * self.candidates * (self.samples or 1)
+        if max_samples < (least := smallest_race + checks):
+            raise ValueError(
+                f"max_samples={max_samples} is too small for one race of {self.candidates} "
+                f"candidates and its validation. Give at least {least}."
+            )
+        per_check = max(min(max_samples // 8, max_samples - smallest_race) // checks, 1)
+        rows = min(validation_rows, self.validation_inputs, per_check)
+        racing = max_samples - checks * rows * (per_check // rows)
+        rounds = min(self.rounds, racing // smallest_race)
+        return Plan(rounds, racing // rounds, self.finalists, rows, per_check // rows)
+
+    def learn(self, job: Job, plan: Plan) -> Iterator[Batch]:
+        return Searcher(self, job, plan).run()
+
+
+class Searcher:
+    def __init__(self, options: Search, job: Job, plan: Plan) -> None:
+        self.options, self.job, self.plan, model = options, job, plan, job.task.model
+        self.rng, self.samples = np.random.default_rng(job.seed), options.samples or 1
+        vocabulary = model.name if isinstance(model, HFModel) else options.tokenizer
+        self.words = Words(vocabulary, options.prompt_length)
+        self.archive = Archive(job, self.samples, self.words.tokens)
+        self.fitter = None
+        if isinstance(model, HFModel) and options.gradient_steps:
+            self.fitter = Fitter(model, job.task.template, self.words)
+        self.pool = self.words.allowed
+        if options.shortlist:
+            tokenizer = load_tokenizer(options.tokenizer)
+            chosen = options.shortlist.build(job.task, job.train, tokenizer)
+            self.pool = self.words.among([tokenizer.decode(chosen)]) or self.pool
+        self.rows = in_turn(job.train, self.rng)
+
+    def run(self) -> Iterator[Batch]:
+        leaders, survivors = self.job.starting_prompts, list[str]()
+        for step in range(1, self.plan.steps + 1):
+            field, left = self.propose(leaders), self.plan.step_outputs
+            for heats_left in range(HEATS, 0, -1):
+                scored = self.heat(field, left // heats_left)
+                self.archive.add(scored)
+                yield Batch("train", step, scored)
+                left -= len(scored)
+                if heats_left > 1:
+                    field = self.archive.ranked(field)[: (len(field) + 1) // 2]
+            survivors = self.archive.ranked(distinct(survivors, field))
+            leaders = survivors[:PARENTS]
+
+        for prompt in reversed(self.finalists(survivors)):  # a tie goes to the last
+            if prompt not in self.job.starting_prompts:
+                yield Batch("validation", self.plan.steps, self.job.validate(prompt, self.plan))
+
+    def finalists(self, survivors: list[str]) -> list[str]:
+        """Half are the best for the goal, and half serve other trade-offs."""
+        # An estimate near a floor may be on its wrong side, so one has met them all in fact.
+        proven = list(filter(self.archive.has_met_floors, survivors))[:1]
+        count = self.options.finalists
+        return self.archive.widen(distinct(proven, survivors)[: (count + 1) // 2], count)
+
+    def propose(self, leaders: list[str]) -> list[str]:
+        """The leaders, then fitted prompts, then the most promising children, then random ones."""
+        count, words, rng = self.options.candidates, self.words, self.rng
+        fitted, bred = [], []
+        if len(self.archive.scored):
+            targets = self.archive.best_outputs()
+            if self.fitter and len(targets):
+                start = words.parent(leaders[0], self.pool, rng)
+                fitted = self.fitter.fit(start, targets, self.options.gradient_steps, rng)
+            pool = self.pool + words.among([*targets["output"], *fitted])
+            bred = self.archive.ranked(words.breed(leaders, pool, BROOD * count, rng))
+        random = words.write(rng.choice(self.pool, (count, words.length)).tolist())
+        return distinct(leaders, fitted[: count // 2], bred, random)[:count]
+
+    def heat(self, field: list[str], outputs: int) -> pd.DataFrame:
+        """Score every prompt on the same inputs, under the same noise."""
+        count = outputs // (len(field) * self.samples)
+        inputs = self.job.train.iloc[[next(self.rows) for _ in range(count)]]
+        # An input may come up twice, and its noise goes by `row`.
+        pairs = cross(field, inputs.assign(row=range(count)))
+        scored = self.job.task.sample(pairs, self.samples, int(self.rng.integers(2**62)))
+        return scored.assign(row=inputs["row"].to_numpy()[scored["row"]])
+
+
+def distinct(*groups: list[str]) -> list[str]:
+    return list(dict.fromkeys(prompt for group in groups for prompt in group))

@@ -1,0 +1,176 @@
+import numpy as np
+import pandas as pd
+import pytest
+import tiny_models
+import torch
+import transformers
+from toys import INPUTS, echo, has, share_of
+
+from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
+from morl_lib.data import as_table
+from morl_lib.goal import Goal
+from morl_lib.job import Job
+from morl_lib.search.archive import Archive
+from morl_lib.search.fitting import Fitter
+from morl_lib.search.words import Words
+from morl_lib.task import Task
+
+
+@pytest.fixture
+def search(tiny):
+    def run(options=None, data=INPUTS, **changes):
+        small = {"tokenizer": tiny("causal"), "candidates": 16, "gradient_steps": 3}
+        learner = Search(**small | (options or {}))
+        task = {"model": echo, "rewards": {"you": share_of("you")}, "max_samples": 400}
+        return optimize(data, learner=learner, **task | changes)
+
+    return run
+
+
+@pytest.mark.parametrize("method", ["average", "product", "hvi", "tchebycheff"])
+def test_the_defaults_find_a_planted_prompt_in_a_function(method):
+    planted = {word: has(word, otherwise=0.1) for word in ("castle", "river", "moon")}
+    result = optimize(INPUTS, model=echo, rewards=planted, method=method, learner="search")
+    assert set(planted) <= set(result.best_prompt.split())
+
+
+def test_mgda_is_sent_to_sql(search):
+    with pytest.raises(ValueError, match="For mgda, use learner='sql'"):
+        search(method="mgda")
+
+
+@pytest.mark.parametrize(("method", "budget"), [("product", 88), ("product", 1234), ("hvi", 999)])
+def test_every_output_is_counted_and_the_budget_holds(search, method, budget):
+    drawn = []
+    result = search(model=lambda t: drawn.extend(t) or t, method=method, max_samples=budget)
+    assert 0.85 * budget < result.samples_used == len(drawn) == len(result.outputs) <= budget
+
+
+def test_a_budget_below_one_race_is_refused(search):
+    with pytest.raises(ValueError, match=r"too small for one race.*at least 88"):
+        search(max_samples=87)
+
+
+def test_a_race_spends_its_outputs_on_the_best_prompts_and_on_shared_inputs(search):
+    outputs = search({"rounds": 1}).outputs.query("split == 'train'")
+    prompts = outputs.groupby("prompt").agg(count=("row", "size"), you=("you", "mean"))
+    assert prompts["count"].max() >= 15 * prompts["count"].min()
+    assert prompts["you"][prompts["count"].idxmax()] == prompts["you"].max() > 0
+    longest = outputs["row"][outputs["prompt"] == prompts["count"].idxmax()].tolist()
+    for _, rows in outputs.groupby("prompt")["row"]:
+        assert rows.tolist() == longest[: len(rows)]
+
+
+def test_one_run_gives_a_front_of_trade_offs(search):
+    rivals = {"you": share_of("you"), "the": share_of("the")}
+    result = search({"candidates": 64}, rewards=rivals, max_samples=4000)
+    points = (5 * result.front[["you", "the"]]).round().astype(int).to_numpy()
+    assert {(2, 3), (3, 2)} < set(map(tuple, points))
+    assert not any((a >= b).all() and (a > b).any() for a in points for b in points)
+    cells = sum((points > (x, y)).all(1).any() for x in range(5) for y in range(5))
+    assert result.hypervolume == pytest.approx(cells / 25)
+
+
+def test_luck_in_the_search_does_not_inflate_the_front(search):
+    def luck(outputs, inputs, references):
+        return rng.random(len(outputs))
+
+    rng = np.random.default_rng(0)
+    inputs = [f"input {i}" for i in range(400)]
+    result = search({"shortlist": None}, inputs, rewards={"a": luck, "b": luck}, max_samples=8000)
+    train = result.outputs.query("split == 'train'")
+    assert train.groupby("prompt")["a"].mean().max() > 0.7
+    assert result.front[["a", "b"]].to_numpy() == pytest.approx(0.5, abs=0.08)
+    assert set(result.outputs.query("split == 'validation'")["row"]).isdisjoint(train["row"])
+
+
+def test_the_archive_tells_a_good_prompt_from_an_easy_input():
+    """Prompt a adds 0.2, but b has met the easy input far more often."""
+    table, task = as_table(["hard", "easy"]), Task(echo, {"r": has()})
+    job = Job(task, table, table, Goal(["r"], "product", "product", {}), [], 0, 0)
+    archive = Archive(job, 1, lambda prompt: list(map(ord, prompt)))
+    trials = [("a", 0, 0.3)] * 90 + [("a", 1, 0.9)] * 10 + [("b", 0, 0.1)] * 10
+    trials += [("b", 1, 0.7)] * 90
+    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
+    assert archive.ranked(["b", "a"]) == ["a", "b"]
+    assert archive.ranked(["bz", "az"]) == ["az", "bz"]
+    assert archive.estimate(["a", "b"])[0] == pytest.approx([0.55, 0.45], abs=0.04)
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_a_search_with_gradients_is_fixed_by_its_seed_and_comes_back(search, tiny, tmp_path, kind):
+    def length(outputs, inputs, references):
+        return [min(len(text) / 100, 1) for text in outputs]
+
+    task = {"model": HFModel(tiny(kind), precision="float32"), "rewards": {"long": length}}
+    first, again = search(**task, out=tmp_path), search(**task)
+    assert first.outputs.equals(again.outputs)
+    pd.testing.assert_frame_equal(load_run(tmp_path).front, first.front)
+    assert max(map(len, map(Words(tiny(kind), 5).tokens, first.outputs["prompt"]))) == 5
+
+
+def test_fitted_prompts_enter_the_race(search, tiny, monkeypatch):
+    monkeypatch.setattr(Fitter, "fit", lambda *_: ["fitted"])
+    assert "fitted" in set(search(model=tiny("causal")).outputs["prompt"])
+
+
+def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkeypatch):
+    monkeypatch.setattr(HFModel, "generate", lambda _, texts, *__: [""] * len(texts))
+    assert search(model=tiny("causal")).hypervolume == 0
+
+
+@pytest.mark.parametrize("yous", [2, 3, 4])
+def test_weights_pick_a_point_inside_a_straight_front(search, yous):
+    """A weighted sum could pick only its ends."""
+    rivals, method = {"you": share_of("you"), "the": share_of("the")}, tchebycheff([yous, 5 - yous])
+    best = search({"candidates": 32}, rewards=rivals, method=method, max_samples=3000).best_prompt
+    assert sorted(best.split()) == ["the"] * (5 - yous) + ["you"] * yous
+
+
+def test_a_floor_costs_no_more_than_it_must(search):
+    pair = {"you": share_of("you"), "the": lambda *texts: np.array(share_of("the")(*texts)) / 2}
+    goal = {"rewards": pair, "method": "average", "floors": {"the": 0.2}}
+    best = search({"candidates": 32}, **goal, max_samples=3000).best_prompt
+    assert sorted(best.split()) == ["the", "the", "you", "you", "you"]
+
+
+@pytest.fixture(params=["gpt2", "t5", "bart", "marian"])
+def folder(request, tiny, tmp_path):
+    """BART's texts open with a special token, and Marian scales its embeddings."""
+    if request.param in ("gpt2", "t5"):
+        return tiny("causal" if request.param == "gpt2" else "seq2seq")
+    tokenizer = tiny_models.tokenizer("<s> $A </s>" if request.param == "bart" else "$A </s>")
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.3}
+    sizes |= {"vocab_size": len(tokenizer), "decoder_start_token_id": 1, **tiny_models.IDS}
+    config = transformers.AutoConfig.for_model(request.param, scale_embedding=True, **sizes)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize("template", ['{prompt} "{input}" "', "{input}{prompt}\n"])
+def test_the_fitted_loss_is_the_likelihood_of_the_outputs_as_text(folder, template):
+    model, words, prompt = HFModel(folder, precision="float32"), Words(folder, 2), " you the"
+    fitter, task = Fitter(model, template, words), Task(model, {"r": has()}, template)
+    pairs = pd.DataFrame({"input": ["Hi.", "Where are you now?"], "output": ["Hail, sir.", "Here"]})
+    total, count = 0, 0
+    for text, output in pairs.to_numpy():
+        read, labels = words.tokenizer([task.fill(prompt, text), output]).input_ids
+        size = len(labels)
+        if not fitter.seq2seq:
+            read, labels = read + labels, [-100] * len(read) + labels
+        total += size * fitter.model(torch.tensor([read]), labels=torch.tensor([labels])).loss
+        count += size
+    ours = fitter.loss(fitter.embed(torch.tensor(words.tokens(prompt))), pairs)
+    assert ours.item() == pytest.approx(total.item() / count, rel=1e-4)
+
+
+def test_fitting_makes_the_outputs_likelier():
+    name = "distilbert/distilgpt2"
+    words = Words(name, 3)
+    fitter = Fitter(HFModel(name, precision="float32"), "{prompt} {input}", words)
+    pairs = pd.DataFrame({"input": ["I like", "We saw the"], "output": ["castles", "castle"]})
+    start = words.tokens(" and so on")
+    fitted = words.tokens(fitter.fit(start, pairs, 20, np.random.default_rng(0))[0])
+    before, after = (fitter.loss(fitter.embed(torch.tensor(t)), pairs) for t in (start, fitted))
+    assert after < before - 1
