@@ -18,9 +18,8 @@ from morl_lib.models import HFModel, ModelFunction
 from morl_lib.rewards import Reward
 from morl_lib.search import Search
 from morl_lib.settings import Settings, check_choice
-from morl_lib.sql import SQL
 from morl_lib.task import Stop, Task, objectives
-from morl_lib.training import Callback, Learner, describe_run, train
+from morl_lib.training import LEARNERS, Callback, Learner, describe_run, train
 
 Model = str | os.PathLike[str] | HFModel | ModelFunction
 
@@ -123,9 +122,9 @@ def make_task(model: Model, rewards: Mapping[str, Reward], template: str, stop: 
 
 
 def make_learner(learner: str | Learner, method: Method) -> Learner:
-    if not isinstance(learner, SQL | Search):
-        check_choice("learner", learner, ["sql", "search"])
-        learner = SQL() if learner == "sql" else Search()
+    if not isinstance(learner, Learner):
+        check_choice("learner", learner, LEARNERS)
+        learner = LEARNERS[learner]()
     return learner.for_method(method) if isinstance(learner, Search) else learner
 
 

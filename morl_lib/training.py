@@ -19,6 +19,7 @@ from morl_lib.task import objectives
 
 Callback = Callable[[pd.DataFrame], None]
 Learner = SQL | Search
+LEARNERS: dict[str, type[Learner]] = {SQL.name: SQL, Search.name: Search}
 
 
 def describe_run(job: Job, learner: Learner) -> dict[str, Any]:

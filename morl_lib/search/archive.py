@@ -7,10 +7,12 @@ from typing import Any
 import moocore
 import numpy as np
 import pandas as pd
+import torch
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 from morl_lib.job import Job
+from morl_lib.methods import hvi
 
 # How much an effect is expected to vary, against the noise of one trial.
 SPREAD = {"input": 1.0, "prompt": 0.15, "token": 0.1}
@@ -89,11 +91,11 @@ class Archive:
         """Add the prompts that most raise the hypervolume of `chosen`, up to `count` in all."""
         prompts = self.prompts()
         _, means = self.estimate(prompts)
-        members, origin = list(map(prompts.index, chosen)), np.zeros(means.shape[1])
+        members = list(map(prompts.index, chosen))
         front = np.flatnonzero(moocore.is_nondominated(means, maximise=True)).tolist()
 
         def volume_with(other: int) -> float:
-            return float(moocore.hypervolume(means[[*members, other]], ref=origin, maximise=True))
+            return hvi(torch.from_numpy(means[[*members, other]])[None]).item()
 
         while len(members) < count and (others := [i for i in front if i not in members]):
             members.append(max(others, key=volume_with))

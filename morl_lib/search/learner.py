@@ -1,6 +1,7 @@
 """Rounds of proposals and races, and then a check of the finalists on fresh inputs."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import ClassVar, Self
 
 import numpy as np
@@ -108,7 +109,7 @@ class Searcher:
     def finalists(self, survivors: list[str]) -> list[str]:
         """Half are the best for the goal, and half serve other trade-offs."""
         # An estimate near a floor may be on its wrong side, so one has met them all in fact.
-        proven = list(filter(self.archive.has_met_floors, survivors))[:1]
+        proven = list(islice(filter(self.archive.has_met_floors, survivors), 1))
         count = self.options.finalists
         return self.archive.widen(distinct(proven, survivors)[: (count + 1) // 2], count)
 

@@ -24,6 +24,7 @@ from morl_lib.sql import SQL
 from morl_lib.study.corpora import CORPORA
 from morl_lib.study.stand_in import StandIn
 from morl_lib.task import Stop, Task
+from morl_lib.training import LEARNERS
 
 AnyReward = Annotated[BERTScore | Classifier | StandIn | BLEU, Field(discriminator="kind")]
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -66,7 +67,7 @@ class Entry(Settings):
     """One row of Table 1: a method, or a named variant of it with its own learner options."""
 
     method: Annotated[str, one_of("method", METHOD_NAMES)]
-    learner: Annotated[str, one_of("learner", ["sql", "search"])] = "sql"
+    learner: Annotated[str, one_of("learner", LEARNERS)] = "sql"
     name: FolderName | None = None
     weights: dict[str, PositiveFloat] = Field(default_factory=dict)
     floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)

@@ -17,7 +17,7 @@ from morl_lib.storage import read_json
 from morl_lib.study.corpora import CORPORA
 from morl_lib.study.profile import Entry, Profile, load_profile, locate
 from morl_lib.task import objectives
-from morl_lib.training import Callback
+from morl_lib.training import LEARNERS, Callback
 
 
 class Run(NamedTuple):
@@ -83,7 +83,7 @@ class Study:
 
     def run(self, task: str, method: str, seed: int, learner: str = "sql") -> Run:
         """One run, inside the grid or not. `method` may also name one of the profile's variants."""
-        check_choice("learner", learner, ["sql", "search"])
+        check_choice("learner", learner, LEARNERS)
         check_choice("task", task, self.profile.tasks)
         listed = {entry.label: entry for entry in self.profile.runs if entry.learner == learner}
         check_choice("method", method, dict.fromkeys([*METHOD_NAMES, *listed]))
