@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
-from morl_lib.pretrained import forward, pad
+from morl_lib.pretrained import Tokens, forward, pad
 
-Tokens = tuple[int, ...]
+SPAN = 2**32  # more than any vocabulary, so one number can hold a branch and a token
 
 
 def paddable(model: Any) -> bool:
@@ -21,10 +21,10 @@ def paddable(model: Any) -> bool:
 
 
 class Branches:
-    """Starts with a branch for each prefix, and may grow to `rows` branches and `steps` tokens."""
+    """Row i starts on the branch of `prefixes[branch[i]]`, and may grow by `steps` tokens."""
 
-    def __init__(self, model: Any, prefixes: Sequence[Tokens], rows: int, steps: int) -> None:
-        self.model, self.rows, self.steps = model, rows, steps
+    def __init__(self, model: Any, prefixes: Sequence[Tokens], branch: Tensor, steps: int) -> None:
+        self.model, self.branch, self.steps = model, branch, steps
         self.paddable = paddable(model)
         self.cache: Any = None
         self.encoded: Any = None
@@ -38,10 +38,18 @@ class Branches:
             self.unread, self.mask = pad(prefixes, 0, side="left")
 
     def next_logits(self) -> Tensor:
-        """Read the unread tokens, and return logits `[branches, vocabulary]`."""
+        """Logits `[branches, vocabulary]`. `self.branch` says which are whose."""
+        first, logits = self.cache is None, self.read()
+        if first:
+            make_room(self.cache, len(self.branch), self.steps)
+        return logits
+
+    def read(self) -> Tensor:
         inputs: dict[str, Any]
         if self.encoded is None:
-            positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.unread.shape[1] :]
+            count = self.unread.shape[1]
+            back = torch.arange(-count, 0, device=self.mask.device)
+            positions = (self.mask.sum(1, keepdim=True) + back).clamp(min=0)
             inputs = {"input_ids": self.unread, "position_ids": positions, "logits_to_keep": 1}
         else:
             inputs = {"decoder_input_ids": self.unread, "encoder_outputs": self.encoded}
@@ -51,27 +59,28 @@ class Branches:
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
             output, cache = forward(self.model, self.cache, **inputs)
-        if self.cache is None:
-            make_room(cache, self.rows, self.steps)
         self.cache = cache if hasattr(cache, "reorder_cache") else None
         return output.logits[:, -1]
 
-    def grow(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        """Replace the branches by the sorted `parents`, each with its token. Returns their rows."""
-        rows = seat(parents)
-        order = rows.argsort()
-        parents = parents[order]
+    def grow(self, tokens: Tensor, going: Tensor) -> None:
+        """Give each row its token, and keep the rows that `going` lists."""
+        children, child = (self.branch * SPAN + tokens)[going].unique(return_inverse=True)
+        seats = seat(children // SPAN)
+        self.branch, children = seats[child], children[seats.argsort()]
+        parents, tokens = children // SPAN, children[:, None] % SPAN
         if self.cache is None:  # a model without one reads everything again
-            self.unread = torch.cat([self.unread[parents], tokens[order, None]], dim=1)
+            self.unread = torch.cat([self.unread[parents], tokens], dim=1)
         else:
             self.cache.reorder_cache(parents)
-            self.unread = tokens[order, None]
-        self.mask = self.mask[parents]
+            self.unread = tokens
+        self.select(parents)
         if self.encoded is None:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        else:
+
+    def select(self, parents: Tensor) -> None:
+        self.mask = self.mask[parents]
+        if self.encoded is not None:
             self.encoded = type(self.encoded)(last_hidden_state=self.encoded[0][parents])
-        return rows
 
 
 def seat(parents: Tensor) -> Tensor:

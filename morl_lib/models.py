@@ -12,7 +12,14 @@ from torch import Tensor
 
 from morl_lib import sampler
 from morl_lib.kernels import is_packed
-from morl_lib.pretrained import Precision, load_config, load_model, load_tokenizer, vocabulary
+from morl_lib.pretrained import (
+    Precision,
+    load_config,
+    load_model,
+    load_tokenizer,
+    tokenize,
+    vocabulary,
+)
 from morl_lib.settings import Settings
 
 ModelFunction = Callable[[list[str]], Sequence[str]]
@@ -50,7 +57,7 @@ class HFModel(Settings):
 
     def limits(self, inputs: list[str]) -> list[int]:
         """The most tokens that each input's output may have."""
-        sizes = map(len, load_tokenizer(self.name)(inputs, add_special_tokens=False).input_ids)
+        sizes = map(len, tokenize(load_tokenizer(self.name), inputs, add_special_tokens=False))
         return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
 
     def generate(
@@ -58,14 +65,12 @@ class HFModel(Settings):
     ) -> list[str]:
         """One output for each text, ending at the first token in which `stop` matches."""
         model, tokenizer = self.load(), load_tokenizer(self.name)
-        prefixes = [tuple(ids) for ids in tokenizer(texts).input_ids]
-        limits = self.limits(inputs)
+        prefixes, limits = tokenize(tokenizer, texts), self.limits(inputs)
 
         context = getattr(model.config, "max_position_embeddings", None)
+        seq2seq = model.config.is_encoder_decoder
         for prefix, limit, text in zip(prefixes, limits, inputs, strict=True):
-            needed = (
-                max(len(prefix), limit) if model.config.is_encoder_decoder else len(prefix) + limit
-            )
+            needed = max(len(prefix), limit) if seq2seq else len(prefix) + limit
             if context and needed > context:
                 raise ValueError(
                     f"The input {text[:60]!r}… needs {needed} tokens with its prompt and output, "

@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -15,6 +17,7 @@ from morl_lib.kernels import accelerate, centre_head
 from morl_lib.storage import digest
 
 Precision = Literal["auto", "float32", "bfloat16"]
+Tokens = tuple[int, ...]
 
 
 def device() -> torch.device:
@@ -68,6 +71,14 @@ def load_tokenizer(name: str, **options: Any) -> Any:
     return from_pretrained(transformers.AutoTokenizer, name, **options)
 
 
+def tokenize(tokenizer: Any, texts: list[str], **options: Any) -> list[Tokens]:
+    """Each text's tokens. A text that comes again is not read again."""
+    distinct = list(dict.fromkeys(texts))
+    rows = tokenizer(distinct, return_attention_mask=False, **options).input_ids
+    tokens = dict(zip(distinct, map(tuple, rows), strict=True))
+    return [tokens[text] for text in texts]
+
+
 @cache
 def vocabulary(tokenizer: Any) -> list[str]:
     """The text of each token, by id."""
@@ -112,6 +123,11 @@ def revision(name: str) -> str:
     return digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files])
 
 
+def batch_tokens() -> int:
+    """Enough to keep the device busy, and few enough to need little padding or memory."""
+    return 16_384 if device().type == "cuda" else 512
+
+
 def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
     """Group indices by length, so that each padded batch holds at most `max_tokens`."""
     batch: list[int] = []
@@ -126,8 +142,8 @@ def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
 
 def pad(rows: Sequence[Sequence[int]], value: int, side: str = "right") -> tuple[Tensor, Tensor]:
     """Token ids and their attention mask, both `[rows, longest]`, on the device."""
-    longest = max(map(len, rows))
-    gaps = [[-1] * (longest - len(row)) for row in rows]
-    parts = zip(gaps, rows, strict=True) if side == "left" else zip(rows, gaps, strict=True)
-    ids = torch.tensor([[*first, *last] for first, last in parts], device=device())
-    return ids.where(ids >= 0, value), (ids >= 0).long()
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max())[:: -1 if side == "left" else 1] < lengths[:, None]
+    ids = np.full(mask.shape, value)
+    ids[mask] = list(chain.from_iterable(rows))
+    return torch.from_numpy(ids).to(device()), torch.from_numpy(mask).to(device(), torch.long)

@@ -11,17 +11,18 @@ import transformers
 from pydantic import Field, PositiveInt
 from sacrebleu.metrics.bleu import BLEU as SacreBLEU
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from morl_lib.pretrained import (
     Precision,
+    Tokens,
+    batch_tokens,
     batches,
-    device,
     load_config,
     load_model,
     load_tokenizer,
     pad,
     revision,
+    tokenize,
 )
 from morl_lib.settings import Settings, check_choice
 
@@ -83,7 +84,7 @@ class BERTScore(BuiltIn):
             return [0.0] * len(pairs)
         vectors = self.embed([text for pair in distinct for text in pair])
         _, baseline = calibration(self.model, self.layer, self.baseline)
-        lengths = [max(len(vectors[a]), len(vectors[b])) for a, b in distinct]
+        lengths = [max(vectors[a].size(0), vectors[b].size(0)) for a, b in distinct]
         scores: dict[tuple[str, str], float] = {}
         for batch in batches(lengths, batch_tokens()):
             some = [distinct[i] for i in batch]
@@ -97,17 +98,16 @@ class BERTScore(BuiltIn):
         # RoBERTa's published scores assume a space before the first word.
         tokenizer = load_tokenizer(self.model, add_prefix_space=True)
 
-        def read(output: Any, lengths: list[int]) -> list[Tensor]:
-            unit = torch.nn.functional.normalize(output.last_hidden_state.float(), dim=-1)
-            return [row[:length] for row, length in zip(unit, lengths, strict=True)]
+        def read(output: Any, mask: Tensor) -> list[Tensor]:
+            unit = torch.nn.functional.normalize(output.last_hidden_state[mask].float(), dim=-1)
+            return list(unit.split(mask.sum(1).tolist()))
 
         return encode(self.load(), tokenizer, texts, read, "right")
 
 
 def greedy_f1(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     """Match each token to its nearest. The start and end tokens can be matched, but not scored."""
-    outputs, targets = (pad_sequence(list(side), True) for side in zip(*pairs, strict=True))
-    in_output, in_target = outputs.any(-1), targets.any(-1)
+    (outputs, in_output), (targets, in_target) = map(stack, zip(*pairs, strict=True))
     similarity = (outputs @ targets.mT).where(in_output[:, :, None] & in_target[:, None], -1)
 
     def mean(nearest: Tensor, real: Tensor) -> Tensor:
@@ -116,6 +116,14 @@ def greedy_f1(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
 
     precision, recall = mean(similarity.amax(2), in_output), mean(similarity.amax(1), in_target)
     return 2 * precision * recall / (precision + recall)
+
+
+def stack(texts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Padded vectors and their mask. torch's `pad_sequence` launches a kernel for each text."""
+    vectors = torch.cat(list(texts))
+    lengths = torch.tensor([text.size(0) for text in texts])
+    mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(vectors.device)
+    return vectors.new_zeros(*mask.shape, vectors.size(1)).index_put_((mask,), vectors), mask
 
 
 @cache
@@ -167,31 +175,25 @@ class Classifier(BuiltIn):
     ) -> list[float]:
         label, tokenizer = self.label_index(), load_tokenizer(self.source())
 
-        def read(output: Any, _: list[int]) -> Any:
+        def read(output: Any, _: Tensor) -> Any:
             return output.logits.float().softmax(-1)[:, label].tolist()
 
         scores = encode(self.load(), tokenizer, outputs, read, tokenizer.padding_side)
         return [scores[text] for text in outputs]
 
 
-def batch_tokens() -> int:
-    """Enough to keep the device busy, and few enough to need little padding or memory."""
-    return 16_384 if device().type == "cuda" else 512
-
-
 def encode(
-    model: Any, tokenizer: Any, texts: list[str], read: Callable[[Any, list[int]], Any], side: str
+    model: Any, tokenizer: Any, texts: list[str], read: Callable[[Any, Tensor], Any], side: str
 ) -> dict[str, Any]:
-    """Each text's row of `read(output, lengths)`. Texts with the same tokens are encoded once."""
-    texts = list(dict.fromkeys(texts))
+    """Each text's row of `read(output, mask)`. Texts with the same tokens are encoded once."""
     limit = min(MAX_TOKENS, tokenizer.model_max_length)
-    tokens = list(map(tuple, tokenizer(texts, truncation=True, max_length=limit).input_ids))
-    distinct, results = list(dict.fromkeys(tokens)), dict[tuple[int, ...], Any]()
+    tokens = tokenize(tokenizer, texts, truncation=True, max_length=limit)
+    distinct, results = list(dict.fromkeys(tokens)), dict[Tokens, Any]()
     for batch in batches(list(map(len, distinct)), batch_tokens()):
         rows = [distinct[i] for i in batch]
         ids, mask = pad(rows, tokenizer.pad_token_id, side)
         output = model(input_ids=ids, attention_mask=mask)
-        results |= zip(rows, read(output, list(map(len, rows))), strict=True)
+        results |= zip(rows, read(output, mask.bool()), strict=True)
     return {text: results[row] for text, row in zip(texts, tokens, strict=True)}
 
 
@@ -210,10 +212,9 @@ class BLEU(BuiltIn):
         if references is None:
             raise ValueError("BLEU needs references.")
         metric = SacreBLEU(max_ngram_order=self.order, effective_order=True)
-        return [
-            min(metric.sentence_score(output, [reference]).score / 100, 1.0)  # rounding passes 100
-            for output, reference in zip(outputs, references, strict=True)
-        ]
+        pairs = list(zip(outputs, references, strict=True))
+        scores = {(a, b): metric.sentence_score(a, [b]).score / 100 for a, b in set(pairs)}
+        return [min(scores[pair], 1.0) for pair in pairs]  # rounding passes 100
 
 
 def bertscore(model: str = "FacebookAI/roberta-large", **options: Any) -> BERTScore:

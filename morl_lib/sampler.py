@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from morl_lib.branches import Branches, Tokens, paddable
-from morl_lib.pretrained import batches
+from morl_lib.branches import Branches, paddable
+from morl_lib.pretrained import Tokens, batches
 
 CPU_CACHE_BYTES = 500_000_000
 
@@ -35,8 +35,8 @@ def sample(
             [(distinct.setdefault(prefixes[i], len(distinct)), limits[i], seeds[i]) for i in rows],
             device=model.device,
         ).T
-        branches = Branches(model, list(distinct), len(rows), int(limit.max()))
-        tokens = decode(branches, branch, limit, seed, stops, top_k, temperature)
+        branches = Branches(model, list(distinct), branch, int(limit.max()))
+        tokens = decode(branches, limit, seed, stops, top_k, temperature)
         for row, drawn in zip(rows, tokens.tolist(), strict=True):
             outputs[row] = [token for token in drawn if token >= 0]
     return outputs
@@ -68,31 +68,24 @@ def token_budget(model: Any) -> int:
 
 
 def decode(
-    branches: Branches,
-    branch: Tensor,
-    limits: Tensor,
-    seeds: Tensor,
-    stops: Tensor,
-    top_k: int,
-    temperature: float,
+    branches: Branches, limits: Tensor, seeds: Tensor, stops: Tensor, top_k: int, temperature: float
 ) -> Tensor:
-    """Tokens `[rows, longest limit]`, with -1 after a row's end. Row i starts on `branch[i]`."""
+    """Tokens `[rows, longest limit]`, with -1 after a row's end."""
     vocabulary = len(stops)
-    outputs = limits.new_full((len(limits), int(limits.max())), -1)
+    outputs = limits.new_full((len(limits), branches.steps), -1)
     live = torch.arange(len(limits), device=limits.device)
-    for step in range(outputs.shape[1]):
+    for step in range(branches.steps):
         logits, candidates = branches.next_logits().topk(min(top_k, vocabulary))
-        logits, candidates = logits[branch].float() / temperature, candidates[branch]
+        logits, candidates = logits[branches.branch], candidates[branches.branch]
         noise = gumbel(seeds[live, None], step * vocabulary + candidates)
-        tokens = candidates.gather(1, (logits + noise).argmax(1, keepdim=True))[:, 0]
+        tokens = candidates.gather(1, (logits.float() / temperature + noise).argmax(1, True))[:, 0]
         outputs[live, step] = tokens
 
-        going = ~stops[tokens] & (step + 1 < limits[live])
-        live = live[going]
-        if not len(live):
+        going = (~stops[tokens] & (step + 1 < limits[live])).nonzero()[:, 0]
+        if not len(going):
             break
-        children, branch = (branch * vocabulary + tokens)[going].unique(return_inverse=True)
-        branch = branches.grow(children // vocabulary, children % vocabulary)[branch]
+        live = live[going]
+        branches.grow(tokens, going)
     return outputs
 
 
