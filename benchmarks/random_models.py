@@ -39,10 +39,10 @@ def tokenizer(size: int, template: str) -> Any:
     )
 
 
-def roberta(width: int, layers: int) -> Any:
+def roberta(width: int, layers: int, **options: Any) -> Any:
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers}
     shape = {"num_attention_heads": width // 64, "max_position_embeddings": 514}
-    return hf.AutoConfig.for_model("roberta", vocab_size=50265, **sizes, **shape, **IDS)
+    return hf.AutoConfig.for_model("roberta", vocab_size=50265, **sizes, **shape, **IDS, **options)
 
 
 def build(name: str) -> str:
@@ -51,6 +51,11 @@ def build(name: str) -> str:
     labels = {"id2label": {0: "shakespearean", 1: "positive"}}
     kind, config, template = {
         "gpt2": (hf.AutoModelForCausalLM, hf.AutoConfig.for_model("gpt2", **IDS), "$A"),
+        "distilgpt2": (
+            hf.AutoModelForCausalLM,
+            hf.AutoConfig.for_model("gpt2", n_layer=6, **IDS),
+            "$A",
+        ),
         "flan-t5-small": (
             hf.AutoModelForSeq2SeqLM,
             hf.AutoConfig.for_model("t5", decoder_start_token_id=1, **t5, **IDS),
@@ -58,6 +63,11 @@ def build(name: str) -> str:
         ),
         "roberta-large": (hf.AutoModel, roberta(1024, 17), "<s> $A </s>"),
         "distilroberta-base": (hf.AutoModel, roberta(768, 5), "<s> $A </s>"),
+        "roberta-base": (
+            hf.AutoModelForSequenceClassification,
+            roberta(768, 12, **labels),
+            "<s> $A </s>",
+        ),
         "distilbert": (
             hf.AutoModelForSequenceClassification,
             hf.AutoConfig.for_model("distilbert", **labels, **IDS),
