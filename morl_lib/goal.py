@@ -83,6 +83,10 @@ class Goal:
         shortfall = self.shortfall(rewards.mean((0, 1)).numpy())
         return -float(shortfall), self.combine(self.choose_by, rewards, 1).mean().item()
 
+    def order(self, values: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """Indices, best first: by the floors under `means`, and then by `values`."""
+        return np.lexsort([-values, self.shortfall(means)])
+
     def combine(self, method: Method, rewards: Tensor, best_of: int) -> Tensor:
         if method == "tchebycheff":
             method = tchebycheff([1] * len(self.names))

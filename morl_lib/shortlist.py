@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from morl_lib.data import checksum, references_of
 from morl_lib.pretrained import vocabulary
-from morl_lib.rewards import BuiltIn, Classifier
+from morl_lib.rewards import BERTScore, BuiltIn, Classifier
 from morl_lib.settings import Settings, describe
 from morl_lib.storage import atomic, cache_folder, digest
 from morl_lib.task import CHUNK, Task
@@ -39,7 +39,9 @@ class Shortlist(Settings):
         texts = " ".join([*train["input"], *(references_of(train) or [])])
         counts = words.map(Counter(re.findall(r"[\w'\u2019]+", texts)))
         chosen = set(best(words, counts.to_numpy(), self.common))
-        for name in task.rewards:
+        for name, reward in task.rewards.items():
+            if isinstance(reward, BERTScore):  # it would take minutes to pick the common words
+                continue
             scores = word_scores(task, name, table)
             useful = scores > scores.min()
             chosen.update(best(words[useful], scores[useful], self.per_reward))

@@ -10,8 +10,10 @@ from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
 from morl_lib.data import as_table
 from morl_lib.goal import Goal
 from morl_lib.job import Job
+from morl_lib.pretrained import device
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
+from morl_lib.search.likelihood import Likelihood
 from morl_lib.search.words import Words
 from morl_lib.task import Task
 
@@ -20,6 +22,7 @@ from morl_lib.task import Task
 def search(tiny):
     def run(options=None, data=INPUTS, **changes):
         small = {"tokenizer": tiny("causal"), "candidates": 16, "gradient_steps": 3}
+        small["auditions"] = 16
         learner = Search(**small | (options or {}))
         task = {"model": echo, "rewards": {"you": share_of("you")}, "max_samples": 400}
         return optimize(data, learner=learner, **task | changes)
@@ -111,7 +114,8 @@ def test_a_search_with_gradients_is_fixed_by_its_seed_and_comes_back(search, tin
 
 def test_fitted_prompts_enter_the_race(search, tiny, monkeypatch):
     monkeypatch.setattr(Fitter, "fit", lambda *_: ["fitted"])
-    assert "fitted" in set(search(model=tiny("causal")).outputs["prompt"])
+    monkeypatch.setattr(Likelihood, "screen", lambda _, prompts, *__, **___: prompts[:12])
+    assert "fitted" in set(search({"auditions": 0}, model=tiny("causal")).outputs["prompt"])
 
 
 def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkeypatch):
@@ -148,29 +152,88 @@ def folder(request, tiny, tmp_path):
     return str(tmp_path)
 
 
+PAIRS = pd.DataFrame({"input": ["Hi.", "Where are you now?"], "output": ["Hail, sir.", "Here"]})
+
+
 @pytest.mark.parametrize("template", ['{prompt} "{input}" "', "{input}{prompt}\n"])
-def test_the_fitted_loss_is_the_likelihood_of_the_outputs_as_text(folder, template):
-    model, words, prompt = HFModel(folder, precision="float32"), Words(folder, 2), " you the"
-    fitter, task = Fitter(model, template, words), Task(model, {"r": has()}, template)
-    pairs = pd.DataFrame({"input": ["Hi.", "Where are you now?"], "output": ["Hail, sir.", "Here"]})
-    total, count = 0, 0
-    for text, output in pairs.to_numpy():
-        read, labels = words.tokenizer([task.fill(prompt, text), output]).input_ids
+def test_losses_and_gradients_are_those_of_the_outputs_as_text(folder, template):
+    options, words, prompt = HFModel(folder, precision="float32"), Words(folder, 2), " for with"
+    likelihood = Likelihood(options, template, words)
+    model = options.auto_class().from_pretrained(folder).to(device())
+    tokens, expected, embedded = words.tokens(prompt), [], []
+    likelihood.embedding(model).register_forward_hook(lambda *call: embedded.append(call[2]))
+    gradient = 0
+    for text, output in PAIRS.to_numpy():
+        filled = Task(options, {"r": has()}, template).fill(prompt, text)
+        read, labels = words.tokenizer([filled, output]).input_ids
         size = len(labels)
-        if not fitter.seq2seq:
+        if not likelihood.seq2seq:
             read, labels = read + labels, [-100] * len(read) + labels
-        total += size * fitter.model(torch.tensor([read]), labels=torch.tensor([labels])).loss
-        count += size
-    ours = fitter.loss(fitter.embed(torch.tensor(words.tokens(prompt))), pairs)
-    assert ours.item() == pytest.approx(total.item() / count, rel=1e-4)
+        embedded.clear()
+        ids, labels = (torch.tensor([row], device=device()) for row in (read, labels))
+        loss = size * model(ids, labels=labels).loss
+        gradient += torch.autograd.grad(loss, embedded[0])[0][0, list(map(read.index, tokens))]
+        expected.append(loss.item())
+    trials = [(tokens, *pair) for pair in PAIRS.to_numpy()]
+    assert likelihood.losses(options.load(), trials).tolist() == pytest.approx(expected, rel=1e-4)
+    torch.testing.assert_close(likelihood.gradient(tokens, PAIRS), gradient, rtol=1e-3, atol=1e-3)
 
 
-def test_fitting_makes_the_outputs_likelier():
+@pytest.fixture(scope="module")
+def castles():
+    """A real model's likelihood, and targets that the word "castle" makes likely."""
     name = "distilbert/distilgpt2"
-    words = Words(name, 3)
-    fitter = Fitter(HFModel(name, precision="float32"), "{prompt} {input}", words)
-    pairs = pd.DataFrame({"input": ["I like", "We saw the"], "output": ["castles", "castle"]})
-    start = words.tokens(" and so on")
-    fitted = words.tokens(fitter.fit(start, pairs, 20, np.random.default_rng(0))[0])
-    before, after = (fitter.loss(fitter.embed(torch.tensor(t)), pairs) for t in (start, fitted))
+    likelihood = Likelihood(HFModel(name, precision="float32"), "{prompt} {input}", Words(name, 3))
+    inputs = ["I like", "We saw the", "They built a", "It is by the"]
+    return likelihood, pd.DataFrame({"input": inputs, "output": ["castles"] + ["castle"] * 3})
+
+
+def test_fitting_makes_the_outputs_likelier(castles):
+    likelihood, targets = castles
+    start = likelihood.words.tokens(" and so on")
+    fitted = Fitter(likelihood).fit(start, targets, 20, np.random.default_rng(0))[0]
+    model, tokens = likelihood.model.load(), likelihood.words.tokens(fitted)
+    before, after = (
+        likelihood.losses(model, [(t, *pair) for pair in targets.to_numpy()]).mean()
+        for t in (start, tokens)
+    )
     assert after < before - 1
+
+
+def test_a_screen_finds_the_likeliest_prompt_and_spares_the_weak_ones(castles, monkeypatch):
+    (likelihood, targets), losses, trials = castles, Likelihood.losses, []
+    monkeypatch.setattr(Likelihood, "losses", lambda *a: trials.extend(a[2]) or losses(*a))
+    prompts = likelihood.words.write([token] * 3 for token in likelihood.words.allowed[:60])
+    kept = likelihood.screen([*prompts, " castle castle castle"], targets, first=1, keep=4)
+    assert (len(kept), kept[0]) == (4, " castle castle castle")
+    assert len(trials) < len(targets) * len(prompts) / 2
+
+
+def test_a_words_neighbours_mean_much_the_same(castles):
+    words = castles[0].words
+    nearest = Fitter(castles[0]).nearest(words.tokens(" castle"))[:8]
+    assert {"castles", "fortress"} <= set(words.tokenizer.decode(nearest).split())
+
+
+def test_no_word_is_auditioned_twice(search, tiny, monkeypatch):
+    heard, screen = [], Likelihood.screen
+
+    def record(self, prompts, targets, first, keep):
+        heard.extend(prompts if first == 1 else [])
+        return screen(self, prompts, targets, first, keep)
+
+    monkeypatch.setattr(Likelihood, "screen", record)
+    search({"auditions": 40, "rounds": 4}, model=tiny("causal"))
+    assert len(heard) == len(set(heard)) == 3 * 40
+    assert all(len(set(prompt.split())) == 1 for prompt in heard)
+
+
+def test_references_are_the_targets_where_there_are_any():
+    table, task = as_table(["a", "b"]), Task(echo, {"r": has()})
+    job = Job(task, table, table, Goal(["r"], "product", "product", {}), [], 0, 0)
+    trials = [("p", 0, "weak", 0.1), ("p", 1, "fair", 0.5), ("q", 1, "best", 0.9)]
+    scored = pd.DataFrame(trials, columns=["prompt", "row", "output", "r"])
+    for outputs, target in [(scored, "best"), (scored.assign(reference=list("xyy")), "y")]:
+        archive = Archive(job, 1, lambda prompt: list(map(ord, prompt)))
+        archive.add(outputs)
+        assert archive.targets()["output"].tolist() == [target]

@@ -48,3 +48,8 @@ def test_other_tokens_join_during_training(tiny):
     assert len(set(result.checkpoint["tokens"].tolist())) == 2 + 3 * result.best_step
     first, *_, last = result.outputs.query("split == 'train'").groupby("step")["prompt"]
     assert len(set("".join(first[1]).split())) == 2 < len(set("".join(last[1]).split()))
+
+
+def test_bertscore_is_not_asked_about_single_words(tiny):
+    scorers = {"content": rewards.bertscore(tiny("encoder"), layer=1, baseline=0), "r": has("you")}
+    assert words(Shortlist(per_reward=9, common=1), scorers, tiny("causal")) == {"you"}

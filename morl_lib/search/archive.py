@@ -79,9 +79,23 @@ class Archive:
         return list(self.scored["prompt"].unique())
 
     def ranked(self, prompts: list[str]) -> list[str]:
-        """Best first: by the floors, then by value."""
+        return [prompts[i] for i in self.goal.order(*self.estimate(prompts))]
+
+    def promising(self, prompts: list[str]) -> list[str]:
+        """Untried prompts, taken in turn by their value and by the value of their mean rewards.
+
+        The second sees that a token which is useless alone supplies the reward that a prompt lacks.
+        """
         values, means = self.estimate(prompts)
-        return [prompts[i] for i in np.lexsort([-values, self.goal.shortfall(means)])]
+        of_means = self.goal.reward(torch.from_numpy(means)[:, None]).numpy()
+        orders = np.column_stack([self.goal.order(v, means) for v in (values, of_means)])
+        return [prompts[i] for i in dict.fromkeys(orders.ravel())]
+
+    def best_tokens(self, count: int) -> list[int]:
+        """The `count` with the largest effect on the value, and on each reward."""
+        places = {i: effect[1] for effect, i in self.columns.items() if effect[0] == "token"}
+        best = np.argsort(-self.fit[1][list(places)], axis=0, kind="stable")[:count]
+        return np.array(list(places.values()), dtype=int)[best].ravel().tolist()
 
     def has_met_floors(self, prompt: str) -> bool:
         rewards = self.scored.loc[self.scored["prompt"] == prompt, self.goal.names]
@@ -101,13 +115,16 @@ class Archive:
             members.append(max(others, key=volume_with))
         return [prompts[i] for i in members]
 
-    def best_outputs(self) -> pd.DataFrame:
-        """The best output of each input, for the better half of the inputs."""
+    def targets(self) -> pd.DataFrame:
+        """For the better half of the inputs, the reference, or else the best output so far.
+
+        A reference is the safer: an output favours the prompt that drew it, whose words it echoes.
+        """
         written = self.scored[self.scored["output"] != ""]
         if written.empty:
             return written
         rewards = self.job.task.tensor(written, 1)
-        values = self.goal.reward(rewards).numpy()
-        order = np.lexsort([-values, self.goal.shortfall(rewards[:, 0].numpy())])
+        order = self.goal.order(self.goal.reward(rewards).numpy(), rewards[:, 0].numpy())
         best = written.iloc[order].drop_duplicates("row")
-        return best[: (len(best) + 1) // 2]
+        best = best[: (len(best) + 1) // 2]
+        return best.assign(output=best.get("reference", best["output"])).query("output != ''")

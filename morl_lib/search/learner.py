@@ -11,17 +11,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from morl_lib.data import cross, in_turn
 from morl_lib.goal import Method
 from morl_lib.job import Batch, Job, Plan
-from morl_lib.models import HFModel
-from morl_lib.pretrained import load_tokenizer
 from morl_lib.search.archive import Archive
-from morl_lib.search.fitting import Fitter
-from morl_lib.search.words import Words
+from morl_lib.search.proposer import Proposer, distinct
 from morl_lib.settings import Settings
 from morl_lib.shortlist import Shortlist
 
 HEATS = 5  # in a race; each has half the prompts of the last, on twice the inputs
 PARENTS = 8
-BROOD = 4  # children bred for each one that races
 
 
 class Search(Settings):
@@ -36,7 +32,8 @@ class Search(Settings):
     rounds: PositiveInt = 10
     candidates: int = Field(128, ge=2 ** (HEATS - 1))
     samples: PositiveInt | None = None
-    gradient_steps: NonNegativeInt = 60
+    gradient_steps: NonNegativeInt = 40
+    auditions: NonNegativeInt = 768
 
     finalists: PositiveInt = 8
     validation_inputs: PositiveInt = 100
@@ -73,25 +70,16 @@ class Search(Settings):
 
 class Searcher:
     def __init__(self, options: Search, job: Job, plan: Plan) -> None:
-        self.options, self.job, self.plan, model = options, job, plan, job.task.model
+        self.options, self.job, self.plan = options, job, plan
         self.rng, self.samples = np.random.default_rng(job.seed), options.samples or 1
-        vocabulary = model.name if isinstance(model, HFModel) else options.tokenizer
-        self.words = Words(vocabulary, options.prompt_length)
-        self.archive = Archive(job, self.samples, self.words.tokens)
-        self.fitter = None
-        if isinstance(model, HFModel) and options.gradient_steps:
-            self.fitter = Fitter(model, job.task.template, self.words)
-        self.pool = self.words.allowed
-        if options.shortlist:
-            tokenizer = load_tokenizer(options.tokenizer)
-            chosen = options.shortlist.build(job.task, job.train, tokenizer)
-            self.pool = self.words.among([tokenizer.decode(chosen)]) or self.pool
+        self.proposer = Proposer(options, job, self.rng)
+        self.archive = Archive(job, self.samples, self.proposer.words.tokens)
         self.rows = in_turn(job.train, self.rng)
 
     def run(self) -> Iterator[Batch]:
         leaders, survivors = self.job.starting_prompts, list[str]()
         for step in range(1, self.plan.steps + 1):
-            field, left = self.propose(leaders), self.plan.step_outputs
+            field, left = self.proposer.propose(leaders, self.archive), self.plan.step_outputs
             for heats_left in range(HEATS, 0, -1):
                 scored = self.heat(field, left // heats_left)
                 self.archive.add(scored)
@@ -113,20 +101,6 @@ class Searcher:
         count = self.options.finalists
         return self.archive.widen(distinct(proven, survivors)[: (count + 1) // 2], count)
 
-    def propose(self, leaders: list[str]) -> list[str]:
-        """The leaders, then fitted prompts, then the most promising children, then random ones."""
-        count, words, rng = self.options.candidates, self.words, self.rng
-        fitted, bred = [], []
-        if len(self.archive.scored):
-            targets = self.archive.best_outputs()
-            if self.fitter and len(targets):
-                start = words.parent(leaders[0], self.pool, rng)
-                fitted = self.fitter.fit(start, targets, self.options.gradient_steps, rng)
-            pool = self.pool + words.among([*targets["output"], *fitted])
-            bred = self.archive.ranked(words.breed(leaders, pool, BROOD * count, rng))
-        random = words.write(rng.choice(self.pool, (count, words.length)).tolist())
-        return distinct(leaders, fitted[: count // 2], bred, random)[:count]
-
     def heat(self, field: list[str], outputs: int) -> pd.DataFrame:
         """Score every prompt on the same inputs, under the same noise."""
         count = outputs // (len(field) * self.samples)
@@ -135,7 +109,3 @@ class Searcher:
         pairs = cross(field, inputs.assign(row=range(count)))
         scored = self.job.task.sample(pairs, self.samples, int(self.rng.integers(2**62)))
         return scored.assign(row=inputs["row"].to_numpy()[scored["row"]])
-
-
-def distinct(*groups: list[str]) -> list[str]:
-    return list(dict.fromkeys(prompt for group in groups for prompt in group))

@@ -16,6 +16,7 @@ class Words:
     def __init__(self, tokenizer: str, length: int) -> None:
         self.tokenizer, self.length = load_tokenizer(tokenizer), length
         self.allowed = whole_words(self.tokenizer)
+        self.is_allowed = set(self.allowed).__contains__
         self.tokens = cache(self._tokens)
 
     def _tokens(self, text: str) -> list[int]:
@@ -25,7 +26,7 @@ class Words:
         """The words of `texts` that are one token."""
         words = {word for text in texts for word in re.findall(r"\w+", text)}
         singles = {tokens[0] for word in words if len(tokens := self.tokens(f" {word}")) == 1}
-        return sorted(singles.intersection(self.allowed))
+        return sorted(filter(self.is_allowed, singles))
 
     def write(self, candidates: Iterable[Sequence[int]]) -> list[str]:
         """The distinct texts of `candidates`, less those that read back as more tokens."""
@@ -37,14 +38,18 @@ class Words:
         return [*self.tokens(prompt), *rng.choice(pool, self.length).tolist()][: self.length]
 
     def breed(
-        self, parents: list[str], pool: list[int], count: int, rng: np.random.Generator
+        self, parents: list[str], pools: list[list[int]], count: int, rng: np.random.Generator
     ) -> list[str]:
-        """Up to `count` children. Each is a parent with one or two tokens changed."""
-        genes = np.array([self.parent(prompt, pool, rng) for prompt in parents])
+        """Up to `count` children. Each is a parent with one or two tokens changed.
+
+        A new token is as likely to come from the parents as from each of `pools`.
+        """
+        genes = np.array([self.parent(prompt, self.allowed, rng) for prompt in parents])
+        sources = [genes.ravel(), *(np.array(pool) for pool in pools if pool)]
         children = genes[rng.integers(len(genes), size=count)]
         for child in children:
-            for place in rng.integers(self.length, size=2):
-                child[place] = rng.choice(pool if rng.random() < 0.5 else genes.ravel())
+            for place in rng.integers(self.length, size=rng.integers(1, 3)):
+                child[place] = rng.choice(sources[rng.integers(len(sources))])
         return self.write(children.tolist())
 
 
