@@ -62,16 +62,19 @@ Table(pd.DataFrame(splits, columns=columns), f"The data of profile {study.profil
 #
 # Loading them all now means that a wrong name or label stops the study here, before any training.
 # Where the profile asks for a stand-in style classifier, this fine-tunes it to tell modern lines
-# from Shakespearean ones.
+# from Shakespearean ones. A second opinion is a model that only the audit uses.
 
 # %% tags=["nbval-ignore-output"]
 for task, settings in tasks.items():
     settings.task().prepare(*study.splits(task).values())
     settings.task(training=True).prepare(*study.splits(task).values())
+    for reward in settings.second_opinions.values():
+        reward.load()
 
 # %%
 for task, settings in tasks.items():
-    for name, reward in settings.rewards.items():
+    seconds = {f"second {name}": reward for name, reward in settings.second_opinions.items()}
+    for name, reward in (settings.rewards | seconds).items():
         if isinstance(reward, StandIn):
             check = reward.accuracy()
             print(f"{task}, {name}: right on {check['accuracy']:.0%} of", end=" ")

@@ -25,6 +25,7 @@
 # %%
 from IPython.display import display
 
+from morl_lib.study.checks import show_table3, show_table4
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.notebook import check_parameters
 from morl_lib.study.study import Study
@@ -71,4 +72,25 @@ for task in study.evaluated_tasks():
 # - **Copying is hard to beat**, since it keeps all the content. A prompt has transferred style
 #   only if its style column is high too.
 #
+# ## Is a gain more than luck?
+#
+# Much of the noise comes from which inputs were drawn, and all rows share those. So we compare
+# each row with the baseline to beat, input by input. An interval that holds 1 decides nothing.
+
+# %%
+for task in study.evaluated_tasks():
+    display(show_table3(study, task))
+
+# %% [markdown]
+# ## Are the rewards being gamed?
+#
+# A prompt can please a classifier with a stock phrase or a stutter, or keep the content by
+# copying. Such outputs show below, as does a style score that a second classifier does not share.
+# Repetition lowers perplexity, so read the two together.
+
+# %%
+for task in study.evaluated_tasks():
+    display(show_table4(study, task))
+
+# %% [markdown]
 # [03_pairwise_plots](03_pairwise_plots.ipynb) shows the trade-offs behind these means.

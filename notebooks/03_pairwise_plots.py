@@ -55,7 +55,8 @@ figures.pop("figure1")
 #
 # Each point is now one validation input under one prompt sampled from the policy, averaged over
 # its outputs. A balanced method fills the upper right. Objective collapse shows as points pressed
-# against an edge: high on one reward, and near zero on the other.
+# against an edge: high on one reward, and near zero on the other. If the profile has
+# `curve_points`, a last figure shows what each learner had reached as it drew its outputs.
 
 # %%
 display(*figures.values())

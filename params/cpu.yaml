@@ -43,6 +43,14 @@ tasks:
         label: positive
     training_rewards: &cheaper
       content: {kind: bertscore, model: distilbert/distilroberta-base}
+    second_opinions:
+      style:
+        kind: stand-in
+        model: distilbert/distilroberta-base
+        label: shakespearean
+        corpus: shakespeare
+        skip: 4800
+        pairs: 4800
     instruction: "Rewrite in the style of Shakespeare:"
     published_prompts:  # the paper's Table 2; scored as baselines, never used in training
       product: " whereinWhereasWhereas whereinYe"

@@ -50,6 +50,14 @@ tasks:
         kind: classifier
         model: cardiffnlp/twitter-roberta-base-sentiment-latest
         label: positive
+    second_opinions:
+      style:
+        kind: stand-in
+        model: distilbert/distilroberta-base
+        label: shakespearean
+        corpus: shakespeare
+        skip: 4800
+        pairs: 4800
     instruction: "Rewrite in the style of Shakespeare:"
     published_prompts:  # the paper's Table 2; scored as baselines, never used in training
       product: " whereinWhereasWhereas whereinYe"

@@ -20,6 +20,7 @@ search:
   shortlist: {per_reward: 16, common: 16}
   rounds: 4
   candidates: 32
+  auditions: 256
   finalists: 4
 
 evaluation:
@@ -48,6 +49,14 @@ tasks:
         kind: classifier
         model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
         label: positive
+    second_opinions:
+      style:
+        kind: stand-in
+        model: distilbert/distilroberta-base
+        label: shakespearean
+        corpus: style-sample
+        pairs: 144
+        epochs: 2
     instruction: "Rewrite in the style of Shakespeare:"
     published_prompts:  # the paper's Table 2; scored as baselines, never used in training
       product: " whereinWhereasWhereas whereinYe"

@@ -22,6 +22,7 @@ search:
   shortlist: {per_reward: 4, common: 4}
   candidates: 16
   gradient_steps: 4
+  auditions: 16
   finalists: 3
 
 evaluation:
@@ -30,6 +31,9 @@ evaluation:
   figure_inputs: 4
   figure_samples: 2
   volume_samples: 8
+  curve_points: 2
+  curve_inputs: 4
+  fluency: {name: ../outputs/tiny-models/causal, precision: float32}
 
 tasks:
   style:
@@ -56,6 +60,12 @@ tasks:
         kind: classifier
         model: ../outputs/tiny-models/sentiment
         label: positive
+        precision: float32
+    second_opinions:
+      style:
+        kind: classifier
+        model: ../outputs/tiny-models/style
+        label: shakespearean
         precision: float32
     instruction: "Rewrite in the style of Shakespeare:"
     published_prompts:

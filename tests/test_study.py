@@ -78,6 +78,42 @@ def test_table1_is_the_mean_of_the_saved_test_scores(finished):
     assert table.index.tolist() == ["product", *baselines, "copy the input"]
 
 
+def test_tables_3_and_4_follow_from_the_saved_outputs(finished):
+    folder, _ = finished
+    first, gains, audits = (
+        pd.read_csv(folder / f"table{n}.csv").set_index(["task", "method"]) for n in (1, 3, 4)
+    )
+    for task, rival in {"style": "published: hvi", "translation": "plain instruction"}.items():
+        products = first.loc[task]["product"]
+        assert gains.loc[task, "ratio"].tolist() == pytest.approx(
+            (products / products[rival]).tolist(), rel=0.05, abs=0.01
+        )
+
+    def judged_again(path):
+        test = pd.read_parquet(folder / "style" / path / "scores.parquet").query("split == 'test'")
+        second = pd.read_parquet(folder / "style" / path / "audit.parquet")["second style"]
+        return (test["content"] * test["sentiment"] * second.to_numpy()).mean()
+
+    copying = judged_again("baselines/copy-the-input") / judged_again("baselines/published-hvi")
+    shown = gains.loc["style"].loc["copy the input"]
+    assert shown["ratio with second style"] == pytest.approx(copying, abs=0.005)
+    assert shown["ratio"] != pytest.approx(copying, abs=0.01)
+    copying = audits.loc["style"].loc["copy the input"]
+    assert copying[["blank", "copy", "repeats", "same"]].tolist() == [0, 100, 0, 0]
+    assert audits.loc["style"].loc["product", "seed"].tolist() == [0, 1]
+
+
+def test_a_curve_ends_on_the_result_under_the_noise_of_table1(finished):
+    run = finished[0] / "style/sql-product/seed0"
+    scores, result = pd.read_parquet(run / "evaluation/scores.parquet"), load_run(run)
+    curve = scores.query("split == 'curve'")
+    end = curve[curve["samples_used"] == result.samples_used]
+    assert set(end["prompt"]) == {result.best_prompt}
+    assert end["style"].tolist() == pytest.approx(
+        scores.query("split == 'test'")["style"][:8:2].tolist(), abs=1e-5
+    )
+
+
 def test_all_rows_share_test_inputs_that_training_never_saw(finished):
     folder, _ = finished
     tested = set()
@@ -91,7 +127,7 @@ def test_all_rows_share_test_inputs_that_training_never_saw(finished):
 
 def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path, monkeypatch):
     folder, _ = finished
-    made = ["report.html", "table[12].*", "figure[156].*"]
+    made = ["report.html", "table[1-4].*", "figure[156].*", "budget.*"]
     left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors")
     shutil.copytree(folder, tmp_path / "copy", ignore=left_out)
     for cached in (pretrained.load_config, pretrained.load_tokenizer, pretrained.load_model):
@@ -100,7 +136,7 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
         monkeypatch.setattr(f"transformers.{loader}.from_pretrained", pytest.fail)
     main(["report", str(tmp_path / "copy")])
     files = [path for pattern in made for path in folder.glob(pattern)]
-    assert len(files) == 11
+    assert len(files) == 17
     for path in files:
         assert (tmp_path / "copy" / path.name).read_bytes() == path.read_bytes(), path.name
 
@@ -118,6 +154,7 @@ def test_an_interrupted_evaluation_gives_no_table_of_mixed_rows(finished, tmp_pa
 def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_path):
     changes = {"seeds": [0], "runs": [{"method": "mgda"}], "max_samples": 2800}
     changes |= {"sql.policy": tiny("causal"), "sql.validations": 1, "sql.validation_inputs": 2}
+    changes |= {"evaluation.fluency.name": tiny("causal"), "tasks.style.second_opinions": {}}
     changes |= {"evaluation.test_inputs": 2, "evaluation.figure_inputs": 2}
     for task, model in {"style": "causal", "translation": "seq2seq"}.items():
         changes |= {

@@ -26,5 +26,6 @@ def test_latex_keeps_text_as_text():
 
 
 def test_latex_numbers_a_table_once():
-    latex = Table(pd.DataFrame({"a": [1]}), "Table 1, style, profile quick.").latex()
-    assert r"\caption{Task: style, profile quick.}" in latex
+    table = Table(pd.DataFrame({"a": [1]}), "Style.", number=1)
+    assert r"\caption{Style.}" in table.latex()
+    assert str(table).startswith("Table 1. Style.")

@@ -11,9 +11,11 @@ from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
 from morl_lib import runs
-from morl_lib.data import checksum
+from morl_lib.data import checksum, cross
 from morl_lib.provenance import provenance
+from morl_lib.settings import describe
 from morl_lib.storage import digest, read_json, write_json
+from morl_lib.study.audit import audit
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.task import objectives
 
@@ -39,16 +41,22 @@ def evaluate(study: Study) -> None:
     record = study.folder / "profile.json"
     for row, source, compute in tqdm(work, desc="evaluating", unit="row"):
         folder, splits = study.evaluation_path(row), study.splits(row.task)
-        task = study.profile.tasks[row.task].task()
+        settings = study.profile.tasks[row.task]
+        task = settings.task()
         data = {name: checksum(splits[name]) for name in ("validation", "test")}
         made_by = provenance(task, study.profile.sql.policy, data)
         sizes = study.profile.evaluation.model_dump()
-        key = digest(task.describe(), made_by["models"], sizes, data, source)
+        seconds = {name: describe(reward) for name, reward in settings.second_opinions.items()}
+        key = digest(task.describe(), made_by["models"], sizes, seconds, data, source)
         marker = folder / "evaluation.json"
         if not marker.exists() or read_json(marker)["key"] != key:
             outputs = compute()
+            checks = audit(
+                outputs.query("split == 'test'"), settings, study.profile.evaluation.fluency
+            )
             marker.unlink(missing_ok=True)
             record.unlink(missing_ok=True)  # so that no table mixes old rows with new ones
+            runs.write_table(folder / "audit.parquet", checks)
             summary = save(folder, outputs, list(task.rewards))
             write_json(marker, {"key": key, **summary, "provenance": made_by})
     write_json(record, study.profile.model_dump(mode="json"))
@@ -80,7 +88,29 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
         "volume": (volume.assign(prompt=result.prompt_for(volume)), sizes.volume_samples),
     }
     scored = [draw(study, run.task, split, *part) for split, part in parts.items()]
+    if sizes.curve_points:
+        scored.append(score_curve(study, run.task, result))
     return pd.concat(scored, ignore_index=True)
+
+
+def score_curve(study: Study, task: str, result: runs.Result) -> pd.DataFrame:
+    """The prompts that led during a run, and its result, under the noise of Table 1."""
+    sizes, leaders = study.profile.evaluation, leaders_of(result)
+    picks = np.linspace(0, len(leaders) - 1, sizes.curve_points + 1)[1:].round().astype(int)
+    leaders, test = leaders.iloc[np.unique(picks)], held_out(study, task)[: sizes.curve_inputs]
+    scored = draw(study, task, "test", cross(list(leaders["prompt"].unique()), test), 1)
+    return leaders.merge(scored, on="prompt").assign(split="curve")
+
+
+def leaders_of(result: runs.Result) -> pd.DataFrame:
+    """The `prompt` that led after each number of `samples_used`."""
+    history = result.history
+    if result.params["learner"] == "sql":
+        rows = history.query("split == 'validation' and step > 0")
+    else:  # a heat is logged under the prompt that led before it
+        rows = history.assign(prompt=history["prompt"].shift(-1)).query("split == 'train'")
+    end = pd.DataFrame({"samples_used": [result.samples_used], "prompt": [result.best_prompt]})
+    return pd.concat([rows[end.columns][:-1], end])
 
 
 def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:

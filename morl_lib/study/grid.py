@@ -71,7 +71,7 @@ def share_trained(study: Study, run: Run, before: int) -> float:
     """`before`, plus the share of its budget that a run had spent when it last saved."""
     history = study.path(run) / "history.parquet"
     used = pd.read_parquet(history)["samples_used"].max() if history.exists() else 0
-    return float(before + used / study.profile.max_samples)
+    return float(before + used / study.profile.budget(run.entry))
 
 
 def evaluate_all(kernel: Kernel, study: Study, shared: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Figures 1, 5 and 6 and the learning curves, from saved scores alone."""
+"""The figures, from saved scores alone."""
 
 from collections.abc import Mapping
 from contextlib import ContextDecorator
@@ -16,8 +16,10 @@ from matplotlib.patches import Rectangle
 
 from morl_lib.methods import METHODS, hvi
 from morl_lib.study.study import Study
+from morl_lib.study.tables import PRODUCT_SCALE
 
 COLOURS = sns.color_palette("colorblind")
+MARKERS = "os^Dv<>P"
 STYLE: dict[Any, Any] = {**sns.axes_style("ticks"), "text.parse_math": False, "pdf.fonttype": 42}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
 UNIT = (-0.03, 1.03)
@@ -48,7 +50,7 @@ def pairwise(study: Study, task: str) -> Figure:
     )
     figure, axes = panels(len(pairs), title)
     order = list(dict.fromkeys([*METHODS, *points]))
-    looks = dict(zip(order, zip(cycle(COLOURS), cycle("os^Dv<>P")), strict=False))
+    looks = dict(zip(order, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
     for axis, (x, y) in zip(axes, pairs, strict=True):
         for label, seeds in points.items():
             (colour, marker), means = looks[label], pd.concat(seeds)
@@ -91,6 +93,36 @@ def figure1(study: Study, task: str) -> Figure:
     samples = study.profile.evaluation.volume_samples
     title = f"{task.capitalize()}, profile {study.profile.name}: {samples} outputs for one input"
     return volumes(clouds, title)
+
+
+@styled
+def budget(study: Study) -> Figure:
+    """The test product of each run's leading prompt, against the outputs that it had drawn."""
+    tasks, inputs = study.evaluated_tasks(), study.profile.evaluation.curve_inputs
+    title = f"Profile {study.profile.name}: a line is one run's leading prompt, on test inputs"
+    figure, axes = panels(len(tasks), title, size=4.2)
+    labels = [entry.label for entry in study.profile.runs]
+    looks, handles = dict(zip(labels, zip(cycle(COLOURS), cycle(MARKERS)), strict=False)), {}
+    for axis, task in zip(axes, tasks, strict=True):
+        for run in study.evaluated_runs(task):
+            curve = study.scores(run, "curve", by="samples_used")["product"].groupby(level=0).mean()
+            colour, marker = looks[run.label]
+            (handles[run.label],) = axis.plot(PRODUCT_SCALE * curve, color=colour, marker=marker)
+        rival = study.rival(task)
+        # The curves have only the first output of the first inputs.
+        level = study.scores(rival, "test")["product"].groupby("row").first()[:inputs].mean()
+        axis.axhline(PRODUCT_SCALE * level, color="0.3", linestyle="--")
+        axis.annotate(
+            rival.label,
+            (0.02, PRODUCT_SCALE * level),
+            (0, 4),
+            ("axes fraction", "data"),
+            "offset points",
+        )
+        axis.set(title=task, xlabel="outputs drawn", ylabel="1000 × product")
+        axis.set(xlim=(0, None), ylim=(0, 1.1 * axis.get_ylim()[1]))
+    figure.legend(handles.values(), list(handles), loc="outside lower center", ncols=3)
+    return figure
 
 
 @styled

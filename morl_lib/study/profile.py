@@ -46,14 +46,16 @@ class TaskSettings(Settings):
     stop: Stop = None
     rewards: dict[str, AnyReward]
     training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
+    second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
     instruction: str
     published_prompts: dict[FolderName, str] = Field(default_factory=dict)
     copy_baseline: bool = False
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        for name in self.training_rewards:
-            check_choice("reward in training_rewards", name, self.rewards)
+        for group in ("training_rewards", "second_opinions"):
+            for name in getattr(self, group):
+                check_choice(f"reward in {group}", name, self.rewards)
         self.task()
         return self
 
@@ -69,6 +71,8 @@ class Entry(Settings):
     method: Annotated[str, one_of("method", METHOD_NAMES)]
     learner: Annotated[str, one_of("learner", LEARNERS)] = "sql"
     name: FolderName | None = None
+    max_samples: PositiveInt | None = None
+    training_rewards: bool = True
     weights: dict[str, PositiveFloat] = Field(default_factory=dict)
     floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
     sql: dict[str, Any] = Field(default_factory=dict)
@@ -105,6 +109,9 @@ class Evaluation(Settings):
     figure_inputs: PositiveInt
     figure_samples: PositiveInt
     volume_samples: PositiveInt
+    curve_points: NonNegativeInt = 0
+    curve_inputs: PositiveInt = 256
+    fluency: HFModel = HFModel("distilbert/distilgpt2")
 
 
 class Profile(Settings):
@@ -128,8 +135,11 @@ class Profile(Settings):
         for entry in self.runs:
             for name in entry.weights | entry.floors:
                 check_choice("reward in weights or floors", name, rewards)
-            self.learner(entry).plan(self.max_samples, validation_rows=1)
+            self.learner(entry).plan(self.budget(entry), validation_rows=1)
         return self
+
+    def budget(self, entry: Entry) -> int:
+        return entry.max_samples or self.max_samples
 
     def learner(self, entry: Entry) -> SQL | Search:
         if entry.learner == "search":

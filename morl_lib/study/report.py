@@ -11,11 +11,17 @@ from matplotlib.figure import Figure
 
 from morl_lib.runs import is_finished
 from morl_lib.storage import read_json
-from morl_lib.study import plots, tables
+from morl_lib.study import checks, plots, tables
 from morl_lib.study.study import Study
 from morl_lib.study.text import Table, quote
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
+TABLES = {
+    "table1": (lambda study, task: tables.table1(study, task).reset_index(), tables.show_table1),
+    "table2": (tables.table2, tables.show_table2),
+    "table3": (checks.table3, checks.show_table3),
+    "table4": (checks.table4, checks.show_table4),
+}
 
 
 def write_figures(study: Study) -> dict[str, Figure]:
@@ -23,6 +29,8 @@ def write_figures(study: Study) -> dict[str, Figure]:
     tasks = study.evaluated_tasks()
     figures = {"figure1": plots.figure1(study, tasks[0])}
     figures |= {FIGURE_NAMES.get(t, f"pairwise-{t}"): plots.pairwise(study, t) for t in tasks}
+    if study.profile.evaluation.curve_points:
+        figures["budget"] = plots.budget(study)
     with plt.rc_context(plots.STYLE):
         for name, figure in figures.items():
             figure.savefig(study.folder / f"{name}.png", dpi=150)
@@ -33,14 +41,7 @@ def write_figures(study: Study) -> dict[str, Figure]:
 def write_tables(study: Study) -> dict[str, list[Table]]:
     """Save each table as CSV and LaTeX, and return their parts, one for each task."""
     tasks, shown = study.evaluated_tasks(), {}
-    for name, values, show in (
-        (
-            "table1",
-            lambda study, task: tables.table1(study, task).reset_index(),
-            tables.show_table1,
-        ),
-        ("table2", tables.table2, tables.show_table2),
-    ):
+    for name, (values, show) in TABLES.items():
         parts = {(study.profile.name, task): values(study, task) for task in tasks}
         table = pd.concat(parts, names=["profile", "task"]).droplevel(-1)
         table = table[interleaved(part.columns for part in parts.values())]

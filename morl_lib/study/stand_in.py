@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 from datasets import Dataset
-from pydantic import PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from tqdm.auto import tqdm
 
 from morl_lib import pretrained
@@ -27,6 +27,7 @@ class StandIn(Classifier):
     kind: Literal["stand-in"] = "stand-in"  # type: ignore[assignment]
     corpus: str
     pairs: PositiveInt
+    skip: NonNegativeInt = 0
     epochs: PositiveInt = 1
     learning_rate: PositiveFloat = 5e-5
 
@@ -52,7 +53,9 @@ def trained_folder(options: StandIn) -> Path:
     """The classifier's folder in the cache; the first call trains it."""
     pairs = PAIRS[options.corpus]().shuffle(seed=0)
     held_out = pairs.take(min(len(pairs) // 10, 250))
-    train = pairs.skip(len(held_out))
+    if options.skip >= (left := len(pairs) - len(held_out)):
+        raise ValueError(f"skip={options.skip} leaves none of {options.corpus}'s {left} pairs.")
+    train = pairs.skip(len(held_out) + options.skip)
     train = train.take(min(options.pairs, len(train)))
     recipe = [options.epochs, options.learning_rate, pretrained.revision(options.model)]
     precision = pretrained.resolve_precision(options.precision)

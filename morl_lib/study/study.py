@@ -116,10 +116,29 @@ class Study:
     def evaluated_tasks(self) -> list[str]:
         return [task for task in self.profile.tasks if self.evaluated_runs(task)]
 
-    def scores(self, row: Run | Baseline, split: str) -> pd.DataFrame:
-        """The saved rewards of each output, with their product and average, by input number."""
+    def groups(self, task: str) -> dict[str, list[Run | Baseline]]:
+        """The evaluated seeds of each row of Table 1."""
+        groups: dict[str, list[Run | Baseline]] = {}
+        rows: list[Run | Baseline] = [*self.evaluated_runs(task), *self.baselines(task)]
+        for row in filter(self.is_evaluated, rows):
+            groups.setdefault(row.label, []).append(row)
+        return groups
+
+    def rival(self, task: str) -> Baseline:
+        """The baseline to beat: the best published prompt, or else the plain instruction."""
+        _, instruction, *published = (b for b in self.baselines(task) if b.prompt is not None)
+        return max(
+            published or [instruction], key=lambda b: self.scores(b, "test")["product"].mean()
+        )
+
+    def audit(self, row: Run | Baseline) -> pd.DataFrame:
+        """The audit of each test output, row for row with its scores."""
+        return pd.read_parquet(self.evaluation_path(row) / "audit.parquet").set_index("row")
+
+    def scores(self, row: Run | Baseline, split: str, by: str = "row") -> pd.DataFrame:
+        """The saved rewards of each output, with their product and average, indexed by `by`."""
         path = self.evaluation_path(row) / "scores.parquet"
-        scores = pd.read_parquet(path, filters=[("split", "==", split)]).set_index("row")
+        scores = pd.read_parquet(path, filters=[("split", "==", split)]).set_index(by)
         return objectives(scores, list(self.profile.tasks[row.task].rewards))
 
     def splits(self, task: str) -> dict[str, pd.DataFrame]:
@@ -136,7 +155,8 @@ class Study:
 
     def train(self, run: Run, callback: Callback | None = None) -> Result:
         """Train a run, or return it if it is finished and its settings have not changed."""
-        splits, task = self.splits(run.task), self.profile.tasks[run.task].task(training=True)
+        splits = self.splits(run.task)
+        task = self.profile.tasks[run.task].task(training=run.entry.training_rewards)
         goal = run.entry.goal(list(task.rewards))
         return optimize(
             splits["train"],
@@ -149,7 +169,7 @@ class Study:
             floors=goal.floors,
             learner=self.profile.learner(run.entry),
             choose_by=goal.choose_by,
-            max_samples=self.profile.max_samples,
+            max_samples=self.profile.budget(run.entry),
             seed=run.seed,
             out=self.path(run),
             callback=callback,

@@ -15,10 +15,7 @@ def scaled(means: pd.DataFrame) -> pd.DataFrame:
 
 def table1(study: Study, task: str) -> pd.DataFrame:
     """Test means for each method and baseline, with their least and greatest over seeds."""
-    groups: dict[str, list[Run | Baseline]] = {}
-    rows: list[Run | Baseline] = [*study.evaluated_runs(task), *study.baselines(task)]
-    for row in filter(study.is_evaluated, rows):
-        groups.setdefault(row.label, []).append(row)
+    groups = study.groups(task)
     table = pd.DataFrame([summarise(study, group) for group in groups.values()])
     return table.set_index(pd.Index(groups, name="method"))
 
@@ -50,12 +47,13 @@ def show_table1(study: Study, task: str) -> Table:
     cells["s.e. of product"] = table["product_se"].map("{:.1f}".format)
     inputs = study.scores(study.evaluated_runs(task)[0], "test").index.nunique()
     caption = (
-        f"Table 1, {task}, profile {study.profile.name}. Means over {inputs} test inputs × "
+        f"{task.capitalize()}, profile {study.profile.name}. Means over {inputs} test inputs × "
         f"{sizes.test_samples} outputs, on 0–100; the product is 1000 × the expected product, with "
         "its standard error over inputs. Brackets give the range over seeds, if there are several."
     )
     missing = [str(run) for run in study.grid() if run.task == task and not study.is_evaluated(run)]
-    return Table(cells.reset_index(), caption + f" Missing: {', '.join(missing)}." * bool(missing))
+    caption += f" Missing: {', '.join(missing)}." * bool(missing)
+    return Table(cells.reset_index(), caption, number=1)
 
 
 def table2(study: Study, task: str) -> pd.DataFrame:
@@ -73,7 +71,7 @@ def table2(study: Study, task: str) -> pd.DataFrame:
 
 def show_table2(study: Study, task: str) -> Table:
     caption = (
-        f"Table 2, {task}, profile {study.profile.name}. For the first seed of each method, the "
-        "test output with the highest product (best) and the median product (typical)."
+        f"{task.capitalize()}, profile {study.profile.name}. For the first seed of each method, "
+        "the test output with the highest product (best) and the median one (typical)."
     )
-    return Table(table2(study, task), caption)
+    return Table(table2(study, task), caption, number=2)

@@ -1,7 +1,6 @@
 """Show prompts and outputs as text, whatever they hold, in HTML, LaTeX and spreadsheets."""
 
 import html
-import re
 from dataclasses import dataclass
 
 import pandas as pd
@@ -25,17 +24,22 @@ class Table:
 
     rows: pd.DataFrame
     caption: str
+    number: int | None = None  # LaTeX leaves it out, and numbers its own tables
+
+    def title(self) -> str:
+        return f"Table {self.number}. {self.caption}" if self.number else self.caption
 
     def cells(self) -> pd.DataFrame:
         return self.rows.map(lambda x: f"{x:.1f}" if isinstance(x, float) else str(x))
 
     def __repr__(self) -> str:
-        return f"{self.caption}\n{self.cells().to_string(index=False)}"
+        return f"{self.title()}\n{self.cells().to_string(index=False)}"
 
     def _repr_html_(self) -> str:
         table = self.cells().to_html(index=False, border=0, justify="left")
+        table = table.replace("<th>", '<th style="text-align: left">')
         table = table.replace("<td>", '<td style="text-align: left; white-space: pre-wrap">')
-        return f'<div class="{NO_MATHS}"><p>{html.escape(self.caption)}</p>{table}</div>'
+        return f'<div class="{NO_MATHS}"><p>{html.escape(self.title())}</p>{table}</div>'
 
     def latex(self) -> str:
         """A float for pdfLaTeX, with the packages booktabs, tabularx and fontenc's T1."""
@@ -44,13 +48,12 @@ class Table:
         layout = "".join(r">{\raggedright\arraybackslash}X" if wrap else "l" for wrap in wraps)
         header, *body = (" & ".join(map(to_latex, row)) + r" \\" for row in [cells, *cells.values])
         kind, width = ("tabularx", r"{\linewidth}") if any(wraps) else ("tabular", "")
-        caption = re.sub(r"^Table \d, ", "Task: ", self.caption)  # LaTeX numbers its own tables
         lines = [
             r"\begin{table*}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             rf"\begin{{{kind}}}{width}{{{layout}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
             rf"\end{{{kind}}}",
-            rf"\caption{{{to_latex(caption)}}}",
+            rf"\caption{{{to_latex(self.caption)}}}",
             r"\end{table*}",
         ]
         return "\n".join(lines) + "\n"

@@ -1,0 +1,91 @@
+"""Tables 3 and 4, from saved scores alone: is a gain more than luck, and is it honest?"""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import bootstrap
+
+from morl_lib.study.audit import FAULTS, SECOND
+from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.text import Table, quote
+
+
+def table3(study: Study, task: str) -> pd.DataFrame:
+    """Each row's product as a multiple of the rival's, and again with each second opinion."""
+    settings, rival = study.profile.tasks[task], [study.rival(task)]
+    judges = {"ratio": list(settings.rewards)}
+    for doubted in settings.second_opinions:
+        names = [SECOND * (name == doubted) + name for name in settings.rewards]
+        judges[f"ratio with {SECOND}{doubted}"] = names
+
+    def by_input(seeds: list[Any], names: list[str]) -> np.ndarray:
+        scores = [study.scores(row, "test").assign(**study.audit(row)) for row in seeds]
+        return pd.concat(scores)[names].prod(axis=1).groupby("row").mean().to_numpy()
+
+    rows = []
+    for label, seeds in study.groups(task).items():
+        row: dict[str, Any] = {"method": label}
+        for column, names in judges.items():
+            values = ratio(by_input(seeds, names), by_input(rival, names))
+            row |= zip([column, f"{column}_low", f"{column}_high"], values, strict=True)
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, ...]:
+    """The ratio of two means over the same inputs, and its 95% paired bootstrap interval."""
+
+    def of_means(a: np.ndarray, b: np.ndarray, axis: int = -1) -> Any:
+        return a.mean(axis) / b.mean(axis)
+
+    with warnings.catch_warnings(action="ignore"):  # a mean of 0 gives NaN, and the table says so
+        if len(ours) < 2:
+            return of_means(ours, theirs), np.nan, np.nan
+        draws = bootstrap((ours, theirs), of_means, paired=True, method="percentile", rng=0)
+        return of_means(ours, theirs), *draws.confidence_interval
+
+
+def show_table3(study: Study, task: str) -> Table:
+    table = table3(study, task)
+    cells = table[["method"]].copy()
+    for name in table.columns[1::3]:
+        parts = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+        cells[name] = [f"{value:.2f} ({low:.2f}–{high:.2f})" for value, low, high in parts]
+    caption = (
+        f"{task.capitalize()}, profile {study.profile.name}. The product, averaged over seeds, as "
+        f"a multiple of that of {quote(study.rival(task).label)}. Brackets give a 95% paired "
+        "bootstrap interval over test inputs, which leaves out the luck of the seeds."
+    )
+    return Table(cells, caption, number=3)
+
+
+def table4(study: Study, task: str) -> pd.DataFrame:
+    """The audit of every prompt's test outputs."""
+
+    def summarise(row: Run | Baseline) -> dict[str, Any]:
+        checks = study.audit(row)
+        tokens = checks["tokens"].sum()
+        return {
+            "method": row.label,
+            "seed": "" if row.seed is None else str(row.seed),
+            **100 * checks[FAULTS].mean(),
+            "perplexity": np.exp(checks["nats"].sum() / tokens) if tokens else np.nan,
+            **100 * checks.filter(like=SECOND).mean(),
+        }
+
+    return pd.DataFrame([summarise(row) for seeds in study.groups(task).values() for row in seeds])
+
+
+def show_table4(study: Study, task: str) -> Table:
+    reader = Path(study.profile.evaluation.fluency.name).name
+    caption = (
+        f"{task.capitalize()}, profile {study.profile.name}. The percentage of test outputs that "
+        "are blank, copy their input, repeat themselves or are the same as another input's, and "
+        f"their perplexity under {reader}, where lower is more fluent."
+    )
+    if study.profile.tasks[task].second_opinions:
+        caption += " A second score, on 0–100, is from a model that training never saw."
+    return Table(table4(study, task), caption, number=4)
