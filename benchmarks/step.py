@@ -163,7 +163,7 @@ def matrix_rate() -> float:
 def time_scaling(copies: int, samples: int, options: argparse.Namespace) -> Row:
     """The mixed style step through `Task.sample`, with more inputs or more samples."""
     task = make_task("style", "cpu", options.random_weights)
-    step = case("style", "cpu", "mixed").drop_duplicates()
+    step = case("style", "cpu", "mixed").drop_duplicates().assign(row=0)
     task.sample(step[:8], 4, seed=0)
     prompts = [f" {copy}{prompt}" for copy in range(copies) for prompt in step["prompt"]]
     pairs = pd.concat([step] * copies).assign(prompt=prompts, row=range(len(prompts)))
