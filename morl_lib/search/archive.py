@@ -1,8 +1,8 @@
 """Every output that a search has scored, and what they say about prompts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import moocore
 import numpy as np
@@ -16,16 +16,24 @@ from morl_lib.methods import hvi
 
 # How much an effect is expected to vary, against the noise of one trial.
 SPREAD = {"input": 1.0, "prompt": 0.15, "token": 0.1}
+# A product of rewards is mostly luck, so it takes more trials to move than one reward does.
+DAMPING = {"rewards": 0.7, "value": 2.0}
 
 Effect = tuple[Any, ...]
+
+
+class Fit(NamedTuple):
+    level: np.ndarray  # [targets]: on an average input
+    effects: np.ndarray  # [columns, targets]
 
 
 class Archive:
     """A *trial* is one prompt on one input, with `samples` outputs.
 
-    Ridge regression splits a trial's value, and each of its rewards, into effects of the input,
-    of each token and of the whole prompt. So prompts that met different inputs can be compared, a
-    lucky one is shrunk toward its relatives, and an untried one has an estimate too.
+    Ridge regression splits each of a trial's rewards into effects of the input, of each token and
+    of the whole prompt. So prompts that met different inputs can be compared, a lucky one is shrunk
+    toward its relatives, and an untried one has an estimate too. A prompt's value is guessed from
+    its mean rewards, and a second regression corrects the guess.
     """
 
     def __init__(self, job: Job, samples: int, tokens: Callable[[str], Sequence[int]]) -> None:
@@ -39,7 +47,7 @@ class Archive:
             self.columns.setdefault(effect, len(self.columns))
         for effect in [e for prompt in scored["prompt"].unique() for e in self.effects(prompt)]:
             self.columns.setdefault(effect, len(self.columns))
-        vars(self).pop("fit", None)
+        vars(self).pop("fits", None)
 
     def effects(self, prompt: str) -> list[Effect]:
         """A token's second use has its own effect, since repeating it may add nothing."""
@@ -54,26 +62,41 @@ class Archive:
         spreads = [SPREAD[effect[0]] for _, effect in known]
         return sparse.csr_array((spreads, places), shape=(len(rows), len(self.columns)))
 
-    @cached_property
-    def fit(self) -> tuple[np.ndarray, np.ndarray]:
-        """The level on an average input `[1 + objectives]`, and each column's effects on it."""
-        rewards, trials = (
-            self.job.task.tensor(self.scored, self.samples),
-            self.scored[:: self.samples],
-        )
-        targets = np.column_stack([self.goal.reward(rewards), rewards.mean(1)])
+    def regress(self, targets: np.ndarray, damping: float) -> Fit:
+        """For `targets`, a row of numbers for each trial."""
+        trials = self.scored[:: self.samples]
         which, prompts = trials["prompt"].factorize()
         inputs = self.design([[("input", row)] for row in trials["row"]])
         design = self.design(list(map(self.effects, prompts)))[which] + inputs
         means = targets.mean(0)
-        effects = np.column_stack([lsqr(design, y, damp=1)[0] for y in (targets - means).T])
-        return means + (inputs @ effects)[~trials["row"].duplicated()].mean(0), effects
+        effects = np.column_stack([lsqr(design, y, damp=damping)[0] for y in (targets - means).T])
+        return Fit(means + (inputs @ effects)[~trials["row"].duplicated()].mean(0), effects)
+
+    def predict(self, fit: Fit, prompts: Iterable[str]) -> np.ndarray:
+        return np.asarray(fit.level + self.design(list(map(self.effects, prompts))) @ fit.effects)
+
+    def guess(self, fit: Fit, prompts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The value that each prompt would have if all its outputs were average, and its means."""
+        means = self.predict(fit, prompts).clip(0, 1)
+        return self.goal.reward(torch.from_numpy(means)[:, None]).numpy(), means
+
+    @cached_property
+    def fits(self) -> tuple[Fit, float, Fit]:
+        """The rewards' fit, the ratio of values to guesses, and the fit of what guesses miss."""
+        rewards = self.job.task.tensor(self.scored, self.samples)
+        of_rewards = self.regress(rewards.mean(1).numpy(), DAMPING["rewards"])
+        which, prompts = self.scored["prompt"][:: self.samples].factorize()
+        values = self.goal.reward(rewards).numpy()
+        guesses = self.guess(of_rewards, prompts)[0][which]
+        ratio = values.sum() / guesses.sum() if guesses.any() else 1.0
+        missed = values - ratio * guesses
+        return of_rewards, ratio, self.regress(missed[:, None], DAMPING["value"])
 
     def estimate(self, prompts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """Each prompt's value `[prompts]` and mean rewards `[prompts, objectives]`."""
-        means, effects = self.fit
-        estimates = (means + self.design(list(map(self.effects, prompts))) @ effects).clip(0, 1)
-        return estimates[:, 0], estimates[:, 1:]
+        of_rewards, ratio, of_missed = self.fits
+        guesses, means = self.guess(of_rewards, prompts)
+        return ratio * guesses + self.predict(of_missed, prompts)[:, 0], means
 
     def prompts(self) -> list[str]:
         return list(self.scored["prompt"].unique())
@@ -81,20 +104,10 @@ class Archive:
     def ranked(self, prompts: list[str]) -> list[str]:
         return [prompts[i] for i in self.goal.order(*self.estimate(prompts))]
 
-    def promising(self, prompts: list[str]) -> list[str]:
-        """Untried prompts, taken in turn by their value and by the value of their mean rewards.
-
-        The second sees that a token which is useless alone supplies the reward that a prompt lacks.
-        """
-        values, means = self.estimate(prompts)
-        of_means = self.goal.reward(torch.from_numpy(means)[:, None]).numpy()
-        orders = np.column_stack([self.goal.order(v, means) for v in (values, of_means)])
-        return [prompts[i] for i in dict.fromkeys(orders.ravel())]
-
     def best_tokens(self, count: int) -> list[int]:
-        """The `count` with the largest effect on the value, and on each reward."""
+        """The `count` with the largest effect on each reward."""
         places = {i: effect[1] for effect, i in self.columns.items() if effect[0] == "token"}
-        best = np.argsort(-self.fit[1][list(places)], axis=0, kind="stable")[:count]
+        best = np.argsort(-self.fits[0].effects[list(places)], axis=0, kind="stable")[:count]
         return np.array(list(places.values()), dtype=int)[best].ravel().tolist()
 
     def has_met_floors(self, prompt: str) -> bool:

@@ -79,14 +79,17 @@ class Searcher:
     def run(self) -> Iterator[Batch]:
         leaders, survivors = self.job.starting_prompts, list[str]()
         for step in range(1, self.plan.steps + 1):
-            field, left = self.proposer.propose(leaders, self.archive), self.plan.step_outputs
+            lanes, left = self.proposer.propose(leaders, self.archive), self.plan.step_outputs
             for heats_left in range(HEATS, 0, -1):
+                field = distinct(*lanes)
                 scored = self.heat(field, left // heats_left)
                 self.archive.add(scored)
                 yield Batch("train", step, scored)
                 left -= len(scored)
-                if heats_left > 1:
-                    field = self.archive.ranked(field)[: (len(field) + 1) // 2]
+                # In one lane, prompts of new words would lose to the leaders' kin on repute alone.
+                lanes = [
+                    self.archive.ranked(lane)[: (len(lane) + 1) // 2] for lane in lanes if lane
+                ]
             survivors = self.archive.ranked(distinct(survivors, field))
             leaders = survivors[:PARENTS]
 

@@ -36,9 +36,10 @@ class Proposer:
             self.fitter = Fitter(Likelihood(model, job.task.template, self.words))
         self.heard: set[int] = set()
         self.finds: list[int] = []
+        self.favourites: list[str] = []
 
-    def propose(self, leaders: list[str], archive: Archive) -> list[str]:
-        """The leaders, the model's suggestions, the most promising children, and random prompts."""
+    def propose(self, leaders: list[str], archive: Archive) -> list[list[str]]:
+        """Two lanes: the model's suggestions, and the leaders with their likeliest children."""
         count, words, rng = self.options.candidates, self.words, self.rng
         suggested, bred = [], []
         if len(archive.scored):
@@ -47,9 +48,11 @@ class Proposer:
                 suggested = self.suggest(self.fitter, leaders, targets)
             seen = self.pool + words.among([*targets["output"], *suggested])
             pools = [seen, self.finds, archive.best_tokens(FINDS)]
-            bred = archive.promising(words.breed(leaders, pools, BROOD * count, rng))
+            bred = archive.ranked(words.breed(leaders, pools, BROOD * count, rng))
         random = words.write(rng.choice(self.pool, (count, words.length)).tolist())
-        return distinct(leaders, suggested, bred, random)[:count]
+        suggested = suggested[: count - len(leaders)]
+        others = [prompt for prompt in distinct(leaders, bred, random) if prompt not in suggested]
+        return [others[: count - len(suggested)], suggested]
 
     def suggest(self, fitter: Fitter, leaders: list[str], targets: pd.DataFrame) -> list[str]:
         """Half a field of new prompts that make the targets likely."""
@@ -57,16 +60,18 @@ class Proposer:
         chants = self.audition(fitter, leaders, targets)
         start = words.parent(leaders[0], self.pool, rng)
         fitted = fitter.fit(start, targets, self.options.gradient_steps, rng)
-        bred = words.breed(leaders + chants[:2], [self.finds], count, rng)
+        bred = words.breed(leaders[:2] + chants[:2] + self.favourites, [self.finds], count, rng)
         new = [prompt for prompt in distinct(chants, fitted, bred) if prompt not in leaders]
-        return fitter.likelihood.screen(new, targets[::-1], first=4, keep=count // 2)
+        best = fitter.likelihood.screen(new, targets[::-1], first=4, keep=count // 2)
+        self.favourites = best[:4]
+        return best
 
     def audition(self, fitter: Fitter, leaders: list[str], targets: pd.DataFrame) -> list[str]:
         """Try new words alone, each repeated to fill the prompt, which makes its effect stand out.
 
         Half are the commonest that are left, and half resemble the leaders' words.
         """
-        known = self.words.among(leaders) or self.pool
+        known = self.words.among(leaders + self.favourites) or self.pool
         tried: list[int] = []
         for source in (self.words.allowed, fitter.nearest(known)):
             unheard = (token for token in source if token not in self.heard)
