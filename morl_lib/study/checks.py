@@ -41,11 +41,17 @@ def ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, ...]:
     def of_means(a: np.ndarray, b: np.ndarray, axis: int = -1) -> Any:
         return a.mean(axis) / b.mean(axis)
 
-    with warnings.catch_warnings(action="ignore"):  # a mean of 0 gives NaN, and the table says so
+    with warnings.catch_warnings(action="ignore"):  # a mean of 0 gives NaN
         if len(ours) < 2:
             return of_means(ours, theirs), np.nan, np.nan
         draws = bootstrap((ours, theirs), of_means, paired=True, method="percentile", rng=0)
         return of_means(ours, theirs), *draws.confidence_interval
+
+
+def with_interval(value: float, low: float, high: float) -> str:
+    if not np.isfinite(value):
+        return "undefined"
+    return f"{value:.2f}" + f" ({low:.2f}–{high:.2f})" * bool(np.isfinite(low + high))
 
 
 def show_table3(study: Study, task: str) -> Table:
@@ -53,7 +59,7 @@ def show_table3(study: Study, task: str) -> Table:
     cells = table[["method"]].copy()
     for name in table.columns[1::3]:
         parts = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-        cells[name] = [f"{value:.2f} ({low:.2f}–{high:.2f})" for value, low, high in parts]
+        cells[name] = [with_interval(*part) for part in parts]
     caption = (
         f"{task.capitalize()}, profile {study.profile.name}. The product, averaged over seeds, as "
         f"a multiple of that of {quote(study.rival(task).label)}. Brackets give a 95% paired "
