@@ -32,17 +32,16 @@ STEPS = {  # prompts, samples, BERTScore's encoder and its layer
 }
 LENGTHS = ["short", "typical", "long", "mixed"]
 WORDS = {"style": [3, 7, 17], "translation": [5, 12, 28]}  # the corpora's deciles 1, 5 and 9
-OURS, BASELINE, BATCHED = "ours", "baseline", "batched"
+OURS, INT8, BASELINE, BATCHED = "ours", "int8", "baseline", "batched"
 STOCK_BATCH = 1024 if torch.cuda.is_available() else 256  # rows in a batched call of `generate`
 DTYPE = getattr(torch, resolve_precision("auto"))
 
 Row = dict[str, Any]
 
 
-def make_task(name: str, step: str, random_weights: bool) -> Task:
+def make_task(name: str, step: str, random_weights: bool, int8: bool = False) -> Task:
     """The `quick` profile's task, whose models are shaped like `cpu`'s, with a step's encoder."""
-    task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name].task(), STEPS[step]
-    assert isinstance(task.model, HFModel)
+    task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name], STEPS[step]
     model, scorers = task.model, {**task.rewards, "content": rewards.bertscore(encoder)}
     if random_weights:
         model = HFModel(random_models.build(model.name.split("/")[1]))
@@ -50,7 +49,8 @@ def make_task(name: str, step: str, random_weights: bool) -> Task:
         scorers["content"] = rewards.bertscore(folder, layer=layer, baseline=0)
         for reward in scorers.keys() & {"style", "sentiment"}:
             scorers[reward] = rewards.classifier(random_models.build("distilbert"), "positive")
-    return Task(model, scorers, task.template, task.stop)
+    task = task.model_copy(update={"model": model, "rewards": scorers})
+    return task.training_task() if int8 else task.task()
 
 
 def passages(name: str) -> pd.DataFrame:
@@ -119,15 +119,15 @@ def run(engine: Task | Stock, task: Task, calls: list[pd.DataFrame]) -> dict[str
 
 
 def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) -> list[Row]:
-    task, samples = make_task(name, step, options.random_weights), STEPS[step][1]
+    task, samples = make_task(name, step, options.random_weights, kind == INT8), STEPS[step][1]
     dtype = torch.float32 if kind == BASELINE else DTYPE
-    engine = task if kind == OURS else Stock(task, dtype)
+    engine = task if kind in (OURS, INT8) else Stock(task, dtype)
     results: list[Row] = []
     for length in options.lengths:
         if (step, length) == ("paper", "mixed"):  # the paper's step has one input
             continue
         rows = case(name, step, length)
-        size = {OURS: len(rows), BASELINE: samples, BATCHED: STOCK_BATCH}[kind]
+        size = {BASELINE: samples, BATCHED: STOCK_BATCH}.get(kind, len(rows))
         calls = [rows[i : i + size] for i in range(0, len(rows), size)]
         if not options.full:  # stock calls do not depend on each other, so time an eighth of them
             calls = calls[: max(len(calls) // 8, 1)]
@@ -193,7 +193,7 @@ def prepare(options: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tasks, engines = ["style", "translation"], [OURS, BASELINE, BATCHED]
+    tasks, engines = ["style", "translation"], [OURS, INT8, BASELINE, BATCHED]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--lengths", nargs="+", choices=LENGTHS, default=LENGTHS)

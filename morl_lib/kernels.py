@@ -1,6 +1,7 @@
 """Faster parts for a frozen model. They compute the same function."""
 
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,21 +47,26 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def linear_layers(model: Any) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """The name, weights `[outputs, inputs]` and bias of each one that has not been replaced."""
+    for name in [name for name, _ in model.named_modules()]:
+        if type(layer := model.get_submodule(name)) in (nn.Linear, Conv1D):
+            yield name, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
+
+
 def is_packed(model: Any) -> bool:
-    return any(isinstance(module, PackedLinear) for module in model.modules())
+    return not any(linear_layers(model))
 
 
 def accelerate(model: Any, pack: bool = True) -> Any:
     if model.device.type == "cuda":  # cuDNN plans anew for each shape, and few of ours repeat
         torch.backends.cuda.enable_cudnn_sdp(False)
-    packable = model.config.model_type in PACKABLE and can_pack(model.device, model.dtype)
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
             model.set_submodule(name, nn.GELU(approximate="tanh"))
-        elif pack and packable and type(module) in (nn.Linear, Conv1D):
-            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            model.set_submodule(name, PackedLinear(weight, module.bias))
-    if is_packed(model):  # any weight left in the mapped file would keep all of it in memory
-        for weight in model.parameters():
+    if pack and model.config.model_type in PACKABLE and can_pack(model.device, model.dtype):
+        for name, weight, bias in linear_layers(model):
+            model.set_submodule(name, PackedLinear(weight, bias))
+        for weight in model.parameters():  # one left in the mapped file would keep all in memory
             weight.data = weight.data.clone()
     return model

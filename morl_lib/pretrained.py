@@ -13,10 +13,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from morl_lib.kernels import accelerate, centre_head
+from morl_lib.int8 import quantise
+from morl_lib.kernels import PACKABLE, accelerate, can_pack, centre_head
 from morl_lib.storage import digest
 
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "int8"]
 Tokens = tuple[int, ...]
 
 
@@ -24,15 +25,19 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def resolve_precision(precision: Precision) -> str:
-    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32."""
-    if precision != "auto":
+def resolve_precision(precision: Precision, model: str | None = None) -> str:
+    """`auto` is bfloat16 where that beats float32. `int8` is `auto` where it cannot be had."""
+    if precision in ("float32", "bfloat16"):
         return precision
     if torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return "bfloat16" if native else "float32"
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    cpu = torch.cpu.get_capabilities()
+    vnni = (cpu.get("avx512_vnni") or cpu.get("avx_vnni")) and can_pack(device(), torch.float32)
+    if precision == "int8" and vnni and model and load_config(model).model_type in PACKABLE:
+        return "int8"
+    # Intel's AVX-512 has bfloat16 too, but at 0.6 times the speed of its float32.
+    fast = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"])
+    return "bfloat16" if fast else "float32"
 
 
 @contextmanager
@@ -89,9 +94,10 @@ def vocabulary(tokenizer: Any) -> list[str]:
 def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
-    dtype = getattr(torch, resolve_precision(precision))
-    half, causal = dtype == torch.bfloat16, kind is transformers.AutoModelForCausalLM
-    centred = half and causal and load_config(name).model_type == "gpt2"
+    used = resolve_precision(precision, name)
+    half, causal = used == "bfloat16", kind is transformers.AutoModelForCausalLM
+    dtype = torch.bfloat16 if half else torch.float32
+    centred = used != "float32" and causal and load_config(name).model_type == "gpt2"
     options["dtype"] = torch.float32 if centred else dtype
     if half and device().type == "cpu":
         options["attn_implementation"] = "eager"  # on sentences it beats torch's fused kernel
@@ -104,7 +110,10 @@ def load_model(
         )
     if centred:
         model = centre_head(model).to(dtype)
-    return accelerate(model.to(device()).eval().requires_grad_(False), pack)
+    model.to(device()).eval().requires_grad_(False)
+    if pack and used == "int8":
+        quantise(model, load_tokenizer(name))
+    return accelerate(model, pack)
 
 
 def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:

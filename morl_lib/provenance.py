@@ -21,10 +21,10 @@ PACKAGES = ["morl-prompt", "torch", "transformers", "bert-score", "sacrebleu", "
 def provenance(task: Task, policy: str | None, checksums: dict[str, str]) -> dict[str, Any]:
     models = {"policy": {"revision": revision(policy), "precision": "float32"}} if policy else {}
     if isinstance(task.model, HFModel):
-        models["task"] = model_record(revision(task.model.name), task.model)
+        models["task"] = model_record(revision(task.model.name), task.model.name, task.model)
     for name, reward in task.rewards.items():
         if isinstance(reward, BuiltIn) and (commit_id := reward.revision()):
-            models[f"reward:{name}"] = model_record(commit_id, reward)
+            models[f"reward:{name}"] = model_record(commit_id, vars(reward)["model"], reward)
     return {
         "commit": commit(),
         "python": platform.python_version(),
@@ -40,8 +40,8 @@ def provenance(task: Task, policy: str | None, checksums: dict[str, str]) -> dic
     }
 
 
-def model_record(commit_id: str, settings: Any) -> dict[str, str]:
-    return {"revision": commit_id, "precision": resolve_precision(settings.precision)}
+def model_record(commit_id: str, name: str, settings: Any) -> dict[str, str]:
+    return {"revision": commit_id, "precision": resolve_precision(settings.precision, name)}
 
 
 def commit() -> str | None:

@@ -67,7 +67,7 @@ Table(pd.DataFrame(splits, columns=columns), f"The data of profile {study.profil
 # %% tags=["nbval-ignore-output"]
 for task, settings in tasks.items():
     settings.task().prepare(*study.splits(task).values())
-    settings.task(training=True).prepare(*study.splits(task).values())
+    settings.training_task().prepare(*study.splits(task).values())
     for reward in settings.second_opinions.values():
         reward.load()
 
@@ -106,7 +106,7 @@ Table(rows, f"Rewards of the {task} task, profile {study.profile.name}.")
 # %% tags=["nbval-ignore-output"]
 sql = study.profile.sql
 policies = {
-    task: sql.untrained_policy(settings.task(training=True), study.splits(task)["train"], seed=0)
+    task: sql.untrained_policy(settings.training_task(), study.splits(task)["train"], seed=0)
     for task, settings in tasks.items()
 }
 

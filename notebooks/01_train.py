@@ -106,7 +106,7 @@ min_norm_weights(gradients).numpy().round(3)  # the weaker gradient gets the gre
 # %% tags=["nbval-ignore-output"]
 sql = study.profile.learner(run.entry) if run.entry.learner == "sql" else study.profile.sql
 train = study.splits(task)["train"]
-scorer = study.profile.tasks[task].task(training=True)
+scorer = study.profile.tasks[task].training_task()
 scorer.prepare(train)
 policy = sql.untrained_policy(scorer, train, seed)
 

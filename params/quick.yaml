@@ -36,6 +36,7 @@ tasks:
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
+    training_precision: int8
     rewards:
       content: &content {kind: bertscore, model: distilbert/distilroberta-base}
       style:
@@ -68,6 +69,7 @@ tasks:
     corpus: translation-sample
     model: {name: google/flan-t5-small}
     template: "{prompt} {input}"
+    training_precision: int8
     rewards:
       content: *content
       BLEU: {kind: bleu}

@@ -1,11 +1,13 @@
 """One engine for every model: small random ones, of as many kinds as users bring."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers as hf
 from tiny_models import IDS
 
-from morl_lib import HFModel
+from morl_lib import HFModel, pretrained
 from morl_lib.sampler import sample
 
 VOCABULARY = 40
@@ -88,8 +90,12 @@ def test_greedy_outputs_equal_those_of_generate(saved):
     assert draw(folder, "float32", PREFIXES, limits, top_k=1) == expected
 
 
-@pytest.mark.parametrize(("precision", "share"), [("float32", 1), ("bfloat16", 0.85)])
-def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share):
+@pytest.mark.parametrize(
+    ("precision", "share"), [("float32", 1), ("bfloat16", 0.85), ("int8", 0.8)]
+)
+def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share, monkeypatch):
+    text = SimpleNamespace(input_ids=torch.arange(3, 33)[None])  # what int8 is calibrated on
+    monkeypatch.setattr(pretrained, "load_tokenizer", lambda _: lambda *_, **__: text)
     (model, folder), prefixes, limits = saved, PREFIXES * 6, [8, 3, 6, 5, 1, 7] * 4
     outputs, allowed = draw(folder, precision, prefixes, limits, top_k=2), []
     for prefix, output in zip(prefixes, outputs, strict=True):

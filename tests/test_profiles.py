@@ -18,7 +18,7 @@ def test_the_paper_profile_has_the_papers_settings():
     assert (sql.conditioned, sql.shortlist, sql.replay) == (True, None, 0)
     assert not sql.rescale_states
     assert len(paper.seeds) * len(paper.runs) * len(paper.tasks) == 24
-    assert [reward.model for reward in style.task(training=True).rewards.values()] == [
+    assert [reward.model for reward in style.training_task().rewards.values()] == [
         "FacebookAI/roberta-large",
         "notaphoenix/shakespeare_classifier_model",
         "cardiffnlp/twitter-roberta-base-sentiment-latest",

@@ -11,7 +11,7 @@ from bert_score import BERTScorer, scorer
 
 from morl_lib import rewards
 from morl_lib.kernels import can_pack
-from morl_lib.pretrained import device
+from morl_lib.pretrained import device, resolve_precision
 from morl_lib.study.corpora import PAIRS
 
 ENCODER = "distilbert/distilroberta-base"
@@ -104,15 +104,22 @@ def rewrites():
 
 
 @pytest.mark.parametrize("model", [ENCODER, SENTIMENT, LARGE])
-def test_bfloat16_is_close_to_float32_and_unbiased(model, rewrites):
-    exact, half = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", "bfloat16"))
-    errors = np.subtract(half, exact)
-    assert 0 < np.abs(errors).mean() < 0.01
-    assert abs(errors.mean()) < 0.002
+@pytest.mark.parametrize(
+    ("precision", "within", "bias"), [("bfloat16", 0.01, 0.002), ("int8", 0.015, 0.01)]
+)
+def test_a_lower_precision_is_close_to_float32(model, precision, within, bias, rewrites):
+    if resolve_precision(precision, model) != precision:
+        pytest.skip(f"this hardware has no {precision}")
+    exact, rough = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", precision))
+    errors = np.subtract(rough, exact)
+    assert 0 < np.abs(errors).mean() < within
+    assert abs(errors.mean()) < bias
 
 
 @pytest.mark.parametrize("model", [ENCODER, SENTIMENT])
-@pytest.mark.parametrize(("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01)])
+@pytest.mark.parametrize(
+    ("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01), ("int8", 0.01)]
+)
 def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites):
     reward, long = encoder_reward(model, precision), "What a long, long day. " * 5
     outputs, inputs = (texts[:8] for texts in rewrites)

@@ -54,8 +54,9 @@ def test_samples_follow_generate_and_a_wrong_top_k_does_not(tiny, kind):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_bfloat16_keeps_the_distribution(name):
-    options = HFModel(name, precision="bfloat16")
+@pytest.mark.parametrize(("precision", "within"), [("bfloat16", 0.025), ("int8", 0.06)])
+def test_a_lower_precision_keeps_the_distribution(name, precision, within):
+    options = HFModel(name, precision=precision)
     ids = load_tokenizer(options.name)(f'"{TEXTS[1]}." "', return_tensors="pt").input_ids
 
     def probabilities(model):  # labels give an encoder-decoder something to read
@@ -63,7 +64,7 @@ def test_bfloat16_keeps_the_distribution(name):
         return model(text, labels=text).logits[0].float().softmax(-1).cpu()
 
     ours, exact = probabilities(options.load()), probabilities(stock(options))
-    assert (ours - exact).abs().sum(-1).mean() / 2 < 0.025  # in total variation
+    assert (ours - exact).abs().sum(-1).mean() / 2 < within  # in total variation
 
 
 def test_two_token_outputs_follow_the_top_k_distribution(tiny):

@@ -122,7 +122,7 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
         return settings.task().judge(test.assign(prompt="", output=test["input"], split="test"))
     # An untrained policy is near uniform, so its greedy prompt would be an accident: sample.
     train = study.splits(baseline.task)["train"]
-    policy = sql.untrained_policy(settings.task(training=True), train, baseline.seed)
+    policy = sql.untrained_policy(settings.training_task(), train, baseline.seed)
     rng = np.random.default_rng(baseline.seed)
     prompts = policy.sample_each(test["input"].tolist(), sql.top_k, rng)
     return draw(study, baseline.task, "test", test.assign(prompt=prompts), samples)

@@ -17,6 +17,7 @@ from pydantic import (
 
 from morl_lib.goal import METHOD_NAMES, Goal, tchebycheff
 from morl_lib.models import HFModel
+from morl_lib.pretrained import Precision
 from morl_lib.rewards import BLEU, BERTScore, Classifier
 from morl_lib.search import Search
 from morl_lib.settings import Settings, check_choice
@@ -46,6 +47,7 @@ class TaskSettings(Settings):
     stop: Stop = None
     rewards: dict[str, AnyReward]
     training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
+    training_precision: Precision | None = None
     second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
     instruction: str
     published_prompts: dict[FolderName, str] = Field(default_factory=dict)
@@ -59,10 +61,21 @@ class TaskSettings(Settings):
         self.task()
         return self
 
-    def task(self, training: bool = False) -> Task:
-        """The task as it is reported, or with the cheaper rewards that may drive training."""
-        rewards = self.rewards | (self.training_rewards if training else {})
-        return Task(self.model, rewards, self.template, self.stop)
+    def task(self) -> Task:
+        """The task as it is reported."""
+        return Task(self.model, self.rewards, self.template, self.stop)
+
+    def training_task(self, training_rewards: bool = True) -> Task:
+        """The task with the cheaper rewards and precision that may drive training."""
+
+        def cheaper(part: Any) -> Any:
+            if self.training_precision and "precision" in vars(part):
+                return part.model_copy(update={"precision": self.training_precision})
+            return part
+
+        chosen = self.rewards | (self.training_rewards if training_rewards else {})
+        rewards = {name: cheaper(reward) for name, reward in chosen.items()}
+        return Task(cheaper(self.model), rewards, self.template, self.stop)
 
 
 class Entry(Settings):

@@ -58,8 +58,7 @@ def trained_folder(options: StandIn) -> Path:
     train = pairs.skip(len(held_out) + options.skip)
     train = train.take(min(options.pairs, len(train)))
     recipe = [options.epochs, options.learning_rate, pretrained.revision(options.model)]
-    precision = pretrained.resolve_precision(options.precision)
-    folder = cache_folder() / "classifiers" / digest(recipe, precision, train.to_dict())
+    folder = cache_folder() / "classifiers" / digest(recipe, train.to_dict())
     if not folder.exists():
         tokenizer = pretrained.load_tokenizer(options.model)
         with torch.random.fork_rng():

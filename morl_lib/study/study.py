@@ -156,7 +156,7 @@ class Study:
     def train(self, run: Run, callback: Callback | None = None) -> Result:
         """Train a run, or return it if it is finished and its settings have not changed."""
         splits = self.splits(run.task)
-        task = self.profile.tasks[run.task].task(training=run.entry.training_rewards)
+        task = self.profile.tasks[run.task].training_task(run.entry.training_rewards)
         goal = run.entry.goal(list(task.rewards))
         return optimize(
             splits["train"],

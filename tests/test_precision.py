@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from morl_lib import pretrained
+from morl_lib.int8 import Int8Linear
+from morl_lib.provenance import provenance
+from morl_lib.study.profile import load_profile
+
+AMD, INTEL = {"cpu_name": "AMD EPYC"}, {"cpu_name": "Intel Xeon"}
+GPT2 = "distilbert/distilgpt2"
+
+
+@pytest.mark.parametrize(
+    ("cpu", "asked", "used"),
+    [
+        (AMD, "auto", "float32"),
+        (AMD, "bfloat16", "bfloat16"),
+        (AMD | {"avx512_bf16": True}, "auto", "bfloat16"),
+        (AMD | {"avx512_bf16": True}, "float32", "float32"),
+        (INTEL | {"avx512_bf16": True}, "auto", "float32"),
+        (INTEL | {"avx512_bf16": True, "amx_bf16": True}, "auto", "bfloat16"),
+        (INTEL | {"avx_vnni": True}, "auto", "float32"),
+        (INTEL | {"avx_vnni": True}, "int8", "int8"),
+        (AMD, "int8", "float32"),
+    ],
+)
+def test_precision_follows_the_hardware(cpu, asked, used, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    monkeypatch.setattr(pretrained, "can_pack", lambda *_: True)
+    assert pretrained.resolve_precision(asked, GPT2) == used
+
+
+def test_an_architecture_that_cannot_be_packed_is_not_said_to_run_in_int8(monkeypatch):
+    monkeypatch.setattr(pretrained, "PACKABLE", {"t5"})
+    assert pretrained.resolve_precision("int8", GPT2) == pretrained.resolve_precision("auto")
+
+
+def test_training_precision_is_recorded_and_leaves_reported_scores_alone():
+    settings = load_profile("tiny", "tasks.translation.training_precision=bfloat16")
+    translation = settings.tasks["translation"]
+    for task, used in [(translation.task(), "float32"), (translation.training_task(), "bfloat16")]:
+        models = provenance(task, None, {})["models"]
+        assert [model["precision"] for model in models.values()] == [used] * 3
+
+
+@pytest.mark.skipif(pretrained.resolve_precision("int8", GPT2) != "int8", reason="needs VNNI")
+def test_int8_survives_a_large_channel_and_a_large_row():
+    torch.manual_seed(0)
+    weight, bias, rows = torch.randn(64, 32).T, torch.randn(32), torch.randn(80, 64)
+    rows[:, 3] += 500
+    rows[-1] *= 100
+    exact = torch.nn.functional.linear(rows, weight, bias)
+    errors = Int8Linear(weight, bias, typical=rows[:40])(rows) - exact
+    assert errors[40:-1].std() < 0.02 * exact[40:-1].std(0).mean()
