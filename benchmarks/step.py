@@ -120,6 +120,8 @@ def run(engine: Task | Stock, task: Task, calls: list[pd.DataFrame]) -> dict[str
 
 def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) -> list[Row]:
     task, samples = make_task(name, step, options.random_weights, kind == INT8), STEPS[step][1]
+    if kind == INT8 and resolve_precision("int8", task.describe()["model"]["name"]) != "int8":
+        return []
     dtype = torch.float32 if kind == BASELINE else DTYPE
     engine = task if kind in (OURS, INT8) else Stock(task, dtype)
     results: list[Row] = []
@@ -130,12 +132,13 @@ def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) ->
         size = {BASELINE: samples, BATCHED: STOCK_BATCH}.get(kind, len(rows))
         calls = [rows[i : i + size] for i in range(0, len(rows), size)]
         if not options.full:  # stock calls do not depend on each other, so time an eighth of them
-            calls = calls[: max(len(calls) // 8, 1)]
-        if torch.cuda.is_available():  # warm up on these very shapes
-            run(engine, task, calls)
-        elif not results:  # load the models
+            calls = sorted(calls, key=lambda call: call["input"].str.len().mean())
+            calls = calls[min(4, len(calls) // 2) :: 8]
+        if not results:  # load the models
             run(engine, task, [rows[: min(size, 32)]])
         with counting_operations() as counts:
+            totals = run(engine, task, calls)
+        if torch.cuda.is_available():  # that was a warm-up: a GPU would wait for the counting
             totals = run(engine, task, calls)
         scale = len(rows) / sum(map(len, calls))
         words, seconds = totals.pop("words") * scale / len(rows), sum(totals.values())
@@ -210,7 +213,9 @@ def main() -> None:
     for name in options.tasks:
         for step in options.steps:
             rows = [alone(time_engine, name, step, kind, options) for kind in options.engines]
-            table = pd.DataFrame([row for same in zip(*rows, strict=True) for row in same])
+            table = pd.DataFrame(
+                [row for same in zip(*filter(None, rows), strict=True) for row in same]
+            )
             if table.empty:
                 continue
             ours = table["seconds"].where(table["engine"] == OURS).groupby(table["inputs"])

@@ -1,6 +1,7 @@
 """The policy of Figure 2: a frozen language model, a trained MLP, and the frozen LM head."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from morl_lib.pretrained import device, forward, load_model, load_tokenizer
+from morl_lib.pretrained import Tokens, device, forward, load_model, load_tokenizer
 
 LOGIT_BIAS = -10
 
@@ -50,7 +51,7 @@ class Policy:
         alike to the MLP, and a short run learns to repeat one token.
         """
         prompts = np.random.default_rng(0).integers(len(self.tokenizer), size=(64, self.length - 1))
-        ids = torch.tensor([self.context("a") + row for row in prompts.tolist()], device=device())
+        ids = torch.tensor([[*self.context("a"), *row] for row in prompts], device=device())
         states = self.backbone(ids, attention_mask=torch.ones_like(ids)).last_hidden_state[
             :, -self.length :
         ]
@@ -62,40 +63,40 @@ class Policy:
 
     def sample(self, text: str, count: int, top_k: int | None, rng: np.random.Generator) -> Rollout:
         """Algorithm 1, line 2: draw `count` prompts for one input."""
-
-        def choose(q: Tensor) -> Tensor:
-            return (q + torch.from_numpy(rng.gumbel(size=q.shape)).to(q)).argmax(-1)
-
-        def choose_among_top(q: Tensor) -> Tensor:
-            best, positions = q.topk(min(top_k or 0, q.shape[-1]))
-            return positions.gather(-1, choose(best)[:, None])[:, 0]
-
-        return self.rollout(text, count, choose_among_top if top_k else choose)
+        return self.rollout([self.context(text)] * count, partial(draw, top_k=top_k, rng=rng))
 
     def sample_each(
         self, inputs: list[str], top_k: int | None, rng: np.random.Generator
     ) -> list[str]:
         """One sampled prompt for each input."""
-        if not self.conditioned:
-            return self.sample("", len(inputs), top_k, rng).prompts
-        return [self.sample(text, 1, top_k, rng).prompts[0] for text in inputs]
+        return self.write(list(map(self.context, inputs)), partial(draw, top_k=top_k, rng=rng))
 
     def greedy(self, inputs: list[str]) -> list[str]:
         """The most likely token at each position, for each input."""
-        contexts = inputs if self.conditioned else [""] * len(inputs)
-        best = {c: self.rollout(c, 1, lambda q: q.argmax(-1)).prompts[0] for c in set(contexts)}
+        contexts = list(map(self.context, inputs))
+        distinct = list(dict.fromkeys(contexts))
+        best = dict(zip(distinct, self.write(distinct, lambda q: q.argmax(-1)), strict=True))
         return [best[context] for context in contexts]
 
-    def context(self, text: str) -> list[int]:
+    def write(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> list[str]:
+        """A prompt for each context. Those of one length share a batch, and need no padding."""
+        lengths, prompts = np.array(list(map(len, contexts))), dict[int, str]()
+        for length in np.unique(lengths):
+            rows = np.flatnonzero(lengths == length).tolist()
+            written = self.rollout([contexts[i] for i in rows], choose).prompts
+            prompts |= zip(rows, written, strict=True)
+        return [prompts[i] for i in range(len(contexts))]
+
+    def context(self, text: str) -> Tokens:
         """What the frozen model reads before the prompt."""
         if not self.conditioned:
-            return [self.tokenizer.eos_token_id]
+            return (self.tokenizer.eos_token_id,)
         room = self.backbone.config.max_position_embeddings - self.length
-        return list(self.tokenizer(text, truncation=True, max_length=room).input_ids)
+        return tuple(self.tokenizer(text, truncation=True, max_length=room).input_ids)
 
     @torch.no_grad()
-    def rollout(self, text: str, count: int, choose: Callable[[Tensor], Tensor]) -> Rollout:
-        ids = torch.tensor([self.context(text)] * count, device=device())
+    def rollout(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> Rollout:
+        ids = torch.tensor(contexts, device=device())
         states, actions, cache = [], [], None
         for _ in range(self.length):
             output, cache = forward(self.backbone, cache, input_ids=ids)
@@ -127,3 +128,11 @@ class Policy:
     def restore(self, checkpoint: Mapping[str, Tensor]) -> None:
         self.mlp.load_state_dict({name: checkpoint[name] for name in self.mlp.state_dict()})
         self.tokens, self.scale = (checkpoint[name].to(device()) for name in ("tokens", "scale"))
+
+
+def draw(q: Tensor, top_k: int | None, rng: np.random.Generator) -> Tensor:
+    """A position in each row of `q`, from the softmax of the row or of its `top_k` largest."""
+    if not top_k:
+        return (q + torch.from_numpy(rng.gumbel(size=q.shape)).to(q)).argmax(-1)
+    best, positions = q.topk(min(top_k, q.shape[-1]))
+    return positions.gather(-1, draw(best, None, rng)[:, None])[:, 0]

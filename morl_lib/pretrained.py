@@ -90,11 +90,16 @@ def vocabulary(tokenizer: Any) -> list[str]:
     return list(tokenizer.batch_decode([[token] for token in range(len(tokenizer))]))
 
 
-@cache
 def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
-    used = resolve_precision(precision, name)
+    """One copy serves all who ask. Only a model that is not packed passes gradients."""
+    used = resolve_precision(precision, name if pack else None)
+    return load_once(kind, name, used, pack, **options)
+
+
+@cache
+def load_once(kind: Any, name: str, used: str, pack: bool, **options: Any) -> Any:
     half, causal = used == "bfloat16", kind is transformers.AutoModelForCausalLM
     dtype = torch.bfloat16 if half else torch.float32
     centred = used != "float32" and causal and load_config(name).model_type == "gpt2"
@@ -111,7 +116,7 @@ def load_model(
     if centred:
         model = centre_head(model).to(dtype)
     model.to(device()).eval().requires_grad_(False)
-    if pack and used == "int8":
+    if used == "int8":
         quantise(model, load_tokenizer(name))
     return accelerate(model, pack)
 

@@ -1,9 +1,12 @@
+import pandas as pd
 import pytest
 import torch
 
-from morl_lib import pretrained
+from morl_lib import HFModel, pretrained
 from morl_lib.int8 import Int8Linear
 from morl_lib.provenance import provenance
+from morl_lib.search.likelihood import Likelihood
+from morl_lib.search.words import Words
 from morl_lib.study.profile import load_profile
 
 AMD, INTEL = {"cpu_name": "AMD EPYC"}, {"cpu_name": "Intel Xeon"}
@@ -53,3 +56,20 @@ def test_int8_survives_a_large_channel_and_a_large_row():
     exact = torch.nn.functional.linear(rows, weight, bias)
     errors = Int8Linear(weight, bias, typical=rows[:40])(rows) - exact
     assert errors[40:-1].std() < 0.02 * exact[40:-1].std(0).mean()
+
+
+def test_int8_is_refused_for_reported_scores():
+    with pytest.raises(ValueError, match=r"int8 is too rough.*training_precision"):
+        load_profile("tiny", "tasks.style.rewards.content.precision=int8")
+
+
+def test_precisions_that_come_to_the_same_share_one_model(tiny, monkeypatch):
+    monkeypatch.setattr(pretrained, "can_pack", lambda *_: False)
+    assert HFModel(tiny("causal"), precision="int8").load() is HFModel(tiny("causal")).load()
+
+
+def test_an_int8_model_gives_gradients_through_a_copy(tiny):
+    name = tiny("causal")
+    likelihood = Likelihood(HFModel(name, precision="int8"), "{prompt} {input}", Words(name, 2))
+    targets = pd.DataFrame({"input": ["the dog"], "output": ["you and me"]})
+    assert likelihood.gradient([300, 301], targets).norm(dim=1).min() > 0

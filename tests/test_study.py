@@ -130,7 +130,7 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
     made = ["report.html", "table[1-4].*", "figure[156].*", "budget.*"]
     left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors")
     shutil.copytree(folder, tmp_path / "copy", ignore=left_out)
-    for cached in (pretrained.load_config, pretrained.load_tokenizer, pretrained.load_model):
+    for cached in (pretrained.load_config, pretrained.load_tokenizer, pretrained.load_once):
         cached.cache_clear()
     for loader in ("AutoConfig", "AutoTokenizer"):
         monkeypatch.setattr(f"transformers.{loader}.from_pretrained", pytest.fail)

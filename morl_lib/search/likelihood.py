@@ -41,7 +41,8 @@ class Likelihood:
         while len(totals) > keep and pairs:
             trials = [(self.words.tokens(p), *pair) for p in totals.index for pair in pairs[:count]]
             losses = np.empty(len(trials))
-            for batch in batches([sum(map(len, self.encode(*t))) for t in trials], batch_tokens()):
+            lengths = [sum(map(len, self.encode(*trial))) for trial in trials]
+            for batch in batches(lengths, min(batch_tokens(), 4096)):  # logits are large
                 losses[batch] = self.losses(model, [trials[i] for i in batch]).tolist()
             totals += losses.reshape(len(totals), -1).sum(1)
             totals = totals.nsmallest(max(len(totals) // 3, keep))

@@ -53,7 +53,8 @@ def surprise(reader: HFModel, texts: pd.Series) -> pd.DataFrame:
     options = {"add_special_tokens": False, "truncation": True, "max_length": MAX_TOKENS - 1}
     tokens = tokenize(tokenizer, texts.tolist(), **options)
     nats, lengths = np.zeros(len(texts)), [len(row) for row in tokens]
-    for batch in batches([length + 1 for length in lengths], batch_tokens()):
+    most = min(batch_tokens(), 2048)  # each token has a logit for the whole vocabulary
+    for batch in batches([length + 1 for length in lengths], most):
         ids, mask = pad([(tokenizer.eos_token_id, *tokens[i]) for i in batch], 0)
         logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
         chosen = logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]

@@ -58,6 +58,9 @@ class TaskSettings(Settings):
         for group in ("training_rewards", "second_opinions"):
             for name in getattr(self, group):
                 check_choice(f"reward in {group}", name, self.rewards)
+        reported = [self.model, *self.rewards.values(), *self.second_opinions.values()]
+        if any(vars(part).get("precision") == "int8" for part in reported):
+            raise ValueError("int8 is too rough for the tables. Set `training_precision` instead.")
         self.task()
         return self
 
