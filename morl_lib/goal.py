@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import torch
 from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor
 
@@ -77,6 +78,10 @@ class Goal:
     def reward(self, rewards: Tensor, best_of: int = 1) -> Tensor:
         """What a learner climbs, for rewards `[prompts, samples, objectives]`."""
         return self.combine(self.method, rewards, best_of)
+
+    def guess(self, means: np.ndarray) -> np.ndarray:
+        """The values of prompts whose every output had the rewards `[prompts, objectives]`."""
+        return self.reward(torch.from_numpy(means.clip(0, 1))[:, None]).numpy()
 
     def rank(self, rewards: Tensor) -> tuple[float, float]:
         """Orders prompts by their rewards `[inputs, samples, objectives]`: floors come first."""

@@ -29,8 +29,8 @@ def hvi(rewards: Tensor, best_of: int = 1) -> Tensor:
 
     It takes no mean over samples, so `best_of` does not change it.
     """
-    if rewards.shape[-1] == 1:
-        return rewards.amax((1, 2))
+    if 1 in rewards.shape[1:]:  # one sample spans a box, and one objective a line
+        return rewards.prod(-1).amax(-1)
     origin = np.zeros(rewards.shape[-1])
     clouds = rewards.numpy(force=True)
     return rewards.new_tensor([moocore.hypervolume(c, ref=origin, maximise=True) for c in clouds])

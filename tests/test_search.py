@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ from morl_lib.pretrained import device
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
+from morl_lib.search.pool import Pool
 from morl_lib.search.words import Words
 from morl_lib.task import Task
 
@@ -42,7 +45,7 @@ def test_mgda_is_sent_to_sql(search):
         search(method="mgda")
 
 
-@pytest.mark.parametrize(("method", "budget"), [("product", 88), ("product", 1234), ("hvi", 999)])
+@pytest.mark.parametrize(("method", "budget"), [("product", 72), ("product", 1234), ("hvi", 999)])
 def test_every_output_is_counted_and_the_budget_holds(search, method, budget):
     drawn = []
     result = search(model=lambda t: drawn.extend(t) or t, method=method, max_samples=budget)
@@ -50,14 +53,14 @@ def test_every_output_is_counted_and_the_budget_holds(search, method, budget):
 
 
 def test_a_budget_below_one_race_is_refused(search):
-    with pytest.raises(ValueError, match=r"too small for one race.*at least 88"):
-        search(max_samples=87)
+    with pytest.raises(ValueError, match=r"too small for one race.*at least 72"):
+        search(max_samples=71)
 
 
 def test_a_race_spends_its_outputs_on_the_best_prompts_and_on_shared_inputs(search):
     outputs = search({"rounds": 1}).outputs.query("split == 'train'")
     prompts = outputs.groupby("prompt").agg(count=("row", "size"), you=("you", "mean"))
-    assert prompts["count"].max() >= 15 * prompts["count"].min()
+    assert prompts["count"].max() >= 7 * prompts["count"].min()
     assert prompts["you"][prompts["count"].idxmax()] == prompts["you"].max() > 0
     longest = outputs["row"][outputs["prompt"] == prompts["count"].idxmax()].tolist()
     for _, rows in outputs.groupby("prompt")["row"]:
@@ -87,17 +90,44 @@ def test_luck_in_the_search_does_not_inflate_the_front(search):
     assert set(result.outputs.query("split == 'validation'")["row"]).isdisjoint(train["row"])
 
 
+def empty_archive(fitter=None, rewards="r"):
+    """Without a `fitter`, each letter of a prompt is a token."""
+    table, task = as_table(["a", "b"]), Task(echo, dict.fromkeys(rewards, has()))
+    job = Job(task, table, table, Goal(list(rewards), "product", "product", {}), [], 0, 0)
+    letters = SimpleNamespace(tokens=list, within=lambda prompts: sorted(set("".join(prompts))))
+    return Archive(job, 1, Pool(fitter.words if fitter else letters, fitter))
+
+
 def test_the_archive_tells_a_good_prompt_from_an_easy_input():
     """Prompt a adds 0.2, but b has met the easy input far more often."""
-    table, task = as_table(["hard", "easy"]), Task(echo, {"r": has()})
-    job = Job(task, table, table, Goal(["r"], "product", "product", {}), [], 0, 0)
-    archive = Archive(job, 1, lambda prompt: list(map(ord, prompt)))
+    archive = empty_archive()
     trials = [("a", 0, 0.3)] * 90 + [("a", 1, 0.9)] * 10 + [("b", 0, 0.1)] * 10
     trials += [("b", 1, 0.7)] * 90
     archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
     assert archive.ranked(["b", "a"]) == ["a", "b"]
     assert archive.ranked(["bz", "az"]) == ["az", "bz"]
     assert archive.estimate(["a", "b"])[0] == pytest.approx([0.55, 0.45], abs=0.04)
+
+
+def test_a_lucky_heat_is_not_credited_to_its_prompts():
+    archive = empty_archive()
+    for heat in [{"a": 0.3, "b": 0.2, "c": 0.2}, *[{"b": 0.9, "c": 0.9}] * 5]:
+        trials = [(prompt, row, r) for prompt, r in heat.items() for row in range(4)]
+        archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
+    assert archive.ranked(["b", "c", "a"])[0] == "a"
+
+
+def test_a_reward_that_is_all_noise_is_trusted_less_than_one_that_is_not():
+    archive, rng = empty_archive(rewards="sn"), np.random.default_rng(0)
+    prompts = ["".join(rng.choice(list("abcdefghijklmnop"), 3, replace=False)) for _ in range(200)]
+    trials = pd.DataFrame(
+        [(p, row) for p in prompts for row in range(4)], columns=["prompt", "row"]
+    )
+    noise = rng.uniform(0, 0.5, len(trials))
+    archive.add(trials.assign(s=noise + 0.4 * trials["prompt"].str.contains("a"), n=noise))
+    signal, nothing = archive.beliefs.rewards.tokens.T
+    assert signal[0] - signal[1:].mean() == pytest.approx(0.4, abs=0.04)
+    assert nothing.std() < signal[1:].std() / 2
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq"])
@@ -215,6 +245,24 @@ def test_a_words_neighbours_mean_much_the_same(castles):
     assert {"castles", "fortress"} <= set(words.tokenizer.decode(nearest).split())
 
 
+def test_an_untried_word_inherits_from_its_neighbours(castles):
+    archive = empty_archive(Fitter(castles[0]))
+    scores = {" castle": 0.9, " apple": 0.1, " seven": 0.1}
+    trials = [(prompt, row, r) for prompt, r in scores.items() for row in range(8)]
+    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
+    archive.admit(archive.pool.words.tokens(" eight banana fortress"))
+    assert archive.ranked([" eight", " banana", " fortress"])[0] == " fortress"
+
+
+def test_prompts_are_of_whole_words_only_if_asked(castles):
+    tokens = castles[0].words.tokens("Therefore castle\n<|endoftext|>")
+    for whole, allowed in [
+        (False, [True, True, False, False]),
+        (True, [False, True, False, False]),
+    ]:
+        assert list(map(Words("distilbert/distilgpt2", 5, whole).is_allowed, tokens)) == allowed
+
+
 def test_no_word_is_auditioned_twice(search, tiny, monkeypatch):
     heard, screen = [], Likelihood.screen
 
@@ -223,17 +271,16 @@ def test_no_word_is_auditioned_twice(search, tiny, monkeypatch):
         return screen(self, prompts, targets, first, keep)
 
     monkeypatch.setattr(Likelihood, "screen", record)
-    search({"auditions": 40, "rounds": 4}, model=tiny("causal"))
+    options = {"auditions": 40, "scouts": 3, "rounds": 6, "whole_words": True}
+    search(options, model=tiny("causal"), max_samples=500)
     assert len(heard) == len(set(heard)) == 3 * 40
     assert all(len(set(prompt.split())) == 1 for prompt in heard)
 
 
 def test_references_are_the_targets_where_there_are_any():
-    table, task = as_table(["a", "b"]), Task(echo, {"r": has()})
-    job = Job(task, table, table, Goal(["r"], "product", "product", {}), [], 0, 0)
     trials = [("p", 0, "weak", 0.1), ("p", 1, "fair", 0.5), ("q", 1, "best", 0.9)]
     scored = pd.DataFrame(trials, columns=["prompt", "row", "output", "r"])
     for outputs, target in [(scored, "best"), (scored.assign(reference=list("xyy")), "y")]:
-        archive = Archive(job, 1, lambda prompt: list(map(ord, prompt)))
+        archive = empty_archive()
         archive.add(outputs)
         assert archive.targets()["output"].tolist() == [target]

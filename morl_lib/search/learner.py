@@ -11,13 +11,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from morl_lib.data import cross, in_turn
 from morl_lib.goal import Method
 from morl_lib.job import Batch, Job, Plan
-from morl_lib.search.archive import Archive
 from morl_lib.search.proposer import Proposer, distinct
 from morl_lib.settings import Settings
 from morl_lib.shortlist import Shortlist
 
-HEATS = 5  # in a race; each has half the prompts of the last, on twice the inputs
-PARENTS = 8
+HEATS = 3  # in a race; each has a quarter of the prompts of the last, on twice the inputs
+SMALLEST_RACE = 4  # trials for each candidate
+LEADERS = 6
 
 
 class Search(Settings):
@@ -26,12 +26,14 @@ class Search(Settings):
     name: ClassVar[str] = "search"
 
     prompt_length: PositiveInt = 5
+    whole_words: bool = False
     tokenizer: str = "distilbert/distilgpt2"
     shortlist: Shortlist | None = Shortlist()
 
-    rounds: PositiveInt = 10
-    candidates: int = Field(128, ge=2 ** (HEATS - 1))
+    rounds: PositiveInt = 32
+    candidates: int = Field(64, ge=4 ** (HEATS - 1))
     samples: PositiveInt | None = None
+    scouts: NonNegativeInt = 4
     gradient_steps: NonNegativeInt = 40
     auditions: NonNegativeInt = 768
 
@@ -52,7 +54,7 @@ class Search(Settings):
                 "Give fewer, or raise `candidates`."
             )
         checks = self.finalists + starting_prompts
-        smallest_race = HEATS * self.candidates * (self.samples or 1)
+        smallest_race = SMALLEST_RACE * self.candidates * (self.samples or 1)
         if max_samples < (least := smallest_race + checks):
             raise ValueError(
                 f"max_samples={max_samples} is too small for one race of {self.candidates} "
@@ -73,25 +75,29 @@ class Searcher:
         self.options, self.job, self.plan = options, job, plan
         self.rng, self.samples = np.random.default_rng(job.seed), options.samples or 1
         self.proposer = Proposer(options, job, self.rng)
-        self.archive = Archive(job, self.samples, self.proposer.words.tokens)
+        self.archive = self.proposer.archive
         self.rows = in_turn(job.train, self.rng)
 
     def run(self) -> Iterator[Batch]:
         leaders, survivors = self.job.starting_prompts, list[str]()
+        # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
+        scouting = (
+            np.linspace(0, 0.5 * self.plan.steps, self.options.scouts + 1)[1:].astype(int) + 1
+        )
         for step in range(1, self.plan.steps + 1):
-            lanes, left = self.proposer.propose(leaders, self.archive), self.plan.step_outputs
+            if step > self.plan.steps - self.plan.steps // 7:  # too late for newcomers
+                field = self.archive.ranked(self.archive.prompts())[: self.options.candidates // 2]
+            else:
+                field = self.proposer.propose(leaders, scouting=step in scouting)
+            left = self.plan.step_outputs
             for heats_left in range(HEATS, 0, -1):
-                field = distinct(*lanes)
-                scored = self.heat(field, left // heats_left)
+                scored = self.heat(field, left * 2 ** (heats_left - 1) // (2**heats_left - 1))
                 self.archive.add(scored)
                 yield Batch("train", step, scored)
                 left -= len(scored)
-                # In one lane, prompts of new words would lose to the leaders' kin on repute alone.
-                lanes = [
-                    self.archive.ranked(lane)[: (len(lane) + 1) // 2] for lane in lanes if lane
-                ]
-            survivors = self.archive.ranked(distinct(survivors, field))
-            leaders = survivors[:PARENTS]
+                entrants, field = field, self.archive.ranked(field)[: -(-len(field) // 4)]
+            survivors = self.archive.ranked(distinct(survivors, entrants))
+            leaders = survivors[:LEADERS]
 
         for prompt in reversed(self.finalists(survivors)):  # a tie goes to the last
             if prompt not in self.job.starting_prompts:

@@ -1,86 +1,109 @@
 """The prompts that enter a race."""
 
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
+from morl_lib.goal import Goal, tchebycheff
 from morl_lib.job import Job
 from morl_lib.models import HFModel
 from morl_lib.pretrained import load_tokenizer
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
+from morl_lib.search.pool import REPEATS, Pool
+from morl_lib.search.scout import Scout
 from morl_lib.search.words import Words
 
 if TYPE_CHECKING:
     from morl_lib.search.learner import Search
 
-BROOD = 4  # children bred for each one that races
-FINDS = 8  # words kept from each audition
+RANDOM_POOL = 256  # tokens to start from, if there is no shortlist
+SIDE_BETS = 8  # one bet in this many serves another trade-off, for the front
+GROWTH = 3  # tokens that each source adds to the pool in a round
 
 
 class Proposer:
     def __init__(self, options: "Search", job: Job, rng: np.random.Generator) -> None:
         self.options, self.rng, model = options, rng, job.task.model
         vocabulary = model.name if isinstance(model, HFModel) else options.tokenizer
-        self.words = Words(vocabulary, options.prompt_length)
-        self.pool = self.words.allowed
+        self.words = Words(vocabulary, options.prompt_length, options.whole_words)
+        self.fitter, self.scout = None, None
+        if isinstance(model, HFModel):
+            self.fitter = Fitter(Likelihood(model, job.task.template, self.words))
+            self.scout = Scout(self.fitter, options.auditions, options.gradient_steps)
+        self.pool = Pool(self.words, self.fitter)
         if options.shortlist:
             tokenizer = load_tokenizer(options.tokenizer)
             chosen = options.shortlist.build(job.task, job.train, tokenizer)
-            self.pool = self.words.among([tokenizer.decode(chosen)]) or self.pool
-        self.fitter = None
-        if isinstance(model, HFModel):
-            self.fitter = Fitter(Likelihood(model, job.task.template, self.words))
-        self.heard: set[int] = set()
-        self.finds: list[int] = []
-        self.favourites: list[str] = []
+            self.pool.admit(self.words.among([tokenizer.decode(chosen)]))
+        if not self.pool.tokens:
+            self.pool.admit(rng.permutation(self.words.allowed).tolist(), RANDOM_POOL)
+        self.archive = Archive(job, options.samples or 1, self.pool)
 
-    def propose(self, leaders: list[str], archive: Archive) -> list[list[str]]:
-        """Two lanes: the model's suggestions, and the leaders with their likeliest children."""
-        count, words, rng = self.options.candidates, self.words, self.rng
-        suggested, bred = [], []
-        if len(archive.scored):
-            targets = archive.targets().sample(frac=1, random_state=rng)
-            if self.fitter and len(targets):
-                suggested = self.suggest(self.fitter, leaders, targets)
-            seen = self.pool + words.among([*targets["output"], *suggested])
-            pools = [seen, self.finds, archive.best_tokens(FINDS)]
-            bred = archive.ranked(words.breed(leaders, pools, BROOD * count, rng))
-        random = words.write(rng.choice(self.pool, (count, words.length)).tolist())
-        suggested = suggested[: count - len(leaders)]
-        others = [prompt for prompt in distinct(leaders, bred, random) if prompt not in suggested]
-        return [others[: count - len(suggested)], suggested]
+    def propose(self, leaders: list[str], scouting: bool) -> list[str]:
+        """The leaders, and then what a scout suggests, the archive's bets and random prompts."""
+        count, suggested, bets = self.options.candidates, [], []
+        if len(self.archive.scored):
+            suggested = self.grow(leaders, scouting)[: count // 4]
+            bets = self.bets(leaders, 2 * count)
+        return distinct(leaders, suggested, bets, self.dealt(2 * count))[:count]
 
-    def suggest(self, fitter: Fitter, leaders: list[str], targets: pd.DataFrame) -> list[str]:
-        """Half a field of new prompts that make the targets likely."""
-        count, words, rng = self.options.candidates, self.words, self.rng
-        chants = self.audition(fitter, leaders, targets)
-        start = words.parent(leaders[0], self.pool, rng)
-        fitted = fitter.fit(start, targets, self.options.gradient_steps, rng)
-        bred = words.breed(leaders[:2] + chants[:2] + self.favourites, [self.finds], count, rng)
-        new = [prompt for prompt in distinct(chants, fitted, bred) if prompt not in leaders]
-        best = fitter.likelihood.screen(new, targets[::-1], first=4, keep=count // 2)
-        self.favourites = best[:4]
-        return best
+    def dealt(self, count: int) -> list[str]:
+        """Random prompts, which use every token before they use any twice."""
+        tokens, length = self.pool.tokens, self.words.length
+        decks = [self.rng.permutation(tokens) for _ in range(count * length // len(tokens) + 1)]
+        hands = np.concatenate(decks)[: count * length].reshape(count, length)
+        return self.words.write(hands.tolist())
 
-    def audition(self, fitter: Fitter, leaders: list[str], targets: pd.DataFrame) -> list[str]:
-        """Try new words alone, each repeated to fill the prompt, which makes its effect stand out.
+    def grow(self, leaders: list[str], scouting: bool) -> list[str]:
+        """Let new tokens into the pool. Returns a scout's prompts, if one went out."""
+        archive, words, rng = self.archive, self.words, self.rng
+        known, targets = words.within(leaders[:2]) or self.pool.tokens, archive.targets()
+        others = self.fitter.nearest(known) if self.fitter else rng.permutation(words.allowed)
+        archive.admit(list(map(int, others)), GROWTH)
+        archive.admit(words.among(targets["output"]), GROWTH)
+        if not (self.scout and scouting and len(targets)):
+            return []
+        suggested = self.scout.suggest(words.parent(leaders[0], known, rng), known, targets, rng)
+        archive.admit(words.within(suggested))
+        return suggested
 
-        Half are the commonest that are left, and half resemble the leaders' words.
+    def bets(self, leaders: list[str], count: int) -> list[str]:
+        """Thompson sampling: each prompt is the best under one draw of the tokens' effects.
+
+        The draws are shrunk by various amounts, so that some bets are cautious.
         """
-        known = self.words.among(leaders + self.favourites) or self.pool
-        tried: list[int] = []
-        for source in (self.words.allowed, fitter.nearest(known)):
-            unheard = (token for token in source if token not in self.heard)
-            tried += islice(unheard, self.options.auditions // 2)
-            self.heard.update(tried)
-        chants = self.words.write([token] * self.words.length for token in tried)
-        best = fitter.likelihood.screen(chants, targets, first=1, keep=FINDS)
-        self.finds += self.words.among(best)
-        return best
+        archive, rng, tokens = self.archive, self.rng, np.array(self.pool.tokens)
+        effects, rewards, *_ = archive.beliefs
+        bets = []
+        for number in range(1, count + 1):
+            doubt = rng.uniform(0.3, 1) * effects.doubt(rewards, rng)
+            leader = leaders[rng.integers(len(leaders))]
+            start = self.words.parent(leader, self.pool.tokens, rng)
+            places = [self.pool.places.get(token, 0) for token in start]
+            means = effects.predict(rewards, self.words.write([tokens[places]]) or [leader])[0]
+            goal = archive.goal if number % SIDE_BETS else self.other_goal()
+            bets.append(tokens[climb(places, means, rewards.tokens + doubt, goal, rng)].tolist())
+        return self.words.write(bets)
+
+    def other_goal(self) -> Goal:
+        names = self.archive.goal.names
+        method = tchebycheff(self.rng.dirichlet(np.ones(len(names))).tolist())
+        return Goal(names, method, method, floors={})
+
+
+def climb(
+    places: list[int], means: np.ndarray, effects: np.ndarray, goal: Goal, rng: np.random.Generator
+) -> list[int]:
+    """Replace each token of a prompt, in random order, with the pool's best for `goal`."""
+    for index in rng.permutation(len(places)):
+        counts = np.bincount(np.delete(places, index), minlength=len(effects))
+        gains = ((counts + 1) ** REPEATS - counts**REPEATS)[:, None] * effects
+        options = means + gains - gains[places[index]]
+        places[index] = goal.order(goal.guess(options), options)[0]
+        means = options[places[index]]
+    return places
 
 
 def distinct(*groups: list[str]) -> list[str]:

@@ -1,21 +1,22 @@
-"""Prompts as a few tokens, and new prompts bred from old ones."""
+"""Prompts as a few tokens."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from morl_lib.pretrained import load_tokenizer
+from morl_lib.pretrained import load_tokenizer, vocabulary
 
 
 class Words:
-    """Writes prompts of `length` tokens, each a whole word or a punctuation mark."""
+    """Writes prompts of `length` tokens: any that print, or only `whole` words and marks."""
 
-    def __init__(self, tokenizer: str, length: int) -> None:
+    def __init__(self, tokenizer: str, length: int, whole: bool = False) -> None:
         self.tokenizer, self.length = load_tokenizer(tokenizer), length
-        self.allowed = whole_words(self.tokenizer)
+        self.allowed = (whole_words if whole else printable)(self.tokenizer)
         self.is_allowed = set(self.allowed).__contains__
         self.tokens = cache(self._tokens)
 
@@ -23,10 +24,16 @@ class Words:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
     def among(self, texts: Iterable[str]) -> list[int]:
-        """The words of `texts` that are one token."""
-        words = {word for text in texts for word in re.findall(r"\w+", text)}
-        singles = {tokens[0] for word in words if len(tokens := self.tokens(f" {word}")) == 1}
-        return sorted(filter(self.is_allowed, singles))
+        """The words of `texts` that are one token, the commonest first."""
+        words = Counter(word for text in texts for word in re.findall(r"\w+", text))
+        spelt = (self.tokens(f" {word}") for word, _ in words.most_common())
+        return [
+            token for token, *more in filter(None, spelt) if self.is_allowed(token) and not more
+        ]
+
+    def within(self, prompts: Iterable[str]) -> list[int]:
+        """The tokens of `prompts`."""
+        return sorted({t for prompt in prompts for t in self.tokens(prompt) if self.is_allowed(t)})
 
     def write(self, candidates: Iterable[Sequence[int]]) -> list[str]:
         """The distinct texts of `candidates`, less those that read back as more tokens."""
@@ -37,20 +44,16 @@ class Words:
         """A prompt's tokens, cut to length or filled up from `pool`."""
         return [*self.tokens(prompt), *rng.choice(pool, self.length).tolist()][: self.length]
 
-    def breed(
-        self, parents: list[str], pools: list[list[int]], count: int, rng: np.random.Generator
-    ) -> list[str]:
-        """Up to `count` children. Each is a parent with one or two tokens changed.
 
-        A new token is as likely to come from the parents as from each of `pools`.
-        """
-        genes = np.array([self.parent(prompt, self.allowed, rng) for prompt in parents])
-        sources = [genes.ravel(), *(np.array(pool) for pool in pools if pool)]
-        children = genes[rng.integers(len(genes), size=count)]
-        for child in children:
-            for place in rng.integers(self.length, size=rng.integers(1, 3)):
-                child[place] = rng.choice(sources[rng.integers(len(sources))])
-        return self.write(children.tolist())
+@cache
+def printable(tokenizer: Any) -> list[int]:
+    """Leaves out special tokens, blanks, control characters and fractions of a character."""
+    special = set(tokenizer.all_special_ids)
+    return [
+        token
+        for token, text in enumerate(vocabulary(tokenizer))
+        if text.strip() and text.isprintable() and "\ufffd" not in text and token not in special
+    ]
 
 
 @cache

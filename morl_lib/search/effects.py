@@ -1,0 +1,106 @@
+"""Bayesian linear regression of a trial's scores on its prompt's tokens."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from morl_lib.search.pool import Pool
+
+# How much effects are expected to vary, against the noise of one trial.
+TOKEN_SPREADS = np.geomspace(0.04, 4, 14)  # cross-validation picks one for each target
+PROMPT_SPREAD = 0.1  # of what a prompt adds to its tokens' effects, unless theirs is more
+
+
+class Fit(NamedTuple):
+    level: np.ndarray  # [targets]: on an average input
+    tokens: np.ndarray  # [pool, targets]
+    prompts: pd.DataFrame  # what each tried prompt adds to the effects of its tokens
+    errors: np.ndarray  # [axes, targets]: the standard errors of `tokens`, along `Ridge.axes`
+
+
+class Ridge:
+    """Solves for any prior spread, from one eigendecomposition."""
+
+    def __init__(self, gram: np.ndarray, root: np.ndarray) -> None:
+        self.gram = gram
+        self.evidence, rotation = np.linalg.eigh(root.T @ gram @ root)
+        self.axes = root @ rotation
+
+    def variances(self, spreads: np.ndarray) -> np.ndarray:
+        return np.asarray(1 / (self.evidence[:, None] + spreads**-2))
+
+    def solve(self, moments: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+        return np.asarray(self.axes @ (self.variances(spreads) * (self.axes.T @ moments)))
+
+
+class Effects:
+    """For `trials` with a `prompt`, an input's `row` and a `heat`.
+
+    In a heat, all prompts meet an input under the same noise. Only differences within such a
+    *draw* count, so that no token is credited with an easy input or a lucky seed.
+    """
+
+    def __init__(self, trials: pd.DataFrame, pool: Pool) -> None:
+        self.pool = pool
+        self.which, self.prompts = trials["prompt"].factorize()
+        self.rows = trials["row"].factorize()[0]
+        self.draws = trials.groupby(["heat", "row"]).ngroup().to_numpy()
+        self.uses = pool.uses(self.prompts)[self.which]
+        # More trials of one prompt say ever less about its tokens.
+        self.weights = 1 / (1 + np.bincount(self.which)[self.which] * PROMPT_SPREAD**2)
+
+        root = np.linalg.cholesky(pool.likeness())
+        self.folds = [self.weights * (self.rows % 2 == half) for half in (0, 1)]
+        self.halves = [Ridge(self.gram(weights), root) for weights in self.folds]
+        self.whole = Ridge(self.halves[0].gram + self.halves[1].gram, root)
+
+    def gram(self, weights: np.ndarray) -> np.ndarray:
+        """The weighted XᵀX of `uses`, centred within each draw."""
+        weighted = sparse.diags_array(weights) @ self.uses
+        sums = (one_hot(self.draws).T @ weighted).toarray()
+        means = sums / np.bincount(self.draws, self.weights)[:, None]
+        return np.asarray((self.uses.T @ weighted).toarray() - sums.T @ means)
+
+    def centre(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(values - group_means(values, self.draws, self.weights)[self.draws])
+
+    def spreads(self, moments: list[np.ndarray]) -> np.ndarray:
+        """For each target, that under which each half of the inputs best predicts the other."""
+        losses = np.zeros((len(TOKEN_SPREADS), moments[0].shape[1]))
+        for loss, spread in zip(losses, TOKEN_SPREADS, strict=True):
+            for one, other in [(0, 1), (1, 0)]:
+                effects = self.halves[one].solve(moments[one], spread)
+                loss += (effects * (self.halves[other].gram @ effects - 2 * moments[other])).sum(0)
+        return np.asarray(TOKEN_SPREADS[losses.argmin(0)])
+
+    def fit(self, targets: np.ndarray) -> Fit:
+        """For `targets`, a row of numbers for each trial."""
+        moments = [self.uses.T @ (w[:, None] * self.centre(targets)) for w in self.folds]
+        spreads = self.spreads(moments)
+        tokens = self.whole.solve(moments[0] + moments[1], spreads)
+        left = self.centre(targets - self.uses @ tokens)
+        shrunk = np.bincount(self.which)[:, None] + spreads.clip(min=PROMPT_SPREAD) ** -2
+        prompts = one_hot(self.which).T @ left / shrunk
+        level = group_means(targets - self.uses @ tokens - prompts[self.which], self.rows).mean(0)
+        errors = self.whole.variances(spreads) ** 0.5 * left.std(0).clip(min=0.01)
+        return Fit(level, tokens, pd.DataFrame(prompts, index=self.prompts), errors)
+
+    def predict(self, fit: Fit, prompts: Sequence[str]) -> np.ndarray:
+        own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()
+        return np.asarray(fit.level + self.pool.uses(prompts) @ fit.tokens + own)
+
+    def doubt(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
+        """A draw from the posterior of the error in `fit.tokens`."""
+        return np.asarray(self.whole.axes @ rng.normal(scale=fit.errors))
+
+
+def one_hot(groups: np.ndarray) -> Any:
+    return sparse.eye_array(groups.max() + 1, format="csr")[groups]
+
+
+def group_means(values: np.ndarray, groups: np.ndarray, weights: Any = 1.0) -> np.ndarray:
+    members = one_hot(groups).T * weights
+    return np.asarray(members @ values / members.sum(1)[:, None])
