@@ -41,8 +41,9 @@ class Int8Linear(nn.Module):
         step = rows.abs().amax(1, keepdim=True).clamp_(min=1e-12).div_(127)
         # oneDNN takes unsigned bytes, with zero at 128. The cast rounds down.
         whole = torch.addcmul(torch.tensor(128.5), rows, 1 / step, out=rows).to(torch.uint8)
-        weights, plain = (self.packed, self.steps, self.zeros), (1.0, 0, x.dtype, "none", [], "")
-        y = torch.ops.onednn.qlinear_pointwise(whole, 1.0, 128, *weights, None, *plain)
+        y = torch.ops.onednn.qlinear_pointwise(
+            whole, 1, 128, self.packed, self.steps, self.zeros, None, 1, 0, x.dtype, "none", [], ""
+        )
         return torch.addcmul(self.bias, y, step, out=y).view(*x.shape[:-1], -1)
 
 

@@ -18,8 +18,9 @@ sql:
 
 search:
   shortlist: {per_reward: 16, common: 16}
-  rounds: 4
+  rounds: 8
   candidates: 32
+  scouts: 2
   auditions: 256
   finalists: 4
 

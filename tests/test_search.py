@@ -106,7 +106,7 @@ def test_the_archive_tells_a_good_prompt_from_an_easy_input():
     archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
     assert archive.ranked(["b", "a"]) == ["a", "b"]
     assert archive.ranked(["bz", "az"]) == ["az", "bz"]
-    assert archive.estimate(["a", "b"])[0] == pytest.approx([0.55, 0.45], abs=0.04)
+    assert archive.estimate(["a", "b"])[0] == pytest.approx([0.6, 0.4], abs=0.01)
 
 
 def test_a_lucky_heat_is_not_credited_to_its_prompts():

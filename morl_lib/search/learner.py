@@ -81,9 +81,7 @@ class Searcher:
     def run(self) -> Iterator[Batch]:
         leaders, survivors = self.job.starting_prompts, list[str]()
         # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
-        scouting = (
-            np.linspace(0, 0.5 * self.plan.steps, self.options.scouts + 1)[1:].astype(int) + 1
-        )
+        scouting = 1 + np.linspace(0, self.plan.steps // 2, self.options.scouts + 1, dtype=int)[1:]
         for step in range(1, self.plan.steps + 1):
             if step > self.plan.steps - self.plan.steps // 7:  # too late for newcomers
                 field = self.archive.ranked(self.archive.prompts())[: self.options.candidates // 2]

@@ -82,7 +82,9 @@ class Proposer:
             leader = leaders[rng.integers(len(leaders))]
             start = self.words.parent(leader, self.pool.tokens, rng)
             places = [self.pool.places.get(token, 0) for token in start]
-            means = effects.predict(rewards, self.words.write([tokens[places]]) or [leader])[0]
+            means = effects.predict(
+                rewards, self.words.write([tokens[places].tolist()]) or [leader]
+            )[0]
             goal = archive.goal if number % SIDE_BETS else self.other_goal()
             bets.append(tokens[climb(places, means, rewards.tokens + doubt, goal, rng)].tolist())
         return self.words.write(bets)
