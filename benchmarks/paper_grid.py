@@ -34,7 +34,9 @@ def random_weights() -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20, help="timed steps in each run")
-    steps, paper = parser.parse_args().steps, load_profile("paper")
+    parser.add_argument("--set", action="append", default=[], help="as for `morl study`")
+    options = parser.parse_args()
+    steps, paper = options.steps, load_profile("paper", options.set)
     step = paper.sql.prompts * paper.sql.samples
     shorter = {"seeds": [0], "max_samples": (WARM_UP + steps + 1) * step}
     shorter |= {"sql.validations": 1, "sql.validation_inputs": paper.sql.prompts}
@@ -43,7 +45,7 @@ def main() -> None:
 
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        study = run_study("paper", folder, overrides)
+        study = run_study("paper", folder, options.set + overrides)
         for run in study.grid():
             history = load_run(study.path(run)).history.query("split == 'train'")
             seconds = history["seconds"].diff()[WARM_UP:].mean()

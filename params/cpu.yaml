@@ -4,7 +4,16 @@ note: >-
   compare with the paper's published prompts as scored here, not with the paper's Table 1.
 
 seeds: [0, 1, 2]
-runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
+runs:
+  - {method: average}
+  - {method: product}
+  - {method: hvi}
+  - {method: mgda}
+  - learner: search
+    method: product
+    max_samples: 17000  # what two cores draw in 20 minutes
+    training_rewards: false
+    floors: {style: 0.55}  # copying the input would win on the bare product
 max_samples: 12000
 
 sql:
@@ -16,8 +25,8 @@ sql:
   validation_inputs: 100
 
 evaluation:
-  test_inputs: 512
-  test_samples: 2
+  test_inputs: 1024
+  test_samples: 1
   figure_inputs: 48
   figure_samples: 8
   volume_samples: 128

@@ -28,8 +28,9 @@ def test_the_paper_profile_has_the_papers_settings():
 @pytest.mark.parametrize("name", ["quick", "cpu"])
 def test_laptop_profiles_treat_all_methods_alike(name):
     profile = load_profile(name)
-    assert [entry.method for entry in profile.runs] == ["average", "product", "hvi", "mgda"]
-    assert {profile.learner(entry) for entry in profile.runs} == {profile.sql}
+    entries = [entry for entry in profile.runs if entry.learner == "sql"]
+    assert [entry.method for entry in entries] == ["average", "product", "hvi", "mgda"]
+    assert {profile.learner(entry) for entry in entries} == {profile.sql}
     assert profile.sql.shortlist
     assert profile.sql.replay
 

@@ -45,7 +45,7 @@ def test_mgda_is_sent_to_sql(search):
         search(method="mgda")
 
 
-@pytest.mark.parametrize(("method", "budget"), [("product", 72), ("product", 1234), ("hvi", 999)])
+@pytest.mark.parametrize(("method", "budget"), [("product", 70), ("product", 1234), ("hvi", 999)])
 def test_every_output_is_counted_and_the_budget_holds(search, method, budget):
     drawn = []
     result = search(model=lambda t: drawn.extend(t) or t, method=method, max_samples=budget)
@@ -53,8 +53,8 @@ def test_every_output_is_counted_and_the_budget_holds(search, method, budget):
 
 
 def test_a_budget_below_one_race_is_refused(search):
-    with pytest.raises(ValueError, match=r"too small for one race.*at least 72"):
-        search(max_samples=71)
+    with pytest.raises(ValueError, match=r"too small for one race.*at least 70"):
+        search(max_samples=69)
 
 
 def test_a_race_spends_its_outputs_on_the_best_prompts_and_on_shared_inputs(search):
@@ -111,10 +111,41 @@ def test_the_archive_tells_a_good_prompt_from_an_easy_input():
 
 def test_a_lucky_heat_is_not_credited_to_its_prompts():
     archive = empty_archive()
-    for heat in [{"a": 0.3, "b": 0.2, "c": 0.2}, *[{"b": 0.9, "c": 0.9}] * 5]:
-        trials = [(prompt, row, r) for prompt, r in heat.items() for row in range(4)]
-        archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
+    for scores in [{"a": 0.3, "b": 0.2, "c": 0.2}, *[{"b": 0.9, "c": 0.9}] * 5]:
+        archive.add(heat(scores, 4))
     assert archive.ranked(["b", "c", "a"])[0] == "a"
+
+
+def heat(scores, rows):
+    trials = [(prompt, row, r) for prompt, r in scores.items() for row in range(rows)]
+    return pd.DataFrame(trials, columns=["prompt", "row", "r"])
+
+
+def test_beating_weak_rivals_does_not_outrank_the_leaders():
+    """These differ only in their order, so tokens explain nothing."""
+    archive = empty_archive()
+    archive.add(heat({"abc": 0.6, "acb": 0.6, "bac": 0.5}, 100))
+    archive.add(heat({"abc": 0.6, "acb": 0.6}, 400))
+    archive.add(heat({"bac": 0.5, "bca": 0.1, "cab": 0.1, "cba": 0.1}, 100))
+    assert archive.ranked(["bac", "abc", "acb"])[2] == "bac"
+
+
+def test_one_input_is_enough_to_learn_from():
+    archive = empty_archive()
+    for _ in range(6):
+        archive.add(heat({"ab": 0.7, "ac": 0.7, "bc": 0.2}, 1))
+    assert archive.estimate(["a", "b"])[0] == pytest.approx([0.6, 0.1], abs=0.05)
+
+
+def test_mean_rewards_lead_the_way_while_every_product_is_zero():
+    archive = empty_archive(rewards="sn")
+    trials = [("a", 0, 1, 0), ("a", 1, 0, 1), ("b", 0, 0, 0), ("b", 1, 0, 0)] * 20
+    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "s", "n"]))
+    assert archive.ranked(["b", "a"]) == ["a", "b"]
+
+
+def test_hvi_is_validated_on_several_outputs_for_each_input():
+    assert Search().for_method("hvi").plan(12000, 256).validation_samples == 4
 
 
 def test_a_reward_that_is_all_noise_is_trusted_less_than_one_that_is_not():
@@ -145,7 +176,7 @@ def test_a_search_with_gradients_is_fixed_by_its_seed_and_comes_back(search, tin
 def test_fitted_prompts_enter_the_race(search, tiny, monkeypatch):
     monkeypatch.setattr(Fitter, "fit", lambda *_: ["fitted"])
     monkeypatch.setattr(Likelihood, "screen", lambda _, prompts, *__, **___: prompts[:12])
-    assert "fitted" in set(search({"auditions": 0}, model=tiny("causal")).outputs["prompt"])
+    assert "fitted" in set(search(model=tiny("causal")).outputs["prompt"])
 
 
 def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkeypatch):
@@ -247,9 +278,7 @@ def test_a_words_neighbours_mean_much_the_same(castles):
 
 def test_an_untried_word_inherits_from_its_neighbours(castles):
     archive = empty_archive(Fitter(castles[0]))
-    scores = {" castle": 0.9, " apple": 0.1, " seven": 0.1}
-    trials = [(prompt, row, r) for prompt, r in scores.items() for row in range(8)]
-    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
+    archive.add(heat({" castle": 0.9, " apple": 0.1, " seven": 0.1}, 8))
     archive.admit(archive.pool.words.tokens(" eight banana fortress"))
     assert archive.ranked([" eight", " banana", " fortress"])[0] == " fortress"
 

@@ -32,12 +32,13 @@ class Archive:
 
     def __init__(self, job: Job, samples: int, pool: Pool) -> None:
         self.job, self.goal, self.samples, self.pool = job, job.goal, samples, pool
-        self.scored = pd.DataFrame()
+        self.scored, self.noises = pd.DataFrame(), list[int]()
 
     def add(self, scored: pd.DataFrame) -> None:
         """Add the outputs of one heat."""
-        heat = scored.assign(heat=len(self.scored))
-        self.scored = pd.concat([self.scored, heat], ignore_index=True)
+        # An input that comes up again has other noise, even in the same heat.
+        self.noises += (len(self.scored) + scored.groupby(["prompt", "row"]).cumcount()).tolist()
+        self.scored = pd.concat([self.scored, scored], ignore_index=True)
         self.admit(self.pool.words.within(scored["prompt"].unique()))
 
     def admit(self, tokens: Sequence[int], most: int | None = None) -> None:
@@ -46,11 +47,12 @@ class Archive:
 
     @cached_property
     def beliefs(self) -> Beliefs:
-        effects = Effects(self.scored[:: self.samples], self.pool)
+        trials = self.scored[["prompt", "row"]].assign(noise=self.noises)[:: self.samples]
+        effects = Effects(trials, self.pool)
         rewards = self.job.task.tensor(self.scored, self.samples)
         fit, values = effects.fit(rewards.mean(1).numpy()), self.goal.reward(rewards).numpy()
         guesses = self.goal.guess(effects.predict(fit, effects.prompts))[effects.which]
-        ratio = values.sum() / guesses.sum() if guesses.any() else 1.0
+        ratio = values.sum() / guesses.sum() if values.any() and guesses.any() else 1.0
         return Beliefs(effects, fit, ratio, effects.fit((values - ratio * guesses)[:, None]))
 
     def estimate(self, prompts: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.sparse.linalg import cg
 
 from morl_lib.search.pool import Pool
 
@@ -37,23 +38,24 @@ class Ridge:
 
 
 class Effects:
-    """For `trials` with a `prompt`, an input's `row` and a `heat`.
+    """For `trials` with a `prompt`, an input's `row` and a `noise`.
 
-    In a heat, all prompts meet an input under the same noise. Only differences within such a
-    *draw* count, so that no token is credited with an easy input or a lucky seed.
+    Prompts that met one input under the same noise make a *draw*. Only differences within a draw
+    count, so that no token is credited with an easy input or a lucky seed.
     """
 
     def __init__(self, trials: pd.DataFrame, pool: Pool) -> None:
         self.pool = pool
         self.which, self.prompts = trials["prompt"].factorize()
         self.rows = trials["row"].factorize()[0]
-        self.draws = trials.groupby(["heat", "row"]).ngroup().to_numpy()
+        self.draws = trials.groupby(["noise", "row"]).ngroup().to_numpy()
         self.uses = pool.uses(self.prompts)[self.which]
         # More trials of one prompt say ever less about its tokens.
         self.weights = 1 / (1 + np.bincount(self.which)[self.which] * PROMPT_SPREAD**2)
 
         root = np.linalg.cholesky(pool.likeness())
-        self.folds = [self.weights * (self.rows % 2 == half) for half in (0, 1)]
+        units = self.rows if self.rows.any() else self.draws
+        self.folds = [self.weights * (units % 2 == half) for half in (0, 1)]
         self.halves = [Ridge(self.gram(weights), root) for weights in self.folds]
         self.whole = Ridge(self.halves[0].gram + self.halves[1].gram, root)
 
@@ -81,12 +83,20 @@ class Effects:
         moments = [self.uses.T @ (w[:, None] * self.centre(targets)) for w in self.folds]
         spreads = self.spreads(moments)
         tokens = self.whole.solve(moments[0] + moments[1], spreads)
-        left = self.centre(targets - self.uses @ tokens)
-        shrunk = np.bincount(self.which)[:, None] + spreads.clip(min=PROMPT_SPREAD) ** -2
-        prompts = one_hot(self.which).T @ left / shrunk
-        level = group_means(targets - self.uses @ tokens - prompts[self.which], self.rows).mean(0)
-        errors = self.whole.variances(spreads) ** 0.5 * left.std(0).clip(min=0.01)
+        left = targets - self.uses @ tokens
+        prompts = self.own_effects(left, spreads.clip(min=PROMPT_SPREAD))
+        level = group_means(left - prompts[self.which], self.rows).mean(0)
+        errors = self.whole.variances(spreads) ** 0.5 * self.centre(left).std(0).clip(min=0.01)
         return Fit(level, tokens, pd.DataFrame(prompts, index=self.prompts), errors)
+
+    def own_effects(self, left: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+        """What tokens leave unexplained. Solved jointly, since leaders mostly meet each other."""
+        entries = one_hot(self.which)
+        met = one_hot(self.draws).T @ entries
+        gram = entries.T @ entries - (met.T / np.bincount(self.draws)) @ met
+        moments = entries.T @ (left - group_means(left, self.draws)[self.draws])
+        priors = (sparse.eye_array(len(moments)) / spread**2 for spread in spreads)
+        return np.column_stack([cg(gram + p, m)[0] for p, m in zip(priors, moments.T, strict=True)])
 
     def predict(self, fit: Fit, prompts: Sequence[str]) -> np.ndarray:
         own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()

@@ -37,7 +37,7 @@ class Search(Settings):
     gradient_steps: NonNegativeInt = 40
     auditions: NonNegativeInt = 768
 
-    finalists: PositiveInt = 8
+    finalists: PositiveInt = 6
     validation_inputs: PositiveInt = 100
 
     def for_method(self, method: Method) -> Self:
@@ -61,7 +61,7 @@ class Search(Settings):
                 f"candidates and its validation. Give at least {least}."
             )
         per_check = max(min(max_samples // 8, max_samples - smallest_race) // checks, 1)
-        rows = min(validation_rows, self.validation_inputs, per_check)
+        rows = min(validation_rows, self.validation_inputs, per_check // (self.samples or 1) or 1)
         racing = max_samples - checks * rows * (per_check // rows)
         rounds = min(self.rounds, racing // smallest_race)
         return Plan(rounds, racing // rounds, self.finalists, rows, per_check // rows)
@@ -81,7 +81,7 @@ class Searcher:
     def run(self) -> Iterator[Batch]:
         leaders, survivors = self.job.starting_prompts, list[str]()
         # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
-        scouting = 1 + np.linspace(0, self.plan.steps // 2, self.options.scouts + 1, dtype=int)[1:]
+        scouting = np.ceil(1 + np.linspace(0, self.plan.steps / 2, self.options.scouts + 1)[1:])
         for step in range(1, self.plan.steps + 1):
             if step > self.plan.steps - self.plan.steps // 7:  # too late for newcomers
                 field = self.archive.ranked(self.archive.prompts())[: self.options.candidates // 2]

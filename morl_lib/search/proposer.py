@@ -45,7 +45,7 @@ class Proposer:
         """The leaders, and then what a scout suggests, the archive's bets and random prompts."""
         count, suggested, bets = self.options.candidates, [], []
         if len(self.archive.scored):
-            suggested = self.grow(leaders, scouting)[: count // 4]
+            suggested = self.grow(leaders, scouting)[: count // 2]
             bets = self.bets(leaders, 2 * count)
         return distinct(leaders, suggested, bets, self.dealt(2 * count))[:count]
 

@@ -19,10 +19,10 @@ class Scout:
     def suggest(
         self, start: list[int], known: list[int], targets: pd.DataFrame, rng: np.random.Generator
     ) -> list[str]:
-        """Prompts of new tokens: auditioned, and fitted from the tokens `start`."""
+        """Prompts of new tokens: fitted from the tokens `start`, and auditioned."""
         targets = targets.sample(frac=1, random_state=rng)
         fitted = self.fitter.fit(start, targets, self.gradient_steps, rng)
-        return self.audition(known, targets) + self.screen(fitted, targets[::-1], first=4, keep=3)
+        return self.screen(fitted, targets[::-1], first=4, keep=3) + self.audition(known, targets)
 
     def audition(self, known: list[int], targets: pd.DataFrame) -> list[str]:
         """Try new tokens alone, each repeated to fill the prompt, so that its effect stands out.
