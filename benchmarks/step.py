@@ -209,7 +209,7 @@ def main() -> None:
     rate = alone(prepare, options)
     print(f"{device()}, {resolve_precision('auto')}: matrix products reach {rate:.0f} GFLOP/s.")
     if not options.full:
-        print("Stock times are scaled up from their first calls; --full times them all.")
+        print("Stock times are scaled up from an eighth of their calls; --full times them all.")
     for name in options.tasks:
         for step in options.steps:
             rows = [alone(time_engine, name, step, kind, options) for kind in options.engines]
