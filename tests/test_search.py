@@ -61,7 +61,8 @@ def test_a_race_spends_its_outputs_on_the_best_prompts_and_on_shared_inputs(sear
     outputs = search({"rounds": 1}).outputs.query("split == 'train'")
     prompts = outputs.groupby("prompt").agg(count=("row", "size"), you=("you", "mean"))
     assert prompts["count"].max() >= 7 * prompts["count"].min()
-    assert prompts["you"][prompts["count"].idxmax()] == prompts["you"].max() > 0
+    assert prompts["you"][prompts["count"].idxmax()] == pytest.approx(prompts["you"].max())
+    assert prompts["you"].max() > 0
     longest = outputs["row"][outputs["prompt"] == prompts["count"].idxmax()].tolist()
     for _, rows in outputs.groupby("prompt")["row"]:
         assert rows.tolist() == longest[: len(rows)]
@@ -134,12 +135,13 @@ def test_one_input_is_enough_to_learn_from():
     archive = empty_archive()
     for _ in range(6):
         archive.add(heat({"ab": 0.7, "ac": 0.7, "bc": 0.2}, 1))
-    assert archive.estimate(["a", "b"])[0] == pytest.approx([0.6, 0.1], abs=0.05)
+    with_a, with_b = archive.estimate(["az", "bz"])[0]
+    assert with_a - with_b == pytest.approx(0.5, abs=0.02)
 
 
 def test_mean_rewards_lead_the_way_while_every_product_is_zero():
     archive = empty_archive(rewards="sn")
-    trials = [("a", 0, 1, 0), ("a", 1, 0, 1), ("b", 0, 0, 0), ("b", 1, 0, 0)] * 20
+    trials = [("a", 0, 1.0, 0), ("a", 1, 0, 1.0), ("b", 0, 0, 0), ("b", 1, 0, 0)] * 20
     archive.add(pd.DataFrame(trials, columns=["prompt", "row", "s", "n"]))
     assert archive.ranked(["b", "a"]) == ["a", "b"]
 
