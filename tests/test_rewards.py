@@ -13,6 +13,7 @@ from morl_lib import rewards
 from morl_lib.kernels import can_pack
 from morl_lib.pretrained import device, resolve_precision
 from morl_lib.study.corpora import PAIRS
+from morl_lib.study.stand_in import StandIn
 
 ENCODER = "distilbert/distilroberta-base"
 LARGE = pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)
@@ -144,3 +145,8 @@ def test_classifier_names_its_labels(tiny):
 def test_classifier_refuses_a_model_with_no_trained_head():
     with pytest.raises(ValueError, match=r"distilroberta-base.*no trained weights.*classifier"):
         rewards.classifier(ENCODER, label="LABEL_1").load()
+
+
+def test_a_stand_in_trains_itself_when_it_is_first_asked_for_a_score(tiny):
+    reward = StandIn(model=tiny("encoder"), label="modern", corpus="style-sample", pairs=9)
+    assert 0 < reward(["Good day."], ["Hello."], None)[0] < 1

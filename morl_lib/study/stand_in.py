@@ -61,7 +61,7 @@ def trained_folder(options: StandIn) -> Path:
     folder = cache_folder() / "classifiers" / digest(recipe, train.to_dict())
     if not folder.exists():
         tokenizer = pretrained.load_tokenizer(options.model)
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(), torch.inference_mode(False):  # a score may be the first use
             torch.manual_seed(0)
             model = fine_tune(options, tokenizer, train)
         with atomic(folder) as draft, pretrained.quietly():
