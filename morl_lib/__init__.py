@@ -2,6 +2,7 @@
 
 from morl_lib import rewards
 from morl_lib.api import optimize, score
+from morl_lib.files import DataFile
 from morl_lib.goal import tchebycheff
 from morl_lib.models import HFModel
 from morl_lib.runs import Result, load_run
@@ -11,6 +12,7 @@ from morl_lib.sql import SQL
 
 __all__ = [
     "SQL",
+    "DataFile",
     "HFModel",
     "Result",
     "Search",

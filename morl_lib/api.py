@@ -4,6 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,11 @@ def optimize(
     rewards: Mapping[str, Reward],
     template: str = "{prompt} {input}",
     stop: Stop = None,
+    input_column: str = "input",
+    reference_column: str | None = "reference",
     method: Method = "product",
     floors: Mapping[str, float] | None = None,
-    learner: str | Learner = "sql",
+    learner: str | Learner | None = None,
     starting_prompts: Iterable[str] = (),
     validation: Any = None,
     choose_by: Method | None = None,
@@ -45,15 +48,20 @@ def optimize(
 ) -> runs.Result:
     """Learn a prompt that steers a frozen model toward all of `rewards`.
 
+    Interrupted, it returns the best so far. An error carries the work so far as its `result`.
+
     Args:
-        data: A list of strings, or a table with the columns `input` and, optionally, `reference`.
+        data: A file's path, a `DataFile`, a list of strings, a DataFrame or a `datasets.Dataset`.
         model: A name or folder, an `HFModel`, or a function from texts to one output each.
         rewards: Named functions `fn(outputs, inputs, references)`, each scoring on [0, 1].
         template: What the model reads, with `{prompt}` and `{input}` filled in.
         stop: "sentence" cuts outputs before a double quote or after `.`, `!` or `?`.
+        input_column: The column of a table or file that holds the inputs.
+        reference_column: The column with the wanted outputs, if any; None ignores it.
         method: "average", "product", "hvi", "mgda" or `tchebycheff(weights)`.
         floors: The least acceptable mean of some rewards, as in `{"content": 0.4}`.
-        learner: "sql" or "search", or `SQL(...)` or `Search(...)` to set its options.
+        learner: "search" or "sql", or `Search(...)` or `SQL(...)` to set its options.
+            The default is "search", and "sql" for "mgda".
         starting_prompts: Your own. They are validated first, and win unless something beats them.
         validation: Inputs for choosing the result; by default a quarter of `data`.
         choose_by: The method that makes that choice; by default `method`, or "product" for "mgda".
@@ -66,7 +74,8 @@ def optimize(
     task = make_task(model, rewards, template, stop)
     choose_by = choose_by or ("product" if method == "mgda" else method)
     goal = Goal(list(rewards), method, choose_by, {} if floors is None else floors)
-    tables = split(as_table(data)) if validation is None else (as_table(data), as_table(validation))
+    read = partial(as_table, input_column=input_column, reference_column=reference_column)
+    tables = split(read(data)) if validation is None else (read(data), read(validation))
     starts = list(dict.fromkeys(texts("starting_prompts", starting_prompts)))
     job = Job(
         task, *tables, goal, starts, whole("max_samples", max_samples, 0), whole("seed", seed, 0)
@@ -84,7 +93,9 @@ def optimize(
                 "so choose another folder if you have changed them.",
                 stacklevel=2,
             )
-    if not result.floors_met:
+    if result.stop_reason != runs.FINISHED:
+        warnings.warn("Interrupted: this is the best prompt so far.", stacklevel=2)
+    elif not result.floors_met:
         warnings.warn(f"No prompt met the floors {floors}; this came nearest.", stacklevel=2)
     return result
 
@@ -97,6 +108,8 @@ def score(
     rewards: Mapping[str, Reward],
     template: str = "{prompt} {input}",
     stop: Stop = None,
+    input_column: str = "input",
+    reference_column: str | None = "reference",
     samples: int = 16,
     seed: int = 0,
 ) -> pd.DataFrame:
@@ -106,9 +119,10 @@ def score(
     """
     if not (prompts := texts("prompts", prompts)):
         raise ValueError("`prompts` must hold at least one string.")
-    task, table = make_task(model, rewards, template, stop), as_table(data)
+    task = make_task(model, rewards, template, stop)
+    table = as_table(data, input_column, reference_column)
     samples, seed = whole("samples", samples, 1), whole("seed", seed, 0)
-    task.prepare(table)
+    task.prepare(table, prompts=prompts)
     scored = task.sample(cross(prompts, table), samples, seed, progress="scoring")
     position = np.arange(len(scored)) // (len(table) * samples)
     means = objectives(scored, list(rewards)).groupby(position).mean()
@@ -117,11 +131,13 @@ def score(
 
 def make_task(model: Model, rewards: Mapping[str, Reward], template: str, stop: Stop) -> Task:
     if isinstance(model, str | os.PathLike):
-        model = HFModel(os.fspath(model))
+        model = HFModel(model)
     return Task(model, rewards, template, stop)
 
 
-def make_learner(learner: str | Learner, method: Method) -> Learner:
+def make_learner(learner: str | Learner | None, method: Method) -> Learner:
+    if learner is None:
+        learner = "sql" if method == "mgda" else "search"
     if not isinstance(learner, Learner):
         check_choice("learner", learner, LEARNERS)
         learner = LEARNERS[learner]()

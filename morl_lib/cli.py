@@ -3,9 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from morl_lib.study.grid import run_study
 from morl_lib.study.kernel import NotebookError
+from morl_lib.study.project import init
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
 from morl_lib.study.tables import show_table1
@@ -26,9 +28,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     report = commands.add_parser("report", help="rebuild tables and figures from saved scores")
     report.add_argument("folder", metavar="DIR", help="a study's output folder")
+    new = commands.add_parser("init", help="copy the notebooks and params into a folder")
+    new.add_argument("folder", metavar="DIR", type=Path)
     args = parser.parse_args(argv)
 
     try:
+        if args.command == "init":
+            init(args.folder)
+            print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
+            return
         if args.command == "study":
             done = Study.evaluated(run_study(args.profile, args.out, args.set).folder)
         else:

@@ -26,13 +26,17 @@ class Plan(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Scored outputs. A validation batch is one candidate for the run's result."""
+    """Scored outputs. A validation batch is one candidate for the run's result.
+
+    A training batch's `leader` is the result if the run stops here; None leaves it to validation.
+    """
 
     split: str
     step: int
     scored: pd.DataFrame
     loss: float = float("nan")
     checkpoint: dict[str, Tensor] | None = None
+    leader: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from os import PathLike
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from morl_lib import sampler
 from morl_lib.kernels import is_packed
 from morl_lib.pretrained import (
     Precision,
+    Tokens,
     load_config,
     load_model,
     load_tokenizer,
@@ -24,14 +26,16 @@ from morl_lib.settings import Settings
 
 ModelFunction = Callable[[list[str]], Sequence[str]]
 
+CHAT_OPTIONS = {"add_generation_prompt": True, "enable_thinking": False}
 SENTENCE_END = re.compile(r'(?=")|(?<=[.!?])')
 """Where `stop="sentence"` cuts: before a double quote, or after `.`, `!` or `?`."""
 
 
 class HFModel(Settings):
-    """A causal or encoder-decoder model, by name or folder, and how to sample from it.
+    """A causal, chat or encoder-decoder model, by name or folder, and how to sample from it.
 
-    For an input of n tokens an output has at most max(`length_ratio` * n, n + `length_slack`).
+    For an input of n tokens an output has at most max(`length_ratio` * n, n + `length_slack`),
+    unless `max_new_tokens` is given.
     """
 
     name: str
@@ -39,10 +43,13 @@ class HFModel(Settings):
     temperature: PositiveFloat = 1.0
     length_ratio: PositiveFloat = 1.5
     length_slack: NonNegativeInt = 10
+    max_new_tokens: PositiveInt | None = None
+    chat: bool | None = None
+    """Whether texts go in as a user's message; by default, if the model has a chat template."""
     precision: Precision = "auto"
 
-    def __init__(self, name: str | None = None, **options: Any) -> None:
-        super().__init__(**options | {"name": name})
+    def __init__(self, name: str | PathLike[str] | None = None, **options: Any) -> None:
+        super().__init__(**options | {"name": str(name) if isinstance(name, PathLike) else name})
 
     def auto_class(self) -> Any:
         if load_config(self.name).is_encoder_decoder:
@@ -55,28 +62,56 @@ class HFModel(Settings):
             return load_model(self.auto_class(), self.name, self.precision, pack=False)
         return model
 
+    def is_chat(self) -> bool:
+        has_template = bool(load_tokenizer(self.name).chat_template)
+        if self.chat and not has_template:
+            raise ValueError(f"{self.name} has no chat template. Leave out `chat=True`.")
+        return has_template and self.chat is not False
+
+    def wrap(self, text: str) -> str:
+        """All that the model reads of `text`, up to the start of its reply."""
+        if not self.is_chat():
+            return text
+        return str(
+            load_tokenizer(self.name).apply_chat_template(
+                [{"role": "user", "content": text}], tokenize=False, **CHAT_OPTIONS
+            )
+        )
+
+    def prefixes(self, texts: list[str]) -> list[Tokens]:
+        options = {"add_special_tokens": not self.is_chat(), "verbose": False}
+        return tokenize(load_tokenizer(self.name), list(map(self.wrap, texts)), **options)
+
     def limits(self, inputs: list[str]) -> list[int]:
         """The most tokens that each input's output may have."""
-        sizes = map(len, tokenize(load_tokenizer(self.name), inputs, add_special_tokens=False))
+        if self.max_new_tokens:
+            return [self.max_new_tokens] * len(inputs)
+        options = {"add_special_tokens": False, "verbose": False}
+        sizes = map(len, tokenize(load_tokenizer(self.name), inputs, **options))
         return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
+
+    def check_context(self, prefixes: list[Tokens], limits: list[int], names: list[str]) -> None:
+        """Refuse the inputs, known by their `names`, that leave no room for an output."""
+        config = load_config(self.name)
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        context = context or load_tokenizer(self.name).model_max_length
+        need = max if config.is_encoder_decoder else sum
+        needs = zip(names, map(need, zip(map(len, prefixes), limits, strict=True)), strict=True)
+        if long := [f"{name} needs {tokens}" for name, tokens in needs if tokens > context]:
+            others = f", and {len(long) - 5} more need too many" * (len(long) > 5)
+            raise ValueError(
+                f"With its prompt and output, the input {', '.join(long[:5])} tokens{others}, but "
+                f"{self.name} holds {context}. Shorten or drop such inputs, or lower the model's "
+                "`max_new_tokens`."
+            )
 
     def generate(
         self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
     ) -> list[str]:
         """One output for each text, ending at the first token in which `stop` matches."""
+        prefixes, limits = self.prefixes(texts), self.limits(inputs)
+        self.check_context(prefixes, limits, [f"{text[:60]!r}…" for text in inputs])
         model, tokenizer = self.load(), load_tokenizer(self.name)
-        prefixes, limits = tokenize(tokenizer, texts), self.limits(inputs)
-
-        context = getattr(model.config, "max_position_embeddings", None)
-        seq2seq = model.config.is_encoder_decoder
-        for prefix, limit, text in zip(prefixes, limits, inputs, strict=True):
-            needed = max(len(prefix), limit) if seq2seq else len(prefix) + limit
-            if context and needed > context:
-                raise ValueError(
-                    f"The input {text[:60]!r}… needs {needed} tokens with its prompt and output, "
-                    f"but {self.name} holds {context}. Shorten it or leave it out."
-                )
-
         stops = stop_tokens(model, tokenizer, stop)
         tokens = sampler.sample(model, prefixes, limits, seeds, stops, self.top_k, self.temperature)
         return list(tokenizer.batch_decode(tokens, skip_special_tokens=True))

@@ -34,7 +34,7 @@ class Policy:
         self.backbone, self.head = model.base_model, head.weight.to_dense()
         self.tokenizer = load_tokenizer(name)
         self.length, self.conditioned = length, conditioned
-        self.tokens = torch.arange(len(self.tokenizer), device=device())
+        self.allowed = self.tokens = torch.arange(len(self.tokenizer), device=device())
 
         width, generator = self.head.shape[1], torch.Generator().manual_seed(seed)
         first, second = nn.Linear(width, hidden), nn.Linear(hidden, width)
@@ -43,6 +43,14 @@ class Policy:
             nn.init.constant_(layer.bias, -1e-4)
         self.mlp = nn.Sequential(first, nn.ReLU(), second).to(device())
         self.scale = torch.ones(width, device=device())
+
+    @property
+    def tokens(self) -> Tensor:
+        return self._tokens
+
+    @tokens.setter
+    def tokens(self, tokens: Tensor) -> None:
+        self._tokens, self.head_rows = tokens, self.head[tokens]  # too large to copy for each call
 
     def rescale_states(self) -> None:
         """Divide each feature of the state by its root mean square over random prompts.
@@ -59,7 +67,7 @@ class Policy:
 
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:
         """The logits `[..., len(self.tokens)]`, under the policy's MLP or a target's."""
-        return (mlp or self.mlp)(states) @ self.head[self.tokens].T + LOGIT_BIAS
+        return (mlp or self.mlp)(states) @ self.head_rows.T + LOGIT_BIAS
 
     def sample(self, text: str, count: int, top_k: int | None, rng: np.random.Generator) -> Rollout:
         """Algorithm 1, line 2: draw `count` prompts for one input."""
@@ -112,13 +120,13 @@ class Policy:
 
     @torch.no_grad()
     def admit(self, states: Tensor, count: int) -> None:
-        """Let in the `count` outside tokens with the highest mean Q-value in `states`.
+        """Let in the `count` other `allowed` tokens with the highest mean Q-value in `states`.
 
         The head ties each token to its embedding, so these resemble the tokens that have paid.
         """
-        q = self.head[: len(self.tokenizer)] @ self.mlp(states).mean((0, 1))
-        q[self.tokens] = -torch.inf
-        best = q.topk(min(count, len(q) - len(self.tokens))).indices
+        outside = self.allowed[~torch.isin(self.allowed, self.tokens)]
+        q = (self.head @ self.mlp(states).mean((0, 1)))[outside]
+        best = outside[q.topk(min(count, len(q))).indices]
         self.tokens = torch.cat([self.tokens, best])
 
     def checkpoint(self) -> dict[str, Tensor]:

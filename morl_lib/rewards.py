@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pandas as pd
 import torch
 import transformers
-from pydantic import Field, PositiveInt
-from sacrebleu.metrics.bleu import BLEU as SacreBLEU
+from pydantic import Field, PositiveInt, model_validator
+from sacrebleu import metrics
 from torch import Tensor
 
 from morl_lib.pretrained import (
@@ -26,7 +26,7 @@ from morl_lib.pretrained import (
 )
 from morl_lib.settings import Settings, check_choice
 
-__all__ = ["bertscore", "bleu", "classifier"]
+__all__ = ["bertscore", "bleu", "chrf", "classifier", "length"]
 
 Reward = Callable[[list[str], list[str], list[str] | None], Sequence[float]]
 
@@ -173,12 +173,15 @@ class Classifier(BuiltIn):
     def __call__(
         self, outputs: list[str], inputs: list[str], references: list[str] | None
     ) -> list[float]:
-        label, tokenizer = self.label_index(), load_tokenizer(self.source())
+        label, model, tokenizer = self.label_index(), self.load(), load_tokenizer(self.source())
+        config = model.config
+        apart = config.num_labels == 1 or config.problem_type == "multi_label_classification"
 
         def read(output: Any, _: Tensor) -> Any:
-            return output.logits.float().softmax(-1)[:, label].tolist()
+            logits = output.logits.float()
+            return (logits.sigmoid() if apart else logits.softmax(-1))[:, label].tolist()
 
-        scores = encode(self.load(), tokenizer, outputs, read, tokenizer.padding_side)
+        scores = encode(model, tokenizer, outputs, read, tokenizer.padding_side)
         return [scores[text] for text in outputs]
 
 
@@ -188,33 +191,75 @@ def encode(
     """Each text's row of `read(output, mask)`. Texts with the same tokens are encoded once."""
     limit = min(MAX_TOKENS, tokenizer.model_max_length)
     tokens = tokenize(tokenizer, texts, truncation=True, max_length=limit)
+    tokens = [row or (tokenizer.eos_token_id,) for row in tokens]  # GPT-2 reads "" as nothing
     distinct, results = list(dict.fromkeys(tokens)), dict[Tokens, Any]()
-    for batch in batches(list(map(len, distinct)), batch_tokens()):
+    filler = model.config.pad_token_id  # a model without one takes a text at a time
+    for batch in batches(list(map(len, distinct)), 0 if filler is None else batch_tokens()):
         rows = [distinct[i] for i in batch]
-        ids, mask = pad(rows, tokenizer.pad_token_id, side)
+        ids, mask = pad(rows, filler or 0, side)
         output = model(input_ids=ids, attention_mask=mask)
         results |= zip(rows, read(output, mask.bool()), strict=True)
     return {text: results[row] for text, row in zip(texts, tokens, strict=True)}
 
 
-class BLEU(BuiltIn):
+class Overlap(BuiltIn):
+    """One of sacreBLEU's sentence scores, on 0-1."""
+
+    def metric(self) -> Any:
+        raise NotImplementedError
+
+    def needs_references(self) -> bool:
+        return vars(self).get("against") != "input"
+
+    def __call__(
+        self, outputs: list[str], inputs: list[str], references: list[str] | None
+    ) -> list[float]:
+        if (targets := references if self.needs_references() else inputs) is None:
+            raise ValueError(f"{type(self).__name__} needs references.")
+        metric, pairs = self.metric(), list(zip(outputs, targets, strict=True))
+        scores = {(a, b): metric.sentence_score(a, [b]).score / 100 for a, b in set(pairs)}
+        return [min(scores[pair], 1.0) for pair in pairs]  # rounding passes 100
+
+
+class BLEU(Overlap):
     """Sentence BLEU against the reference, over n-grams up to `order`."""
 
     kind: Literal["bleu"] = "bleu"
     order: PositiveInt = 1
 
-    def needs_references(self) -> bool:
-        return True
+    def metric(self) -> Any:
+        return metrics.BLEU(max_ngram_order=self.order, effective_order=True)
+
+
+class ChrF(Overlap):
+    """The F-score of character n-grams (Popović 2015)."""
+
+    kind: Literal["chrf"] = "chrf"
+    against: Literal["input", "reference"] = "reference"
+
+    def metric(self) -> Any:
+        return metrics.CHRF()
+
+
+class Length(BuiltIn):
+    """1 for an output of `least` to `most` words, and less by the factor that it misses by."""
+
+    kind: Literal["length"] = "length"
+    least: PositiveInt = 1
+    most: PositiveInt
+    unit: Literal["words", "characters"] = "words"
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.least > self.most:
+            raise ValueError(f"`least` ({self.least}) is above `most` ({self.most}).")
+        return self
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: list[str] | None
     ) -> list[float]:
-        if references is None:
-            raise ValueError("BLEU needs references.")
-        metric = SacreBLEU(max_ngram_order=self.order, effective_order=True)
-        pairs = list(zip(outputs, references, strict=True))
-        scores = {(a, b): metric.sentence_score(a, [b]).score / 100 for a, b in set(pairs)}
-        return [min(scores[pair], 1.0) for pair in pairs]  # rounding passes 100
+        sizes = (len(text.split() if self.unit == "words" else text) for text in outputs)
+        return [min(n / self.least, self.most / max(n, self.most)) for n in sizes]
 
 
 def bertscore(model: str = "FacebookAI/roberta-large", **options: Any) -> BERTScore:
@@ -235,3 +280,16 @@ def classifier(model: str, label: str, **options: Any) -> Classifier:
 def bleu(order: int = 1) -> BLEU:
     """Sentence BLEU against the reference, on 0-1. Unigrams by default."""
     return BLEU(order=order)
+
+
+def chrf(against: Literal["input", "reference"] = "reference") -> ChrF:
+    """Sentence chrF, on 0-1. It needs no model, and suits any language."""
+    return ChrF(against=against)
+
+
+def length(words: int | None = None, **options: Any) -> Length:
+    """Nearness to a length: `length(12)`, `length(most=12)` or `length(least=5, most=12)`.
+
+    Option: `unit` ("words" or "characters").
+    """
+    return Length(**({} if words is None else {"least": words, "most": words}) | options)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from morl_lib.data import as_table
+from morl_lib.export import as_code
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.settings import differences
@@ -20,6 +21,7 @@ from morl_lib.storage import atomic, read_json, write_json
 from morl_lib.task import TEXT_COLUMNS
 
 FORMAT_VERSION = 1
+FINISHED = "max_samples"  # any other `stop_reason` is "interrupted" or "error"
 SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
 SUMMARY += ["provenance"]
 
@@ -29,7 +31,10 @@ class Result:
     """What `optimize` and `load_run` return. Rewards are on 0-1."""
 
     best_prompt: str
-    """The best on validation inputs; a conditioned policy's most frequent one."""
+    """The best on validation inputs; a conditioned policy's most frequent one.
+
+    In a run that stopped early it may be the leader on training inputs, not yet validated.
+    """
     best_step: int
     """0 if a starting prompt won."""
     floors_met: bool
@@ -55,14 +60,16 @@ class Result:
         validated = self.history[self.history["split"] == "validation"]
         keys = ["step", "prompt"] if self.conditioned else ["prompt"]
         means = validated.groupby(keys)[[*names, "product", "average"]].mean()
-        best = moocore.is_nondominated(means[names].to_numpy(), maximise=True, keep_weakly=True)
-        return means[best].sort_values("product", ascending=False).reset_index()
+        if len(means) > 1:
+            points = means[names].to_numpy()
+            means = means[moocore.is_nondominated(points, maximise=True, keep_weakly=True)]
+        return means.sort_values("product", ascending=False).reset_index()
 
     @property
     def hypervolume(self) -> float:
         """The volume between 0 and the front."""
         points = self.front[list(self.params["rewards"])].to_numpy()
-        return hvi(torch.tensor(points)[None]).item()
+        return hvi(torch.tensor(points)[None]).item() if len(points) else 0.0
 
     @property
     def conditioned(self) -> bool:
@@ -91,15 +98,32 @@ class Result:
             return self.policy().greedy(texts)
         return [self.best_prompt] * len(texts)
 
+    def export(self, path: str | PathLike[str] | None = None, prompt: str | None = None) -> str:
+        """Plain transformers code that uses `prompt`, by default the best, as this run did.
+
+        It is returned, and written to `path` if that is given.
+        """
+        code = as_code(self.best_prompt if prompt is None else prompt, self.params)
+        if path is not None:
+            with atomic(Path(path)) as draft:
+                draft.write_text(code, encoding="utf-8")
+        return code
+
+    def _repr_html_(self) -> str:
+        from morl_lib.display import summary  # matplotlib is slow to import
+
+        return summary(self)
+
 
 def is_finished(folder: Path) -> bool:
-    return (folder / "result.json").is_file()
+    path = folder / "result.json"
+    return path.is_file() and read_json(path).get("stop_reason", FINISHED) == FINISHED
 
 
 def load_run(folder: str | PathLike[str]) -> Result:
-    """Open a finished run, without loading a model."""
+    """Open a run, without loading a model."""
     folder = Path(folder)
-    if not is_finished(folder):
+    if not (folder / "result.json").is_file():
         raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.")
     summary = read_json(folder / "result.json")
     if (version := summary.get("format_version")) != FORMAT_VERSION:
@@ -132,6 +156,7 @@ def start_run(folder: Path, params: dict[str, Any]) -> None:
     others = [f.name for f in folder.glob("[!.]*") if f.suffix != ".ipynb"]
     if others and not unfinished:
         raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
+    (folder / "result.json").unlink(missing_ok=True)  # of an attempt that stopped early
     write_json(marker, params)
 
 
@@ -147,7 +172,7 @@ def save_progress(
 
 
 def save_run(folder: Path, result: Result) -> None:
-    """Write `result.json` last: it is what marks a run as finished."""
+    """Write `result.json` last: it is what marks a run as whole."""
     save_progress(folder, result.history, result.checkpoint)
     save_outputs(folder, result.outputs)
     summary = {name: getattr(result, name) for name in SUMMARY}

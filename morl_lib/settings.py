@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
 
 class Settings(BaseModel):
@@ -30,6 +30,14 @@ def check_choice(what: str, given: object, choices: Collection[str]) -> None:
     nearest = difflib.get_close_matches(str(given), choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def one_of(what: str, choices: Collection[str]) -> AfterValidator:
+    def check(given: str) -> str:
+        check_choice(what, given, choices)
+        return given
+
+    return AfterValidator(check)
 
 
 def describe(thing: object) -> Any:

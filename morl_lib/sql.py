@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
+from morl_lib import limits
 from morl_lib.data import cross, in_turn
 from morl_lib.job import Batch, Job, Plan
 from morl_lib.losses import shape_reward, soft_q_loss
@@ -21,6 +22,7 @@ from morl_lib.prices import Prices
 from morl_lib.settings import Settings
 from morl_lib.shortlist import Shortlist
 from morl_lib.task import Task
+from morl_lib.words import whole_words
 
 
 class SQL(Settings):
@@ -30,7 +32,8 @@ class SQL(Settings):
 
     policy: str = "distilbert/distilgpt2"
     conditioned: bool = False
-    prompt_length: PositiveInt = 5
+    prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
+    whole_words: bool = False
     hidden_size: PositiveInt = 2048
     rescale_states: bool = True
     top_k: PositiveInt | None = None
@@ -85,8 +88,11 @@ class SQL(Settings):
         policy = self.new_policy(seed)
         if self.rescale_states:
             policy.rescale_states()
+        if self.whole_words:
+            policy.allowed = policy.tokens = policy.tokens[whole_words(policy.tokenizer)]
         if self.shortlist:
-            policy.tokens = policy.tokens[self.shortlist.build(task, train, policy.tokenizer)]
+            chosen = self.shortlist.build(task, train, policy.tokenizer)
+            policy.tokens = policy.tokens.new_tensor(chosen) if chosen else policy.tokens
         return policy
 
     def learn(self, job: Job, plan: Plan) -> Iterator[Batch]:
@@ -113,7 +119,11 @@ class SQL(Settings):
                     updater.update(memory[past][0], prices.reward(memory[past][1]))
             if self.shortlist:
                 policy.admit(rollout.states, self.shortlist.growth)
-            yield Batch("train", step, scored, loss)
+            if step > min(checks) or job.starting_prompts:
+                yield Batch("train", step, scored, loss)
+            else:  # nothing is validated yet
+                [leader] = policy.greedy(example["input"].tolist())
+                yield Batch("train", step, scored, loss, policy.checkpoint(), leader)
 
             if step in checks:
                 greedy = policy.greedy(job.validation["input"].tolist()[: plan.validation_rows])

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from morl_lib import limits
 from morl_lib.data import references_of
 from morl_lib.models import SENTENCE_END, HFModel, ModelFunction, call_function
 from morl_lib.rewards import BuiltIn, Reward
@@ -37,6 +38,8 @@ class Task:
             raise TypeError(f"The model must be a name or a function, not {self.model!r:.80}.")
         if not isinstance(self.rewards, Mapping) or not self.rewards:
             raise ValueError("`rewards` must map at least one name to a function.")
+        if len(self.rewards) > limits.OBJECTIVES:
+            raise ValueError(f"{len(self.rewards)} rewards pass the limit of {limits.OBJECTIVES}.")
         for name, reward in self.rewards.items():
             if not isinstance(name, str) or name in RESERVED:
                 raise ValueError(f"A reward cannot be named {name!r}: avoid {sorted(RESERVED)}.")
@@ -56,16 +59,31 @@ class Task:
             "stop": self.stop,
         }
 
-    def prepare(self, *tables: pd.DataFrame) -> None:
-        """Check the tables against the rewards and load every model, so faults show early."""
-        built_in = {name: r for name, r in self.rewards.items() if isinstance(r, BuiltIn)}
-        for name, reward in built_in.items():
-            if reward.needs_references() and any("reference" not in table for table in tables):
-                raise ValueError(f"The reward {name!r} needs a `reference` column in the data.")
-        if isinstance(self.model, HFModel):
-            self.model.load()
-        for reward in built_in.values():
-            reward.load()
+    def check_references(self, *tables: pd.DataFrame) -> None:
+        have = {"reference" in table for table in tables}
+        if len(have) > 1:
+            raise ValueError("Some of the data has references and some has none. Give all or none.")
+        for name, reward in self.rewards.items():
+            if isinstance(reward, BuiltIn) and reward.needs_references() and False in have:
+                raise ValueError(
+                    f"The reward {name!r} needs a `reference` column in the data. "
+                    "If it has another name, give `reference_column`."
+                )
+
+    def prepare(self, *tables: pd.DataFrame, prompts: Sequence[str] = ("",)) -> None:
+        """Check the tables against the task, and then load every model, so faults show early."""
+        self.check_references(*tables)
+        if isinstance(model := self.model, HFModel):
+            longest = max(prompts, key=lambda prompt: len(model.prefixes([prompt])[0]))
+            for table in tables:
+                inputs, rows = table["input"].tolist(), table["row"]
+                names = [f"{t[:30]!r}… in row {row}" for t, row in zip(inputs, rows, strict=True)]
+                prefixes = model.prefixes([self.fill(longest, text) for text in inputs])
+                model.check_context(prefixes, model.limits(inputs), names)
+            model.load()
+        for reward in self.rewards.values():
+            if isinstance(reward, BuiltIn):
+                reward.load()
 
     def sample(
         self,
@@ -116,15 +134,22 @@ class Task:
     def reward(self, name: str, table: pd.DataFrame) -> np.ndarray:
         """One reward's scores, checked so that nothing but numbers in [0, 1] reaches a learner."""
         outputs = table["output"].tolist()
-        values = self.rewards[name](outputs, table["input"].tolist(), references_of(table))
+        try:
+            values = self.rewards[name](outputs, table["input"].tolist(), references_of(table))
+        except Exception as error:
+            error.add_note(f"This came from the reward {name!r}.")
+            raise
         try:
             scores = np.array(values, dtype=float)
         except (TypeError, ValueError):
-            raise ValueError(f"The reward {name!r} returned {values!r:.80}, not numbers.") from None
+            raise ValueError(
+                f"The reward {name!r} returned {values!r:.80}, not numbers, "
+                f"for the outputs {outputs!r:.200}."
+            ) from None
         if scores.shape != (len(outputs),):
             raise ValueError(
                 f"The reward {name!r} must return one number for each of {len(outputs)} outputs, "
-                f"but returned {scores.size}: {values!r:.80}."
+                f"but returned {values!r:.80} (shape {scores.shape}) for {outputs!r:.200}."
             )
         bad = np.flatnonzero(~((scores >= 0) & (scores <= 1)))
         if bad.size:

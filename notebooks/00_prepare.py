@@ -29,7 +29,7 @@ import pandas as pd
 from morl_lib.study.notebook import check_parameters
 from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Study
-from morl_lib.study.text import Table, quote
+from morl_lib.text import Table, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -69,7 +69,7 @@ for task, settings in tasks.items():
     settings.task().prepare(*study.splits(task).values())
     settings.training_task().prepare(*study.splits(task).values())
     for reward in settings.second_opinions.values():
-        reward.load()
+        reward(["A first call loads the model."], ["An input."], ["A reference."])
 
 # %%
 for task, settings in tasks.items():
@@ -108,6 +108,7 @@ sql = study.profile.sql
 policies = {
     task: sql.untrained_policy(settings.training_task(), study.splits(task)["train"], seed=0)
     for task, settings in tasks.items()
+    if study.profile.has_policies  # a search builds its own
 }
 
 # %%

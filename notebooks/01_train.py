@@ -35,13 +35,13 @@ from morl_lib.sql import Updater
 from morl_lib.study import plots
 from morl_lib.study.notebook import LivePlot, check_parameters
 from morl_lib.study.study import Study
-from morl_lib.study.text import Table, quote
+from morl_lib.text import Table, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
 out = None  # the study's folder; by default outputs/<profile>
 overrides = []  # changes to the profile, as for `morl study --set`
-task = "style"  # style or translation
+task = "style"  # style, translation, or a task of your own params file
 method = "product"  # average, product, hvi, mgda or tchebycheff
 seed = 0
 learner = "sql"  # sql, the paper's, or search

@@ -48,7 +48,7 @@ print(study.profile.note)
 # to which every dot contributes. Dots that hug an axis raise the average and leave both small.
 
 # %%
-figures.pop("figure1")
+figures.pop("figure1", "With one reward there is no trade-off to draw.")
 
 # %% [markdown]
 # ## Figures 5 and 6: many inputs

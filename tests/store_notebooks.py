@@ -6,6 +6,7 @@ import nbformat
 import papermill
 
 ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "tests" / "notebooks"
 COPIES = {  # in the order in which nbval runs them
     "00_prepare": {},
     "01_train-average": {"method": "average"},
@@ -16,11 +17,19 @@ COPIES = {  # in the order in which nbval runs them
     "03_pairwise_plots": {},
     "04_prompt_tables": {},
 }
+COPIES = {name: {"profile": "tiny", **parameters} for name, parameters in COPIES.items()}
+COPIES["05_explore"] = {"out": "../../outputs/tiny/style"}
+COPIES["06_your_own_task"] = {
+    "model": "../../outputs/tiny-models/seq2seq",
+    "classifier": "../../outputs/tiny-models/sentiment",
+    "max_samples": 300,
+    "out": "../../outputs/tiny/own",
+}
 
 
 def store(name, parameters):
     source = ROOT / "notebooks" / f"{name.partition('-')[0]}.ipynb"
-    notebook = papermill.execute_notebook(source, None, {"profile": "tiny", **parameters})
+    notebook = papermill.execute_notebook(source, None, parameters, cwd=FOLDER)  # as under nbval
     # Keep only what nbval compares, so that a copy changes only when a result does.
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}
     for number, cell in enumerate(notebook.cells):
@@ -32,10 +41,10 @@ def store(name, parameters):
         for output in cell.get("outputs", []):
             if "image/png" in output.get("data", {}):
                 output.data["image/png"] = ""
-    nbformat.write(notebook, ROOT / "tests" / "notebooks" / f"{name}.ipynb")
+    nbformat.write(notebook, FOLDER / f"{name}.ipynb")
 
 
 if __name__ == "__main__":
-    (ROOT / "tests" / "notebooks").mkdir(exist_ok=True)
+    FOLDER.mkdir(exist_ok=True)
     for name, parameters in COPIES.items():
         store(name, parameters)

@@ -8,9 +8,8 @@ PROCESS = "import os; print(os.getpid())"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path):
     """Run one cell as a notebook, always through the same `Kernel`, and return what it printed."""
-    monkeypatch.setattr("morl_lib.study.kernel.locate", lambda _: tmp_path)
     spec = {"name": "python3", "language": "python", "display_name": "Python 3"}
 
     def run(source):
@@ -22,7 +21,7 @@ def run(tmp_path, monkeypatch):
         assert cell.execution_count == 1
         return "".join(output.text for output in cell.outputs)
 
-    with Kernel() as kernel:
+    with Kernel(tmp_path) as kernel:
         yield run
         last = int(run(PROCESS))
     assert not psutil.pid_exists(last)

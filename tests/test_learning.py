@@ -1,4 +1,6 @@
-"""Tasks whose best prompt is known, solved with the default learner."""
+"""Tasks whose best prompt is known, solved by `sql` with its defaults."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,10 +8,13 @@ import torch
 from torch.nn.utils import parameters_to_vector
 from toys import INPUTS, echo, has, share_of
 
-from morl_lib import SQL, optimize, score
+import morl_lib
+from morl_lib import SQL, score
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import METHODS
 from morl_lib.sql import Updater
+
+optimize = partial(morl_lib.optimize, learner="sql")
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -6,8 +6,8 @@ from morl_lib import HFModel, pretrained
 from morl_lib.int8 import Int8Linear
 from morl_lib.provenance import provenance
 from morl_lib.search.likelihood import Likelihood
-from morl_lib.search.words import Words
 from morl_lib.study.profile import load_profile
+from morl_lib.words import Words
 
 AMD, INTEL = {"cpu_name": "AMD EPYC"}, {"cpu_name": "Intel Xeon"}
 GPT2 = "distilbert/distilgpt2"

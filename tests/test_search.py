@@ -8,7 +8,8 @@ import torch
 import transformers
 from toys import INPUTS, echo, has, share_of
 
-from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
+from morl_lib import SQL, HFModel, Search, load_run, optimize, tchebycheff
+from morl_lib.api import make_learner
 from morl_lib.data import as_table
 from morl_lib.goal import Goal
 from morl_lib.job import Job
@@ -17,8 +18,8 @@ from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
 from morl_lib.search.pool import Pool
-from morl_lib.search.words import Words
 from morl_lib.task import Task
+from morl_lib.words import Words
 
 
 @pytest.fixture
@@ -36,11 +37,13 @@ def search(tiny):
 @pytest.mark.parametrize("method", ["average", "product", "hvi", "tchebycheff"])
 def test_the_defaults_find_a_planted_prompt_in_a_function(method):
     planted = {word: has(word, otherwise=0.1) for word in ("castle", "river", "moon")}
-    result = optimize(INPUTS, model=echo, rewards=planted, method=method, learner="search")
+    result = optimize(INPUTS, model=echo, rewards=planted, method=method)
+    assert result.params["learner"] == "search"
     assert set(planted) <= set(result.best_prompt.split())
 
 
 def test_mgda_is_sent_to_sql(search):
+    assert make_learner(None, "mgda") == SQL()
     with pytest.raises(ValueError, match="For mgda, use learner='sql'"):
         search(method="mgda")
 

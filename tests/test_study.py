@@ -213,4 +213,5 @@ def test_a_notebook_matches_its_script_and_its_tested_copies(path):
     assert copies
     for twin in (path.with_suffix(".py"), *copies):
         assert sources(twin) == sources(path), f"{twin} differs: run `make notebooks`."
-    assert {"profile", "out", "overrides"} <= set(papermill.inspect_notebook(str(path)))
+    shared = {"profile", "out", "overrides"} if path.stem < "05" else {"out"}
+    assert shared <= set(papermill.inspect_notebook(str(path)))

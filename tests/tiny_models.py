@@ -14,6 +14,10 @@ ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "outputs" / "tiny-models"
 SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
 IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+CHAT = (
+    "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}reply:\n{% endif %}"
+)
 
 
 def tokenizer(template):
@@ -48,6 +52,10 @@ def build():
     shared = {"vocab_size": len(tokenizer("$A")), **IDS}
     causal = hf.GPT2Config(n_embd=32, n_layer=2, n_head=2, n_positions=512, **shared)
     save("causal", hf.GPT2LMHeadModel(causal), "$A")
+    shutil.copytree(FOLDER / "causal", FOLDER / "chat")
+    chat = tokenizer("<s> $A")  # its template has the start token too, which must not come twice
+    chat.chat_template = CHAT
+    chat.save_pretrained(FOLDER / "chat")
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     seq2seq = hf.T5Config(decoder_start_token_id=1, **sizes, **shared)
     save("seq2seq", hf.T5ForConditionalGeneration(seq2seq), "$A </s>")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from morl_lib import limits
 from morl_lib.data import cross, in_turn
 from morl_lib.goal import Method
 from morl_lib.job import Batch, Job, Plan
@@ -25,7 +26,7 @@ class Search(Settings):
 
     name: ClassVar[str] = "search"
 
-    prompt_length: PositiveInt = 5
+    prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
     whole_words: bool = False
     tokenizer: str = "distilbert/distilgpt2"
     shortlist: Shortlist | None = Shortlist()
@@ -91,9 +92,9 @@ class Searcher:
             for heats_left in range(HEATS, 0, -1):
                 scored = self.heat(field, left * 2 ** (heats_left - 1) // (2**heats_left - 1))
                 self.archive.add(scored)
-                yield Batch("train", step, scored)
                 left -= len(scored)
                 entrants, field = field, self.archive.ranked(field)[: -(-len(field) // 4)]
+                yield Batch("train", step, scored, leader=field[0])
             survivors = self.archive.ranked(distinct(survivors, entrants))
             leaders = survivors[:LEADERS]
 

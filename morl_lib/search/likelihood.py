@@ -14,7 +14,7 @@ from torch import Tensor
 
 from morl_lib.models import HFModel
 from morl_lib.pretrained import batch_tokens, batches, pad
-from morl_lib.search.words import Words
+from morl_lib.words import Words
 
 Trial = tuple[Sequence[int], str, str]  # a prompt's tokens, an input and an output
 
@@ -23,8 +23,9 @@ class Likelihood:
     def __init__(self, model: HFModel, template: str, words: Words) -> None:
         self.model, self.words = model, words
         self.seq2seq = model.load().config.is_encoder_decoder
+        template, bare = model.wrap(template), words.tokens("a")
         self.parts = template.partition("{prompt}")[::2]
-        framed, bare = words.tokenizer("a").input_ids, words.tokens("a")
+        framed = bare if model.is_chat() else words.tokenizer("a").input_ids
         first = framed.index(bare[0])
         self.opening, self.closing = framed[:first], framed[first + len(bare) :]
         # Outputs are stored stripped, though a causal model may have begun them with a space.

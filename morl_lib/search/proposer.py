@@ -13,7 +13,7 @@ from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
 from morl_lib.search.pool import REPEATS, Pool
 from morl_lib.search.scout import Scout
-from morl_lib.search.words import Words
+from morl_lib.words import Words
 
 if TYPE_CHECKING:
     from morl_lib.search.learner import Search

@@ -10,7 +10,7 @@ from morl_lib.models import HFModel
 from morl_lib.pretrained import batch_tokens, batches, load_tokenizer, pad, tokenize
 from morl_lib.rewards import MAX_TOKENS
 from morl_lib.study.corpora import letters
-from morl_lib.study.profile import TaskSettings
+from morl_lib.study.tasks import TaskSettings
 from morl_lib.task import Task
 
 FAULTS = ["blank", "copy", "repeats", "same"]

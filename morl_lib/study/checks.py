@@ -10,7 +10,7 @@ from scipy.stats import bootstrap
 
 from morl_lib.study.audit import FAULTS, SECOND
 from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.study.text import Table, quote
+from morl_lib.text import Table, quote
 
 
 def table3(study: Study, task: str) -> pd.DataFrame:

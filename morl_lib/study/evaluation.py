@@ -39,12 +39,13 @@ def evaluate(study: Study) -> None:
             work.append((baseline, source, partial(score_baseline, study, baseline)))
 
     record = study.folder / "profile.json"
+    policy = study.profile.sql.policy if study.profile.has_policies else None
     for row, source, compute in tqdm(work, desc="evaluating", unit="row"):
         folder, splits = study.evaluation_path(row), study.splits(row.task)
         settings = study.profile.tasks[row.task]
         task = settings.task()
         data = {name: checksum(splits[name]) for name in ("validation", "test")}
-        made_by = provenance(task, study.profile.sql.policy, data)
+        made_by = provenance(task, policy, data)
         sizes = study.profile.evaluation.model_dump()
         seconds = {name: describe(reward) for name, reward in settings.second_opinions.items()}
         key = digest(task.describe(), made_by["models"], sizes, seconds, data, source)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from morl_lib.runs import is_finished
 from morl_lib.study.kernel import Kernel, NotebookError
+from morl_lib.study.project import find_project
 from morl_lib.study.study import Baseline, Run, Study
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
@@ -20,6 +21,8 @@ def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
     """Train what is not finished, then evaluate and report. A failed run does not stop the rest."""
     study = Study.open(profile, out, overrides)
     shared = {"profile": profile, "out": str(study.folder), "overrides": list(overrides)}
+    for task in study.profile.tasks:
+        study.splits(task)  # refuses bad data now, and not from inside a notebook
     pending = [run for run in study.grid() if not is_finished(study.path(run))]
     for run in study.grid():
         if run not in pending:
@@ -28,7 +31,7 @@ def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
 
     failures = []
-    with Kernel() as kernel:
+    with Kernel(find_project(profile) / "notebooks") as kernel:
         if pending:
             print("Preparing data, models and shortlists. The first time, this takes minutes.")
             kernel.execute("00_prepare", study.folder, shared)

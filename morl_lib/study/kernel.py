@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import papermill
+from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient.exceptions import DeadKernelError
-
-from morl_lib.study.profile import locate
 
 
 class NotebookError(RuntimeError):
@@ -28,7 +27,8 @@ class Manager(AsyncKernelManager):
 class Kernel:
     """Each notebook starts with no variables, and after a failure in a new process."""
 
-    def __init__(self) -> None:
+    def __init__(self, notebooks: Path) -> None:
+        self.notebooks = notebooks
         self.manager: Manager | None = None
 
     def __enter__(self) -> Self:
@@ -39,9 +39,12 @@ class Kernel:
 
     def execute(self, notebook: str, folder: Path, parameters: dict[str, Any]) -> None:
         """Run a notebook through papermill, and keep the executed copy in `folder`."""
-        source, copy = locate("notebooks") / f"{notebook}.ipynb", folder / f"{notebook}.ipynb"
+        source, copy = self.notebooks / f"{notebook}.ipynb", folder / f"{notebook}.ipynb"
         folder.mkdir(parents=True, exist_ok=True)
-        self.manager = self.manager or Manager(transport_encryption="auto")  # or the kernel warns
+        self.manager = self.manager or Manager(
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # so, this Python's kernel
+            transport_encryption="auto",  # or the kernel warns
+        )
         try:
             papermill.execute_notebook(
                 source, copy, parameters, progress_bar=False, km=self.manager

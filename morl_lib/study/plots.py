@@ -1,38 +1,19 @@
-"""The figures, from saved scores alone."""
+"""The study's figures, from saved scores alone."""
 
 from collections.abc import Mapping
-from contextlib import ContextDecorator
-from itertools import cycle
-from typing import Any, cast
+from itertools import combinations, cycle
 
-import matplotlib.pyplot as plt
 import moocore
 import numpy as np
 import pandas as pd
-import seaborn as sns
 import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from morl_lib.figures import COLOURS, MARKERS, UNIT, panels, styled
 from morl_lib.methods import METHODS, hvi
 from morl_lib.study.study import Study
 from morl_lib.study.tables import PRODUCT_SCALE
-
-COLOURS = sns.color_palette("colorblind")
-MARKERS = "os^Dv<>P"
-STYLE: dict[Any, Any] = {**sns.axes_style("ticks"), "text.parse_math": False, "pdf.fonttype": 42}
-STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
-UNIT = (-0.03, 1.03)
-
-styled = cast(ContextDecorator, plt.rc_context(STYLE))
-
-
-def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
-    shape = (max(size * count, 5), size + 0.4)  # one panel would be narrower than its legend
-    figure, axes = plt.subplots(1, count, figsize=shape, layout="constrained", squeeze=False)
-    plt.close(figure)  # a notebook shows the returned figure, and would otherwise show it twice
-    figure.suptitle(title, fontsize=11, wrap=True)
-    return figure, axes[0]
 
 
 @styled
@@ -42,8 +23,10 @@ def pairwise(study: Study, task: str) -> Figure:
     points: dict[str, list[pd.DataFrame]] = {}
     for run in study.evaluated_runs(task):
         points.setdefault(run.label, []).append(study.scores(run, "figure").groupby("row").mean())
-    content, second, sentiment = (names * 3)[:3]
-    pairs = [(content, sentiment), (sentiment, second), (content, second)]
+    pairs = list(combinations(names, 2))
+    if len(names) == 3:  # the paper's order
+        content, second, sentiment = names
+        pairs = [(content, sentiment), (sentiment, second), (content, second)]
     title = (
         f"{task.capitalize()}, profile {study.profile.name}: each point is the mean of "
         f"{sizes.figure_samples} outputs for one validation input and one sampled prompt"
@@ -86,7 +69,7 @@ def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
 
 def figure1(study: Study, task: str) -> Figure:
     """The first validation input's outputs under each method's greedy prompt, first seed."""
-    names, clouds = (list(study.profile.tasks[task].rewards) * 2)[:2], dict[str, pd.DataFrame]()
+    names, clouds = list(study.profile.tasks[task].rewards)[:2], dict[str, pd.DataFrame]()
     for run in study.evaluated_runs(task):
         if run.entry.method != "mgda" or not clouds:  # mgda measures no volume
             clouds.setdefault(f"trained with {run.label}", study.scores(run, "volume")[names])
@@ -122,20 +105,4 @@ def budget(study: Study) -> Figure:
         axis.set(title=task, xlabel="outputs drawn", ylabel="1000 × product")
         axis.set(xlim=(0, None), ylim=(0, 1.1 * axis.get_ylim()[1]))
     figure.legend(handles.values(), list(handles), loc="outside lower center", ncols=3)
-    return figure
-
-
-@styled
-def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figure:
-    """Each reward and their product, against the outputs drawn."""
-    train, validation = (history[history["split"] == split] for split in ("train", "validation"))
-    figure, axes = panels(len(names) + 1, title, size=2.7)
-    for axis, name in zip(axes, [*names, "product"], strict=True):
-        smooth = train[name].rolling(max(len(train) // 8, 3), min_periods=1).mean()
-        axis.plot(train["samples_used"], train[name], ".", color=COLOURS[0], alpha=0.3)
-        axis.plot(train["samples_used"], smooth, color=COLOURS[0])
-        axis.plot(validation["samples_used"], validation[name], "D", color=COLOURS[3])
-        axis.set(title=name, xlabel="outputs drawn", ylim=(0, None) if name == "product" else UNIT)
-    labels = ["a training batch", "running mean", "a prompt on validation inputs"]
-    figure.legend(axes[0].lines, labels, loc="outside lower center", ncols=3)
     return figure

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -17,68 +16,14 @@ from pydantic import (
 
 from morl_lib.goal import METHOD_NAMES, Goal, tchebycheff
 from morl_lib.models import HFModel
-from morl_lib.pretrained import Precision
-from morl_lib.rewards import BLEU, BERTScore, Classifier
 from morl_lib.search import Search
-from morl_lib.settings import Settings, check_choice
+from morl_lib.settings import Settings, check_choice, one_of
 from morl_lib.sql import SQL
-from morl_lib.study.corpora import CORPORA
-from morl_lib.study.stand_in import StandIn
-from morl_lib.task import Stop, Task
+from morl_lib.study.project import find_project
+from morl_lib.study.tasks import FolderName, TaskSettings
 from morl_lib.training import LEARNERS
 
-AnyReward = Annotated[BERTScore | Classifier | StandIn | BLEU, Field(discriminator="kind")]
-FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-
-
-def one_of(what: str, choices: Any) -> AfterValidator:
-    def check(given: str) -> str:
-        check_choice(what, given, choices)
-        return given
-
-    return AfterValidator(check)
-
-
-class TaskSettings(Settings):
-    corpus: Annotated[str, one_of("corpus", CORPORA)]
-    max_train_words: PositiveInt | None = None
-    model: HFModel
-    template: str
-    stop: Stop = None
-    rewards: dict[str, AnyReward]
-    training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
-    training_precision: Precision | None = None
-    second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
-    instruction: str
-    published_prompts: dict[FolderName, str] = Field(default_factory=dict)
-    copy_baseline: bool = False
-
-    @model_validator(mode="after")
-    def _check_task(self) -> Self:
-        for group in ("training_rewards", "second_opinions"):
-            for name in getattr(self, group):
-                check_choice(f"reward in {group}", name, self.rewards)
-        reported = [self.model, *self.rewards.values(), *self.second_opinions.values()]
-        if any(vars(part).get("precision") == "int8" for part in reported):
-            raise ValueError("int8 is too rough for the tables. Set `training_precision` instead.")
-        self.task()
-        return self
-
-    def task(self) -> Task:
-        """The task as it is reported."""
-        return Task(self.model, self.rewards, self.template, self.stop)
-
-    def training_task(self, training_rewards: bool = True) -> Task:
-        """The task with the cheaper rewards and precision that may drive training."""
-
-        def cheaper(part: Any) -> Any:
-            if self.training_precision and "precision" in vars(part):
-                return part.model_copy(update={"precision": self.training_precision})
-            return part
-
-        chosen = self.rewards | (self.training_rewards if training_rewards else {})
-        rewards = {name: cheaper(reward) for name, reward in chosen.items()}
-        return Task(cheaper(self.model), rewards, self.template, self.stop)
+FILES = ("data", "validation", "test")
 
 
 class Entry(Settings):
@@ -120,11 +65,11 @@ class Entry(Settings):
 
 
 class Evaluation(Settings):
-    test_inputs: PositiveInt | None
-    test_samples: PositiveInt
-    figure_inputs: PositiveInt
-    figure_samples: PositiveInt
-    volume_samples: PositiveInt
+    test_inputs: PositiveInt | None = 256
+    test_samples: PositiveInt = 4
+    figure_inputs: PositiveInt = 16
+    figure_samples: PositiveInt = 4
+    volume_samples: PositiveInt = 32
     curve_points: NonNegativeInt = 0
     curve_inputs: PositiveInt = 256
     fluency: HFModel = HFModel("distilbert/distilgpt2")
@@ -133,12 +78,12 @@ class Evaluation(Settings):
 class Profile(Settings):
     name: str
     note: str = ""
-    seeds: list[NonNegativeInt] = Field(min_length=1)
-    runs: list[Entry] = Field(min_length=1)
-    max_samples: PositiveInt
-    sql: SQL
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    runs: list[Entry] = Field([Entry(method="product", learner="search")], min_length=1)
+    max_samples: PositiveInt = 12_000
+    sql: SQL = SQL()
     search: Search = Search()
-    evaluation: Evaluation
+    evaluation: Evaluation = Evaluation()
     tasks: dict[FolderName, TaskSettings] = Field(min_length=1)
 
     @model_validator(mode="after")
@@ -153,6 +98,10 @@ class Profile(Settings):
                 check_choice("reward in weights or floors", name, rewards)
             self.learner(entry).plan(self.budget(entry), validation_rows=1)
         return self
+
+    @property
+    def has_policies(self) -> bool:
+        return any(entry.learner == "sql" for entry in self.runs)
 
     def budget(self, entry: Entry) -> int:
         return entry.max_samples or self.max_samples
@@ -169,21 +118,17 @@ def merge(base: Any, changes: Any) -> Any:
     return base | {name: merge(base.get(name), value) for name, value in changes.items()}
 
 
-def locate(relative: str) -> Path:
-    """A project folder such as `params`: in or above the working directory, or in the checkout."""
-    for root in (Path.cwd(), *Path.cwd().parents, Path(__file__).parents[2]):
-        if (root / "notebooks" / "01_train.ipynb").is_file() and (root / relative).is_dir():
-            return root / relative
-    raise FileNotFoundError(f"There is no `{relative}` folder here. Work inside the project.")
+def profile_path(profile: str | Path) -> Path:
+    if (path := Path(str(profile))).is_file():
+        return path.resolve()
+    known = {file.stem: file for file in sorted((find_project() / "params").glob("*.yaml"))}
+    check_choice("profile or file", str(profile), known)
+    return known[str(profile)]
 
 
 def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Profile:
     """Load a profile by name or path. An override is `key=value`, as in `sql.replay=0`."""
-    path = Path(str(profile))
-    if not path.is_file():
-        known = {file.stem: file for file in sorted(locate("params").glob("*.yaml"))}
-        check_choice("profile or file", str(profile), known)
-        path = known[str(profile)]
+    path = profile_path(profile)
     try:
         with path.open("rb") as file:
             values = yaml.safe_load(file)
@@ -207,7 +152,11 @@ def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Pr
 
 
 def anchor(value: Any, folder: Path, key: str = "") -> Any:
-    """A copy in which model folders that start with `./` or `../` are relative to `folder`."""
+    """A copy in which data files, and models that start `./` or `../`, are relative to `folder`."""
+    if key in FILES and isinstance(value, dict) and isinstance(value.get("path"), str):
+        return value if "kind" in value else value | {"path": anchor(value["path"], folder, key)}
+    if key in FILES and isinstance(value, str):
+        return str((folder / Path(value).expanduser()).resolve())
     if isinstance(value, dict):
         return {name: anchor(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):

@@ -9,11 +9,12 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
+from morl_lib.figures import STYLE
 from morl_lib.runs import is_finished
 from morl_lib.storage import read_json
 from morl_lib.study import checks, plots, tables
 from morl_lib.study.study import Study
-from morl_lib.study.text import Table, quote
+from morl_lib.text import Table, quote
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
 TABLES = {
@@ -26,12 +27,12 @@ TABLES = {
 
 def write_figures(study: Study) -> dict[str, Figure]:
     """Save each figure as PNG and PDF, and return them by file name."""
-    tasks = study.evaluated_tasks()
-    figures = {"figure1": plots.figure1(study, tasks[0])}
+    tasks = [task for task in study.evaluated_tasks() if len(study.profile.tasks[task].rewards) > 1]
+    figures = {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
     figures |= {FIGURE_NAMES.get(t, f"pairwise-{t}"): plots.pairwise(study, t) for t in tasks}
     if study.profile.evaluation.curve_points:
         figures["budget"] = plots.budget(study)
-    with plt.rc_context(plots.STYLE):
+    with plt.rc_context(STYLE):
         for name, figure in figures.items():
             figure.savefig(study.folder / f"{name}.png", dpi=150)
             figure.savefig(study.folder / f"{name}.pdf", metadata={"CreationDate": None})

@@ -1,6 +1,7 @@
 """A study is a profile and an output folder. It knows each run's data, settings and place."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,13 +10,12 @@ from typing import NamedTuple, Self
 import pandas as pd
 
 from morl_lib.api import optimize, whole
-from morl_lib.data import as_table
 from morl_lib.goal import METHOD_NAMES
 from morl_lib.runs import Result
 from morl_lib.settings import check_choice
 from morl_lib.storage import read_json
-from morl_lib.study.corpora import CORPORA
-from morl_lib.study.profile import Entry, Profile, load_profile, locate
+from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
+from morl_lib.study.project import find_project
 from morl_lib.task import objectives
 from morl_lib.training import LEARNERS, Callback
 
@@ -59,7 +59,11 @@ class Study:
     ) -> Self:
         """The study of a profile, in `out` or else in the project's `outputs/<profile>`."""
         loaded = load_profile(profile, overrides)
-        folder = Path(str(out)) if out else locate("notebooks").parent / "outputs" / loaded.name
+        if (beside := str(profile_path(profile).parent)) not in sys.path:
+            sys.path.append(beside)
+        for task in loaded.tasks.values():
+            task.import_functions()
+        folder = Path(str(out)) if out else find_project(profile) / "outputs" / loaded.name
         return cls(loaded, folder.resolve())
 
     @classmethod
@@ -94,15 +98,16 @@ class Study:
         return self.folder / str(run)
 
     def baselines(self, task: str) -> list[Baseline]:
-        settings = self.profile.tasks[task]
+        settings, instruction = self.profile.tasks[task], self.profile.tasks[task].instruction
+        seeds = self.profile.seeds * self.profile.has_policies
         published = settings.published_prompts.items()
-        rows = [
+        return [
             Baseline(task, "no prompt", ""),
-            Baseline(task, "plain instruction", settings.instruction),
-            *(Baseline(task, "untrained policy", seed=seed) for seed in self.profile.seeds),
+            *[Baseline(task, "plain instruction", instruction)] * (instruction is not None),
+            *(Baseline(task, "untrained policy", seed=seed) for seed in seeds),
             *(Baseline(task, f"published: {name}", prompt) for name, prompt in published),
+            *[Baseline(task, "copy the input")] * settings.copy_baseline,
         ]
-        return rows + [Baseline(task, "copy the input")] * settings.copy_baseline
 
     def evaluation_path(self, row: Run | Baseline) -> Path:
         return self.path(row) / "evaluation" if isinstance(row, Run) else self.folder / str(row)
@@ -125,11 +130,10 @@ class Study:
         return groups
 
     def rival(self, task: str) -> Baseline:
-        """The baseline to beat: the best published prompt, or else the plain instruction."""
-        _, instruction, *published = (b for b in self.baselines(task) if b.prompt is not None)
-        return max(
-            published or [instruction], key=lambda b: self.scores(b, "test")["product"].mean()
-        )
+        """The baseline to beat: the best published prompt, or else the instruction, or none."""
+        fixed = [baseline for baseline in self.baselines(task) if baseline.prompt is not None]
+        last = fixed[-max(len(self.profile.tasks[task].published_prompts), 1) :]
+        return max(last, key=lambda baseline: self.scores(baseline, "test")["product"].mean())
 
     def audit(self, row: Run | Baseline) -> pd.DataFrame:
         """The audit of each test output, row for row with its scores."""
@@ -142,15 +146,9 @@ class Study:
         return objectives(scores, list(self.profile.tasks[row.task].rewards))
 
     def splits(self, task: str) -> dict[str, pd.DataFrame]:
-        """The task's train, validation and test inputs. Only training may drop the long ones."""
+        """The task's train, validation and test inputs."""
         if task not in self._splits:
-            settings = self.profile.tasks[task]
-            corpus = CORPORA[settings.corpus]()
-            if most := settings.max_train_words:
-                corpus["train"] = corpus["train"].filter(lambda r: len(r["input"].split()) <= most)
-                if not corpus["train"]:
-                    raise ValueError(f"max_train_words={most} leaves {task} no training inputs.")
-            self._splits[task] = {str(name): as_table(rows) for name, rows in corpus.items()}
+            self._splits[task] = self.profile.tasks[task].splits()
         return self._splits[task]
 
     def train(self, run: Run, callback: Callback | None = None) -> Result:

@@ -12,7 +12,7 @@ from morl_lib.pretrained import load_tokenizer, vocabulary
 
 
 class Words:
-    """Writes prompts of `length` tokens: any that print, or only `whole` words and marks."""
+    """Writes prompts of `length` tokens: any that print, or only `whole` words."""
 
     def __init__(self, tokenizer: str, length: int, whole: bool = False) -> None:
         self.tokenizer, self.length = load_tokenizer(tokenizer), length
@@ -36,8 +36,14 @@ class Words:
         return sorted({t for prompt in prompts for t in self.tokens(prompt) if self.is_allowed(t)})
 
     def write(self, candidates: Iterable[Sequence[int]]) -> list[str]:
-        """The distinct texts of `candidates`, less those that read back as more tokens."""
+        """The distinct texts of `candidates`, less those that read back as more tokens.
+
+        Most long ones do, so they are first cut to length, if that costs an eighth or less.
+        """
         texts = [self.tokenizer.decode(list(tokens)) for tokens in candidates]
+        for index, tokens in enumerate(map(self.tokens, texts)):
+            if 0 < len(tokens) - self.length <= len(tokens) / 8:
+                texts[index] = self.tokenizer.decode(tokens[: self.length])
         return [text for text in dict.fromkeys(texts) if len(self.tokens(text)) <= self.length]
 
     def parent(self, prompt: str, pool: list[int], rng: np.random.Generator) -> list[int]:
@@ -58,7 +64,7 @@ def printable(tokenizer: Any) -> list[int]:
 
 @cache
 def whole_words(tokenizer: Any) -> list[int]:
-    """Written twice, such a token gives two words or two marks, whatever the tokenizer."""
+    """Written twice, such a token gives two words, whatever the tokenizer."""
     doubled = tokenizer.batch_decode([[token, token] for token in range(len(tokenizer))])
-    pattern = re.compile(r" ?([^\W\d_]+) \1|([^\w\s\x00-\x1f\x7f-\U0010ffff])\2")
-    return [token for token, text in enumerate(doubled) if pattern.fullmatch(text)]
+    halves = (text.removeprefix(" ").partition(" ") for text in doubled)
+    return [token for token, (one, _, two) in enumerate(halves) if one.isalpha() and one == two]

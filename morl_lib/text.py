@@ -20,17 +20,18 @@ def quote(text: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    """A captioned table that displays itself in a notebook. Numbers get one decimal."""
+    """A captioned table that displays itself in a notebook."""
 
     rows: pd.DataFrame
     caption: str
     number: int | None = None  # LaTeX leaves it out, and numbers its own tables
+    decimals: int = 1
 
     def title(self) -> str:
         return f"Table {self.number}. {self.caption}" if self.number else self.caption
 
     def cells(self) -> pd.DataFrame:
-        return self.rows.map(lambda x: f"{x:.1f}" if isinstance(x, float) else str(x))
+        return self.rows.map(lambda x: f"{x:.{self.decimals}f}" if isinstance(x, float) else str(x))
 
     def __repr__(self) -> str:
         return f"{self.title()}\n{self.cells().to_string(index=False)}"

@@ -1,0 +1,22 @@
+"""A prompt as plain transformers code, which samples just as its run did."""
+
+from typing import Any
+
+import jinja2
+
+from morl_lib.models import CHAT_OPTIONS, SENTENCE_END, HFModel
+
+
+def as_code(prompt: str, params: dict[str, Any]) -> str:
+    """For a run's `params`. If its model was a function, the code only fills the template."""
+    model = HFModel(**params["model"]) if "name" in params["model"] else None
+    loader = jinja2.PackageLoader("morl_lib", ".")
+    environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters["literal"] = ascii  # an editor cannot spoil it, and nothing in it hides
+    return environment.get_template("export.py.jinja").render(
+        prompt=prompt,
+        template=params["template"],
+        stop=params["stop"] and SENTENCE_END.pattern,
+        model=model,
+        chat_options=CHAT_OPTIONS,
+    )

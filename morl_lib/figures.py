@@ -1,0 +1,69 @@
+"""The look of every figure, and the figures of a single run."""
+
+from contextlib import ContextDecorator
+from itertools import cycle
+from typing import Any, cast
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = sns.color_palette("colorblind")
+MARKERS = "os^Dv<>P"
+STYLE: dict[Any, Any] = {**sns.axes_style("ticks"), "text.parse_math": False, "pdf.fonttype": 42}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+UNIT = (-0.03, 1.03)
+CURVE_LABELS = ["a training batch", "running mean", "a prompt on validation inputs"]
+
+styled = cast(ContextDecorator, plt.rc_context(STYLE))
+
+
+def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
+    """A figure with `count` panels, in rows of up to five."""
+    rows = -(-count // 5)
+    columns = -(-count // rows)
+    shape = (max(size * columns, 5), size * rows + 0.4)  # one panel is narrower than its legend
+    figure, axes = plt.subplots(rows, columns, figsize=shape, layout="constrained", squeeze=False)
+    plt.close(figure)  # a notebook shows the returned figure, and would otherwise show it twice
+    figure.suptitle(title, fontsize=11, wrap=True)
+    for spare in axes.flat[count:]:
+        spare.remove()
+    return figure, axes.flat[:count]
+
+
+@styled
+def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figure:
+    """Each reward and their product, against the outputs drawn."""
+    figure, axes = panels(len(names) + 1, title, size=2.7)
+    for axis, name in zip(axes, [*names, "product"], strict=True):
+        draw_curve(axis, history, name)
+    figure.legend(axes[0].lines, CURVE_LABELS, loc="outside lower center", ncols=3)
+    return figure
+
+
+@styled
+def overview(history: pd.DataFrame, front: pd.DataFrame) -> Figure:
+    """How the product grew, and the rewards of each prompt on the front, by its number."""
+    figure, (curve, *others) = panels(1 if front.empty else 2, "", size=3.4)
+    figure.set_figheight(3)
+    draw_curve(curve, history, "product")
+    figure.legend(curve.lines, CURVE_LABELS, loc="outside lower center", ncols=3, fontsize=8)
+    for axis in others:
+        looks = zip(front.iterrows(), cycle(COLOURS), cycle(MARKERS))
+        for (number, means), colour, marker in looks:
+            axis.plot(means.to_numpy(), color=colour, marker=marker, label=str(number))
+        axis.set_xticks(range(front.shape[1]), front.columns, rotation=45 * (front.shape[1] > 4))
+        axis.set(title="the front", ylim=UNIT)
+        axis.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
+    return figure
+
+
+def draw_curve(axis: Axes, history: pd.DataFrame, name: str) -> None:
+    train, validation = (history[history["split"] == split] for split in ("train", "validation"))
+    smooth = train[name].rolling(max(len(train) // 8, 3), min_periods=1).mean()
+    axis.plot(train["samples_used"], train[name], ".", color=COLOURS[0], alpha=0.3)
+    axis.plot(train["samples_used"], smooth, color=COLOURS[0])
+    axis.plot(validation["samples_used"], validation[name], "D", color=COLOURS[3])
+    axis.set(title=name, xlabel="outputs drawn", ylim=(0, None) if name == "product" else UNIT)

@@ -1,0 +1,158 @@
+"""A task as a params file writes it: its data, model, rewards and baselines."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+import pandas as pd
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+from morl_lib.data import as_table, split
+from morl_lib.files import DataFile
+from morl_lib.models import HFModel
+from morl_lib.pretrained import Precision
+from morl_lib.rewards import BLEU, BERTScore, ChrF, Classifier, Length
+from morl_lib.settings import Settings, check_choice, one_of
+from morl_lib.study.corpora import CORPORA, SPLITS
+from morl_lib.study.stand_in import StandIn
+from morl_lib.task import Stop, Task
+
+
+class Function(Settings):
+    """A model or reward by import path. Reading these settings imports nothing."""
+
+    kind: Literal["function"] = "function"
+    path: str
+
+    def resolve(self) -> Callable[..., Any]:
+        try:
+            function = pkgutil.resolve_name(self.path)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"Cannot import {self.path!r}: {error}. Write `module:function`, for a module that "
+                "is installed or is beside the params file."
+            ) from None
+        if not callable(function):
+            raise ValueError(f"{self.path!r} is {function!r:.80}, not a function.")
+        return function
+
+    def __call__(self, *texts: Any) -> Any:
+        return self.resolve()(*texts)
+
+
+def short_for(field: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: {field: given} if isinstance(given, str) else given)
+
+
+def model_kind(given: Any) -> str:
+    return "function" if "kind" in dict(given or {}) else "transformers"
+
+
+FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+File = Annotated[DataFile, short_for("path")]
+AnyModel = Annotated[
+    Annotated[HFModel, Tag("transformers")] | Annotated[Function, Tag("function")],
+    Discriminator(model_kind),
+    short_for("name"),
+]
+AnyReward = Annotated[
+    BERTScore | Classifier | StandIn | BLEU | ChrF | Length | Function, Field(discriminator="kind")
+]
+
+
+class TaskSettings(Settings):
+    corpus: Annotated[str, one_of("corpus", CORPORA)] | None = None
+    data: File | None = None
+    validation: File | None = None
+    test: File | None = None
+    input_column: str = "input"
+    reference_column: str | None = "reference"
+    max_train_words: PositiveInt | None = None
+
+    model: AnyModel
+    template: str = "{prompt} {input}"
+    stop: Stop = None
+    rewards: dict[str, AnyReward]
+    training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
+    training_precision: Precision | None = None
+    second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
+
+    instruction: str | None = None
+    published_prompts: dict[FolderName, str] = Field(default_factory=dict)
+    copy_baseline: bool = False
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if bool(self.corpus) == bool(self.data) or (self.corpus and (self.validation or self.test)):
+            raise ValueError("Give either a built-in `corpus`, or files: `data` at least.")
+        for group in ("training_rewards", "second_opinions"):
+            for name in getattr(self, group):
+                check_choice(f"reward in {group}", name, self.rewards)
+        if any(vars(part).get("precision") == "int8" for part in self.reported()):
+            raise ValueError("int8 is too rough for the tables. Set `training_precision` instead.")
+        self.task()
+        return self
+
+    def reported(self) -> list[Settings]:
+        return [self.model, *self.rewards.values(), *self.second_opinions.values()]
+
+    def import_functions(self) -> None:
+        for part in (*self.reported(), *self.training_rewards.values()):
+            if isinstance(part, Function):
+                part.resolve()
+
+    def splits(self) -> dict[str, pd.DataFrame]:
+        """Train, validation and test inputs. Only training may drop the long ones."""
+        if self.corpus:
+            tables = {str(name): as_table(rows) for name, rows in CORPORA[self.corpus]().items()}
+        else:
+            tables = self.read_files()
+        if most := self.max_train_words:
+            short = tables["train"][tables["train"]["input"].str.split().str.len() <= most]
+            if short.empty:
+                raise ValueError(f"max_train_words={most} leaves no training inputs.")
+            tables["train"] = as_table(short)
+        for task in (self.task(), self.training_task()):
+            task.check_references(*tables.values())
+        return tables
+
+    def read_files(self) -> dict[str, pd.DataFrame]:
+        """A split that has no file of its own comes out of `data`. No input is in two splits."""
+        files = dict(zip(SPLITS, (self.data, self.validation, self.test), strict=True))
+        columns = self.input_column, self.reference_column
+        tables = {name: as_table(file, *columns) for name, file in files.items() if file}
+        for name in ("test", "validation"):
+            if name in tables:  # shuffled, since its first rows stand for all
+                tables[name] = tables[name].sample(frac=1, random_state=0)
+            else:
+                tables["train"], tables[name] = split(tables["train"], name)
+            for other in tables.keys() & set(SPLITS[: SPLITS.index(name)]):
+                tables[other] = tables[other][~tables[other]["input"].isin(tables[name]["input"])]
+                if tables[other].empty:
+                    raise ValueError(
+                        f"Every {other} input is also a {name} input. Keep them apart."
+                    )
+        return {name: tables[name].reset_index(drop=True) for name in SPLITS}
+
+    def task(self) -> Task:
+        """The task as it is reported."""
+        return Task(self.model, self.rewards, self.template, self.stop)
+
+    def training_task(self, training_rewards: bool = True) -> Task:
+        """The task with the cheaper rewards and precision that may drive training."""
+
+        def cheaper(part: Any) -> Any:
+            if self.training_precision and "precision" in vars(part):
+                return part.model_copy(update={"precision": self.training_precision})
+            return part
+
+        chosen = self.rewards | (self.training_rewards if training_rewards else {})
+        rewards = {name: cheaper(reward) for name, reward in chosen.items()}
+        return Task(cheaper(self.model), rewards, self.template, self.stop)

@@ -1,0 +1,58 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: language_info
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#       jupytext_version: 1.19.8
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+#   language_info:
+#     name: python
+# ---
+
+# %% [markdown]
+# # 05. Which prompt suits your trade-off?
+#
+# A run validates several prompts, and none is best on every reward. This notebook opens saved runs,
+# with no model, and lets you choose among their prompts.
+
+# %%
+from morl_lib.explore import Explorer
+from morl_lib.study.notebook import check_parameters
+from morl_lib.study.project import find_project
+
+# %% tags=["parameters"]
+out = None  # a run's folder, or any folder above some runs; by default outputs/
+
+# %% tags=["nbval-ignore-output"]
+check_parameters()
+explorer = Explorer(out or find_project() / "outputs")
+explorer
+
+# %% [markdown]
+# ## How to use it
+#
+# 1. **Pick** a task, some of its runs, and the two rewards to plot. A point is one prompt.
+# 2. **Move the weights and floors.** The star goes to the prompt that meets the floors $f$ and has
+#    the highest weighted product. Weights of 1 give the paper's product, and 0 ignores a reward.
+#
+#    $$\max\; \mathbb E \prod_j r_j^{w_j} \quad\text{such that}\quad \mathbb E\, r_j \ge f_j$$
+# 3. **Click a point**, or pick it from the list, to read its outputs.
+# 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. If the
+#    run used functions of yours, give them again: `Explorer(folder, model=…, rewards={…})`.
+#
+# The scores are those that each run saved, on its validation inputs and under the rewards that it
+# trained with. So compare runs only where those agree, and score your choice on fresh inputs before
+# you quote it. The ranking on screen is also a table:
+
+# %%
+explorer.means.droplevel(1).head().round(2)
+
+# %% [markdown]
+# [06_your_own_task](06_your_own_task.ipynb) makes a run from a file of your own.

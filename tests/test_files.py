@@ -1,0 +1,170 @@
+"""Files as people save them give the inputs of a clean one, or a message that settles it."""
+
+import csv
+import io
+import json
+
+import pandas as pd
+import pytest
+from datasets import Dataset
+from toys import echo, has
+
+from morl_lib import DataFile, limits, score
+from morl_lib.data import as_table
+
+INPUTS = ["NA", "007", "Yes, and; or | no", 'She said "hi"', "two\nlines", "café \u2028 🙂", "null"]
+CLEAN = pd.DataFrame({"input": INPUTS, "reference": INPUTS[::-1]})
+
+
+def written(separator=",", header=("input", "reference"), **options):
+    text = io.StringIO()
+    rows = [header, *CLEAN.to_numpy()[:, : len(header)]]
+    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="data.csv", columns=(), **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return as_table(DataFile(tmp_path / name, **options), *columns).drop(columns="row")
+
+    return read
+
+
+SAVED = {
+    "clean": written(),
+    "semicolons": written(";"),
+    "tabs": written("\t"),
+    "bars": written("|"),
+    "all quoted": written(quoting=csv.QUOTE_ALL),
+    "byte-order mark": "\ufeff" + written(),
+    "windows": written().replace("\n", "\r\n"),
+    "old mac": written().replace("\n", "\r"),
+    "header case": written(header=["Input ", " REFERENCE"]),
+    "empty rows": "\n" + written().replace("\n007", "\n\n,\n  \n007") + ",\n\n",
+    "title": 'Reviews, "draft\n\n' + written(";"),
+    "separator line": "sep=;\n" + written(";"),
+    "joined files": written().replace("\n007", "\ninput,reference\n007"),
+    "pandas index": CLEAN.to_csv(),
+    "empty columns": CLEAN.assign(a="", b="").to_csv(index=False, header=[*CLEAN, "", ""]),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_reads_like_a_clean_one(read, how):
+    assert read(SAVED[how]).equals(CLEAN)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_one_column_has_no_separator(read, separator):
+    assert read(written(separator, ["input"])).equals(CLEAN[["input"]])
+
+
+def test_other_formats_and_containers_give_the_same_table(read, tmp_path):
+    records = CLEAN.rename(columns=str.title).to_dict("records")
+    lines = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
+    assert read("\ufeff" + lines, "data.JSONL").equals(CLEAN)
+    assert read(CLEAN.to_parquet(), "data.parquet").equals(CLEAN)
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"Notes": ["none"]}).to_excel(book, sheet_name="about")
+        CLEAN.rename(columns=str.upper).to_excel(book, startrow=2, startcol=1, sheet_name="rows")
+        book.sheets["rows"]["A1"] = "A title"
+    for data in (
+        tmp_path / "book.xlsx",
+        records,
+        Dataset.from_pandas(CLEAN),
+        CLEAN.set_axis(INPUTS),
+    ):
+        assert as_table(data).drop(columns="row").equals(CLEAN)
+
+
+def test_numbers_stay_as_they_were_typed(read):
+    assert read('{"input": 1.50}\n{"input": 7}\n"a"', "a.jsonl")["input"].tolist() == [
+        "1.50",
+        "7",
+        "a",
+    ]
+
+
+def test_plain_text_is_one_input_a_line(read):
+    table = read('\ufeffinput\r\n\r\n"a", b\r\nNA\r\nc\u2028d\r\n', "data.txt")
+    assert table["input"].tolist() == ["input", '"a", b', "NA", "c\u2028d"]
+
+
+def test_tabs_from_a_script_keep_their_quotes(read):
+    table = read('input\treference\n"Go," he said\tgo\n"Stop\tstop\n', "data.tsv")
+    assert table["input"].tolist() == ['"Go," he said', '"Stop']
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "inputs"),
+    [
+        ("input\ncafé".encode("cp1252"), {"encoding": "cp1252"}, ["café"]),
+        ("input\ncafé".encode("utf-16"), {"encoding": "utf-16"}, ["café"]),
+        ("input\ncafe".encode("utf-16-le"), {"encoding": "utf-16-le"}, ["cafe"]),
+        ('input\n"Go\nStop\n', {"quotes": False}, ['"Go', "Stop"]),
+        ('input\tn\n"Go\t1\nStop"\t2\n', {"quotes": False}, ['"Go', 'Stop"']),
+        ("Input\nid,input\n1,Go\n", {"header_row": 2}, ["Go"]),
+        ("id:input\n1:Go\n", {"separator": ":"}, ["Go"]),
+    ],
+)
+def test_an_unclear_file_names_the_argument_that_settles_it(read, content, option, inputs):
+    with pytest.raises(ValueError, match=rf"data\.csv.*\b{next(iter(option))}[=`]"):
+        read(content)
+    assert read(content, **option)["input"].tolist() == inputs
+
+
+def test_two_sheets_of_inputs_are_not_guessed_between(tmp_path):
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        for name in ("old", "new"):
+            pd.DataFrame({"input": [name]}).to_excel(book, sheet_name=name)
+    with pytest.raises(ValueError, match=r"\['old', 'new'\].*sheet="):
+        as_table(tmp_path / "book.xlsx")
+    assert as_table(DataFile(tmp_path / "book.xlsx", sheet="new"))["input"].tolist() == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.csv",
+            "review,stars\nGood,5\n",
+            r"no header with a column 'input'.*review.*input_column",
+        ),
+        ("a.csv", "", "no header"),
+        ("a.csv", "input\n\n", "no rows"),
+        ("a.csv", "id,input\n1,a\n2,b, c\n", "Line 3 .* more cells"),
+        ("a.csv", 'id,input\n1,"a\nb"\n\n2,\n', "input in line 5 is empty"),
+        ("a.csv", "input,input\na,b\n", "more than one column 'input'"),
+        ("a.csv", "input,reference\na,\n", "reference in line 2 is empty.*reference_column=None"),
+        ("a.jsonl", '{"input": "a"}\n{"input": \n', "Line 2 .* JSON"),
+        ("a.jsonl", '{"input": ["a"]}\n', r"line 1 is \['a'\], not text"),
+        ("a.xlsx", "input\na\n", r"Cannot open .*a\.xlsx"),
+        ("a.docx", "input\na\n", r"not the name of a \.csv"),
+    ],
+)
+def test_a_bad_file_names_the_place_and_the_cause(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, name)
+
+
+def test_columns_go_by_the_names_given(tmp_path):
+    (path := tmp_path / "data.csv").write_text("German,English,reference\nja,yes,\n")
+    seen = []
+    options = {"model": echo, "rewards": {"r": lambda *texts: seen.append(texts) or [1]}}
+    for column in ("english", None):
+        score([""], str(path), **options, input_column="german", reference_column=column, samples=1)
+    assert seen == [(["ja"], ["ja"], ["yes"]), (["ja"], ["ja"], None)]
+    with pytest.raises(ValueError, match=r"no column 'French'.*reference_column"):
+        as_table(path, "german", "French")
+
+
+def test_sizes_beyond_the_limits_are_refused(monkeypatch):
+    with pytest.raises(ValueError, match="row 1 has 100,001 characters; the limit is 100,000"):
+        as_table(["a", "b" * 100_001])
+    with pytest.raises(ValueError, match="9 rewards pass the limit of 8"):
+        score([""], ["a"], model=echo, rewards={str(i): has() for i in range(9)})
+    monkeypatch.setattr(limits, "ROWS", 10)
+    with pytest.raises(ValueError, match="the limit is 10"):
+        as_table(iter(lambda: "without end", None))

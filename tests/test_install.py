@@ -1,0 +1,51 @@
+"""The wheel, installed outside the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from conftest import ROOT
+
+from morl_lib.cli import main
+
+
+def test_the_wheel_runs_a_study_in_a_new_project(tiny, tmp_path):
+    def run(*command):
+        environment = os.environ | {"PYTHONPATH": ""}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    pip, env = [sys.executable, "-m", "pip"], tmp_path / "env"
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", ROOT)
+    venv.create(env, symlinks=True)
+    run(*pip, "--python", env / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    # It borrows the dependencies. A path file does not pass on the link to the checkout.
+    [packages] = env.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    where = "import importlib.util as u; print(u.find_spec('morl_lib').origin)"
+    assert run(env / "bin/python", "-c", where).startswith(str(packages))
+
+    run(env / "bin/morl", "init", "new")
+    assert len(list(tmp_path.glob("new/notebooks/*.ipynb"))) == 7
+    profile = (ROOT / "params/tiny.yaml").read_text().replace("../outputs/tiny-models", tiny(""))
+    (tmp_path / "new/params/tiny.yaml").write_text(profile)
+    run(env / "bin/morl", "study", "new/params/tiny.yaml", "--set", "runs=[{method: product}]")
+    made = {file.name for file in (tmp_path / "new/outputs/tiny").iterdir()}
+    assert {"table1.csv", "table2.tex", "figure5.png", "figure6.pdf", "report.html"} <= made
+
+
+def test_init_fills_gaps_and_never_overwrites(tmp_path):
+    main(["init", str(tmp_path)])
+    (tmp_path / "params/cpu.yaml").unlink()
+    main(["init", str(tmp_path)])
+    assert (tmp_path / "params/cpu.yaml").exists()
+    (tmp_path / "params/quick.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match=r"quick\.yaml has been changed"):
+        main(["init", str(tmp_path)])
+    assert (tmp_path / "params/quick.yaml").read_text() == "mine"
