@@ -16,9 +16,9 @@ from morl_lib.data import as_table, cross, split
 from morl_lib.goal import Goal, Method
 from morl_lib.job import Job
 from morl_lib.models import HFModel, ModelFunction
-from morl_lib.rewards import Reward
+from morl_lib.rewards import BuiltIn, Reward
 from morl_lib.search import Search
-from morl_lib.settings import Settings, check_choice
+from morl_lib.settings import check_choice
 from morl_lib.task import Stop, Task, objectives
 from morl_lib.training import LEARNERS, Callback, Learner, describe_run, train
 
@@ -87,7 +87,7 @@ def optimize(
         result = train(job, learner, folder, checkpoint_seconds, callback)
     else:
         result = runs.load_same_run(folder, describe_run(job, learner))
-        if not all(isinstance(part, Settings) for part in (task.model, *rewards.values())):
+        if not all(isinstance(part, HFModel | BuiltIn) for part in (task.model, *rewards.values())):
             warnings.warn(
                 f"Returning the finished run in {folder}. It knows your functions by name alone, "
                 "so choose another folder if you have changed them.",

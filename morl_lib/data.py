@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from morl_lib import limits
-from morl_lib.files import DataFile, folded
+from morl_lib.files import DataFile, folded, same_name
 from morl_lib.storage import digest
 
 MIN_ROWS = 8
@@ -54,6 +54,8 @@ def as_frame(data: Any, input_column: str) -> tuple[pd.DataFrame, str]:
     if hasattr(data, "to_pandas"):
         data = data.to_pandas()
     if isinstance(data, Mapping):
+        if any(isinstance(rows, str) for rows in data.values()):
+            raise TypeError(f"Each column must be a list of strings, unlike in {data!r:.80}.")
         data = pd.DataFrame({name: pd.Series([*rows], dtype=object) for name, rows in data.items()})
     if not isinstance(data, pd.DataFrame):
         rows = islice(data, limits.ROWS + 1)
@@ -66,7 +68,7 @@ def find_column(frame: pd.DataFrame, name: str, role: str, source: str) -> list[
     """The column called `name`, or else the one that differs from it only in case."""
     labels = list(frame.columns)
     found = [label for label in labels if label == name]
-    found = found or [label for label in labels if folded(label) == folded(name)]
+    found = found or [label for label in labels if same_name(label, name)]
     if len(found) != 1:
         fault = "more than one" if found else "no"
         raise ValueError(

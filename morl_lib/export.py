@@ -1,5 +1,6 @@
 """A prompt as plain transformers code, which samples just as its run did."""
 
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -18,5 +19,7 @@ def as_code(prompt: str, params: dict[str, Any]) -> str:
         template=params["template"],
         stop=params["stop"] and SENTENCE_END.pattern,
         model=model,
+        name=model
+        and (str(Path(model.name).resolve()) if Path(model.name).is_dir() else model.name),
         chat_options=CHAT_OPTIONS,
     )

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,8 @@ class DataFile(Settings):
         return io.StringIO(text.removeprefix("\ufeff")).readlines()
 
     def plain(self, column: str) -> pd.DataFrame:
+        if self.separator or self.header_row:
+            return self.delimited(column)
         rows = {number: [line] for number, line in enumerate(self.lines(), 1)}
         return self.under_header({0: [column]} | rows, "line")
 
@@ -114,16 +117,19 @@ class DataFile(Settings):
         """Strictly, since one stray quote would otherwise swallow the rows below it."""
         quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         source, rows, number = reader(lines, separator, quoting=quoting, strict=True), {}, first
-        unsure_tabs = quotes and separator == "\t" and self.quotes is None
+        # Scripts that write tabs or bars seldom quote their cells.
+        unsure = quotes and separator in "\t|" and self.quotes is None
         try:
             for row in source:
-                if unsure_tabs and any("\t" in cell and "\n" in cell for cell in row):
+                if unsure and any(separator in cell and "\n" in cell for cell in row):
                     raise self.unsettled(
                         f"has quotes that join rows at line {number}", quotes=False
                     )
                 rows[number], number = row, first + source.line_num
         except csv.Error as error:
-            if unsure_tabs:  # scripts seldom quote their tab-separated cells
+            if unsure and not re.search(
+                f'(?m)(^|[{separator}])"', "".join(lines[: number - first])
+            ):
                 return self.parse(lines, first, separator, quotes=False)
             fault = f"has a stray quote or a huge cell at line {number} ({error})"
             raise self.unsettled(fault, quotes=False) from None
@@ -141,22 +147,26 @@ class DataFile(Settings):
                 "Give `input_column`, or else `separator` or `header_row` to DataFile. "
                 "A file with no header must be a .txt, with one input a line."
             )
-        if (widest := max(found, key=lambda number: filled(rows[number]))) != found[0]:
-            fault = f"could have its header in row {found[0]} or {widest}"
-            raise self.unsettled(fault, header_row=widest)
-        return widest
+        first, *later = found
+        for number in later:  # most likely a cell of data, unless it too looks like a header
+            if filled(rows[number]) > filled(rows[first]) or not filled(rows[number - 1]):
+                fault = f"could have its header in row {first} or {number}"
+                raise self.unsettled(fault, header_row=number)
+        return first
 
     def under_header(self, rows: Rows, unit: str) -> pd.DataFrame:
         header, *body = ([cell.strip() for cell in row] for row in rows.values())
         width, kept = max(i + 1 for i, name in enumerate(header) if name), {}
+        widest = max(len(header), min(map(len, filter(any, body)), default=0))
         for number, row in zip(list(rows)[1:], body, strict=True):
-            if unit == "line" and any(row[width:]):
+            if unit == "line" and any(row) and (any(row[width:]) or len(row) > widest):
                 raise ValueError(
                     f"Line {number} of {self.path} has more cells than the header has names. "
                     "Put a cell that holds the separator in double quotes, or name the column."
                 )
-            if row != header or width == 1:  # files that were joined repeat their header
-                kept[f"{unit} {number}"] = (row + [""] * width)[:width]
+            cells = (row + [""] * width)[:width]
+            if width == 1 or not all(map(same_name, cells, header)):  # joined files repeat headers
+                kept[f"{unit} {number}"] = cells
         return pd.DataFrame(list(kept.values()), index=list(kept), columns=header[:width])
 
     def wrong_encoding(self, why: str) -> ValueError:
@@ -177,7 +187,11 @@ def reader(lines: list[str], separator: str, **options: Any) -> Any:
 
 def folded(name: object) -> str:
     """What two spellings of a column's name share."""
-    return str(name).strip().casefold()
+    return str(name).removeprefix("\ufeff").strip().casefold()
+
+
+def same_name(one: object, other: object) -> bool:
+    return folded(one) == folded(other)
 
 
 def names(row: list[str], column: str) -> bool:

@@ -90,12 +90,15 @@ class HFModel(Settings):
         sizes = map(len, tokenize(load_tokenizer(self.name), inputs, **options))
         return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
 
+    def context(self) -> int:
+        """The most tokens that the model reads."""
+        config = load_config(self.name).get_text_config()
+        stated = getattr(config, "max_position_embeddings", None)
+        return int(stated or load_tokenizer(self.name).model_max_length)
+
     def check_context(self, prefixes: list[Tokens], limits: list[int], names: list[str]) -> None:
         """Refuse the inputs, known by their `names`, that leave no room for an output."""
-        config = load_config(self.name)
-        context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        context = context or load_tokenizer(self.name).model_max_length
-        need = max if config.is_encoder_decoder else sum
+        context, need = self.context(), max if load_config(self.name).is_encoder_decoder else sum
         needs = zip(names, map(need, zip(map(len, prefixes), limits, strict=True)), strict=True)
         if long := [f"{name} needs {tokens}" for name, tokens in needs if tokens > context]:
             others = f", and {len(long) - 5} more need too many" * (len(long) > 5)

@@ -1,6 +1,8 @@
 """A run's result, and the folder that stores it. `docs/runs.md` gives the format."""
 
+import shutil
 from dataclasses import dataclass, field
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ FORMAT_VERSION = 1
 FINISHED = "max_samples"  # any other `stop_reason` is "interrupted" or "error"
 SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
 SUMMARY += ["provenance"]
+FILES = ["result.json", "history.parquet", "scores.parquet", "texts.parquet"]
+FILES += ["checkpoint.safetensors", "params.json"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +107,8 @@ class Result:
 
         It is returned, and written to `path` if that is given.
         """
+        if prompt is None and self.conditioned and self.has_policy:
+            raise ValueError("This policy writes a prompt for each input. Choose one: `prompt=`.")
         code = as_code(self.best_prompt if prompt is None else prompt, self.params)
         if path is not None:
             with atomic(Path(path)) as draft:
@@ -156,8 +162,21 @@ def start_run(folder: Path, params: dict[str, Any]) -> None:
     others = [f.name for f in folder.glob("[!.]*") if f.suffix != ".ipynb"]
     if others and not unfinished:
         raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
-    (folder / "result.json").unlink(missing_ok=True)  # of an attempt that stopped early
+    set_aside(folder)
     write_json(marker, params)
+
+
+def set_aside(folder: Path) -> None:
+    """Keep the work of an attempt that stopped early, as a run of its own in `stopped-<N>`."""
+    if (folder / "result.json").is_file():
+        kept = next(path for n in count(1) if not (path := folder / f"stopped-{n}").exists())
+        with atomic(kept) as draft:
+            draft.mkdir()
+            for name in FILES:
+                if (folder / name).exists():
+                    shutil.copyfile(folder / name, draft / name)
+    for name in FILES[:-1]:
+        (folder / name).unlink(missing_ok=True)
 
 
 def save_progress(
@@ -167,8 +186,6 @@ def save_progress(
     if checkpoint:
         with atomic(folder / "checkpoint.safetensors") as draft:
             save_file(checkpoint, draft)
-    else:  # an earlier attempt may have left one
-        (folder / "checkpoint.safetensors").unlink(missing_ok=True)
 
 
 def save_run(folder: Path, result: Result) -> None:

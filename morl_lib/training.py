@@ -67,8 +67,9 @@ class Log:
         """The best validated prompt or, for a run that stopped early, the learner's leader."""
         best = self.best if stop_reason == runs.FINISHED else self.leading or self.best
         assert best is not None  # every learner starts with a leader and ends on a validation
+        prompts = best.scored["prompt"] if best.leader is None else [best.leader]
         return runs.Result(
-            best_prompt=best.leader or statistics.mode(best.scored["prompt"]),
+            best_prompt=statistics.mode(prompts),
             best_step=best.step,
             floors_met=self.best_rank[0] == 0 if best is self.best else not self.job.goal.floors,
             samples_used=self.samples_used(),

@@ -1,3 +1,5 @@
+import html
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -56,8 +58,9 @@ def test_a_click_selects_a_point_and_shows_its_outputs_as_text(folder):
 def test_a_typed_prompt_is_tried_with_what_can_be_rebuilt(folder):
     explorer = Explorer(folder / "b")
     explorer.prompt.value = "for me"
+    explorer.weights["short"].value = 2
     explorer.button.click()
-    assert "“for me”, over 16 outputs: short 0." in explorer.outcome.value
+    assert re.search(r"“for me”, over \d+ outputs: short 0\.", explorer.outcome.value)
     assert "you&#x27;] need" in explorer.outcome.value
 
 
@@ -75,6 +78,19 @@ def test_functions_and_missing_texts_are_asked_for(folder, tmp_path):
     explorer.prompt.value, explorer.inputs.value = "you you", "the end"
     explorer.button.click()
     assert "you 0.40, the 0.20" in explorer.outcome.value
+
+
+def test_a_run_that_validated_nothing_can_still_be_tried(tiny, tmp_path):
+    def interrupt(history):
+        raise KeyboardInterrupt
+
+    options = {"learner": Search(tokenizer=tiny("causal")), "callback": interrupt, "out": tmp_path}
+    with pytest.warns(UserWarning, match="Interrupted"):
+        result = optimize(INPUTS, model=echo, rewards=RIVALS, **options)
+    explorer = Explorer(tmp_path, model=echo, rewards=RIVALS)
+    explorer.button.click()
+    assert "before they validated" in explorer.chosen.value
+    assert f"“{result.best_prompt}”, over" in html.unescape(explorer.outcome.value)
 
 
 def test_a_folder_without_runs_says_how_to_make_one(tmp_path):

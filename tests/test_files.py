@@ -45,7 +45,7 @@ SAVED = {
     "empty rows": "\n" + written().replace("\n007", "\n\n,\n  \n007") + ",\n\n",
     "title": 'Reviews, "draft\n\n' + written(";"),
     "separator line": "sep=;\n" + written(";"),
-    "joined files": written().replace("\n007", "\ninput,reference\n007"),
+    "joined files": written().replace("\n007", "\n\ufeffInput,Reference\n007"),
     "pandas index": CLEAN.to_csv(),
     "empty columns": CLEAN.assign(a="", b="").to_csv(index=False, header=[*CLEAN, "", ""]),
 }
@@ -90,6 +90,7 @@ def test_numbers_stay_as_they_were_typed(read):
 def test_plain_text_is_one_input_a_line(read):
     table = read('\ufeffinput\r\n\r\n"a", b\r\nNA\r\nc\u2028d\r\n', "data.txt")
     assert table["input"].tolist() == ["input", '"a", b', "NA", "c\u2028d"]
+    assert read("n\tinput\n1\ta\n", "data.txt", separator="\t")["input"].tolist() == ["a"]
 
 
 def test_tabs_from_a_script_keep_their_quotes(read):
@@ -106,6 +107,9 @@ def test_tabs_from_a_script_keep_their_quotes(read):
         ('input\n"Go\nStop\n', {"quotes": False}, ['"Go', "Stop"]),
         ('input\tn\n"Go\t1\nStop"\t2\n', {"quotes": False}, ['"Go', 'Stop"']),
         ("Input\nid,input\n1,Go\n", {"header_row": 2}, ["Go"]),
+        ('input|n\n"Go|1\nStop"|2\n', {"quotes": False}, ['"Go', 'Stop"']),
+        ('input\tn\n"a"\t1\n"Go," b\t2\n', {"quotes": False}, ['"a"', '"Go," b']),
+        ("Type,Input\n\nid,input\n1,Go\n", {"header_row": 3}, ["Go"]),
         ("id:input\n1:Go\n", {"separator": ":"}, ["Go"]),
     ],
 )
@@ -136,6 +140,7 @@ def test_two_sheets_of_inputs_are_not_guessed_between(tmp_path):
         ("a.csv", "input\n\n", "no rows"),
         ("a.csv", "id,input\n1,a\n2,b, c\n", "Line 3 .* more cells"),
         ("a.csv", 'id,input\n1,"a\nb"\n\n2,\n', "input in line 5 is empty"),
+        ("a.csv", "input,note\na,\nGood, but slow,\n", "Line 3 .* more cells"),
         ("a.csv", "input,input\na,b\n", "more than one column 'input'"),
         ("a.csv", "input,reference\na,\n", "reference in line 2 is empty.*reference_column=None"),
         ("a.jsonl", '{"input": "a"}\n{"input": \n', "Line 2 .* JSON"),

@@ -6,12 +6,14 @@ import sys
 
 import pandas as pd
 import pytest
+import tiny_models
 import torch
 import transformers
 from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, score
 from morl_lib.cli import main
+from morl_lib.export import as_code
 from morl_lib.study.study import Study
 from morl_lib.task import Task
 from morl_lib.words import Words
@@ -84,6 +86,22 @@ def test_exported_code_writes_the_outputs_that_were_scored(tiny, tmp_path, name,
         generate = runpy.run_path(str(tmp_path / "prompt.py"))["generate"]
         assert rows["input"].map(generate).tolist() == rows["output"].tolist()
     assert checks["output"].nunique() > 1
+
+
+def test_exported_code_ignores_a_models_own_penalties(tiny, tmp_path):
+    tokenizer = tiny_models.tokenizer("<s> $A </s>")
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.5}
+    config = transformers.BartConfig(vocab_size=len(tokenizer), **sizes, **tiny_models.IDS)
+    torch.manual_seed(0)
+    bart = transformers.BartForConditionalGeneration(config)
+    bart.generation_config.update(forced_bos_token_id=0, no_repeat_ngram_size=1, num_beams=2)
+    bart.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    task, exported = Task(HFModel(tmp_path, top_k=1, precision="float32"), {"a": has()}), {}
+    exec(as_code("for you", task.describe()), exported)
+    ours = task.generate(pd.DataFrame({"prompt": "for you", "input": INPUTS[:3]}), [0] * 3)
+    assert list(map(exported["generate"], INPUTS[:3])) == ours
+    assert all(ours)
 
 
 def test_a_functions_prompt_is_exported_with_its_template(learner):
@@ -163,6 +181,27 @@ def test_an_interrupt_keeps_the_best_so_far(learner, tmp_path, after):
     assert "interrupted" in result._repr_html_()
     assert (result.hypervolume > 0) == (not result.front.empty)
     assert optimize(INPUTS, model=echo, **task, out=tmp_path).stop_reason == "max_samples"
+    assert load_run(tmp_path / "stopped-1").outputs.equals(saved.outputs)
+
+
+def test_an_early_interrupt_keeps_a_validated_starting_prompt(learner):
+    def after_two(history):
+        if len(history) == 2:
+            interrupt()
+
+    task = {"model": echo, "rewards": {"you": share_of("you")}, "learner": learner}
+    with pytest.warns(UserWarning, match="Interrupted"):
+        result = optimize(INPUTS, **task, starting_prompts="mine", callback=after_two)
+    assert result.best_prompt == "mine"
+
+
+def test_references_beyond_the_context_do_not_stop_a_search(tiny):
+    data = {"input": INPUTS, "reference": ["you " * 600] * len(INPUTS)}
+    learner = Search(
+        tokenizer=tiny("causal"), candidates=16, auditions=2, gradient_steps=1, scouts=1
+    )
+    task = {"model": tiny("causal"), "rewards": {"a": rewards.length(3)}, "max_samples": 160}
+    assert optimize(data, **task, learner=learner).history["step"].max() == 2
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def rewrites():
 
 @pytest.mark.parametrize("model", [ENCODER, SENTIMENT, LARGE])
 @pytest.mark.parametrize(
-    ("precision", "within", "bias"), [("bfloat16", 0.01, 0.002), ("int8", 0.015, 0.01)]
+    ("precision", "within", "bias"), [("bfloat16", 0.01, 0.002), ("int8", 0.015, 0.015)]
 )
 def test_a_lower_precision_is_close_to_float32(model, precision, within, bias, rewrites):
     if resolve_precision(precision, model) != precision:

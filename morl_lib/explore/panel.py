@@ -15,6 +15,7 @@ from morl_lib.data import as_table
 from morl_lib.explore import saved
 from morl_lib.explore.scatter import Scatter
 from morl_lib.explore.trial import try_prompt
+from morl_lib.goal import Goal
 from morl_lib.models import ModelFunction
 from morl_lib.rewards import Reward
 from morl_lib.runs import load_run
@@ -37,7 +38,7 @@ class Explorer:
         model: ModelFunction | None = None,
         rewards: Mapping[str, Reward] | None = None,
     ) -> None:
-        self.model, self.rewards = model, rewards or {}
+        self.model, self.rewards, self.offered = model, rewards or {}, ""
         self.tasks = saved.find_runs(Path(folder))
         self.open = cache(lambda name: load_run(Path(folder) / name))
 
@@ -47,7 +48,7 @@ class Explorer:
         self.point = w.Dropdown(description="selected", layout=WIDE)
         self.chosen, self.reading, self.outcome = w.HTML(), w.HTML(), w.HTML()
         self.prompt = w.Textarea(description="prompt", rows=1, layout=WIDE)
-        hint = "One a line. If empty, the run's validation inputs."
+        hint = "One a line. If empty, 16 of the run's own."
         self.inputs = w.Textarea(description="inputs", placeholder=hint, layout=WIDE)
         self.button = w.Button(description="Load the model and try", layout={"width": "16em"})
 
@@ -81,14 +82,16 @@ class Explorer:
         """Rank the prompts under the weights and floors, and select the first."""
         names = self.runs.value or self.runs.options
         self.outputs = saved.validated({name: self.open(name) for name in names})
-        self.means = saved.points(self.outputs, values(self.weights), values(self.floors))
+        goal = Goal(self.names, "product", "product", values(self.floors))
+        self.means = saved.points(self.outputs, values(self.weights), goal)
         self.point.index = None
         self.point.options = [f"{quote(prompt)} from {run}" for run, prompt in self.means.index]
         if self.means.empty:
             self.chosen.value = note("These runs stopped before they validated a prompt.")
+            self.offer(self.open(names[0]).best_prompt)
             return
-        met = saved.meets(self.means, values(self.floors))[0]
-        verdict = "Chosen" if met else "No prompt meets the floors. The nearest"
+        missed = goal.shortfall(self.means[self.names].to_numpy()[0])
+        verdict = "No prompt meets the floors. The nearest" if missed else "Chosen"
         caption = f"{verdict}: {self.point.options[0]}. Its product has the weights as powers."
         self.chosen.value = Table(self.means[:1], caption, decimals=3)._repr_html_()
         self.point.index = 0
@@ -101,10 +104,15 @@ class Explorer:
             self.reading.value = ""
             return
         outputs = self.selected()
-        self.prompt.value = outputs["prompt"].iloc[0]
+        self.offer(outputs["prompt"].iloc[0])
         self.reading.value = self.table(outputs)
         if "output" not in outputs:
             self.reading.value += note("This run's folder has no texts. Try its prompt below.")
+
+    def offer(self, prompt: str) -> None:
+        """Put a prompt in the box, unless the user has typed there."""
+        if self.prompt.value in ("", self.offered):
+            self.prompt.value = self.offered = prompt
 
     def selected(self) -> pd.DataFrame:
         rows = self.outputs.index == self.means.index[self.point.index]
@@ -113,11 +121,12 @@ class Explorer:
     def attempt(self, _: Any = None) -> None:
         self.button.disabled, self.outcome.value = True, note("Loading the models and scoring…")
         try:
-            run = self.open(self.means.index[self.point.index][0])
+            run = self.open(self.runs.options[0])  # all of a task's runs are scored alike
             typed = [line for line in self.inputs.value.split("\n") if line.strip()]
             if not typed and "input" not in run.outputs:
                 raise ValueError("This run's folder has no texts, so type some inputs.")
-            inputs = as_table(typed or self.selected().drop_duplicates("row")[:16])
+            known = run.outputs.sort_values("split", ascending=False, kind="stable")
+            inputs = as_table(typed or known.drop_duplicates("input")[:16])
             scored = try_prompt(self.prompt.value, inputs, run.params, self.model, self.rewards)
             self.outcome.value = self.table(scored)
             if missing := [name for name in self.names if name not in scored]:
@@ -131,8 +140,10 @@ class Explorer:
         """The first output of each of the first inputs, under the means of all."""
         rewards, first = outputs.filter(self.names), outputs.drop_duplicates("row")[:SHOWN]
         means = ", ".join(f"{name} {mean:.2f}" for name, mean in rewards.mean().items())
-        caption = f"{quote(outputs['prompt'].iloc[0])}, over {len(outputs)} outputs: {means}."
-        rows = first.filter([*TEXT_COLUMNS, *self.names])
+        prompts = outputs["prompt"].unique()
+        about = quote(prompts[0]) if len(prompts) == 1 else "A prompt for each input"
+        caption = f"{about}, over {len(outputs)} outputs: {means}."
+        rows = first.filter([*["prompt"] * (len(prompts) > 1), *TEXT_COLUMNS, *self.names])
         rows = rows.map(lambda cell: quote(cell) if isinstance(cell, str) else cell)
         return Table(rows, caption, decimals=2)._repr_html_()
 

@@ -3,23 +3,25 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from morl_lib.goal import Goal
 from morl_lib.runs import Result
-from morl_lib.storage import read_json
+from morl_lib.storage import digest, read_json
 
 
 def find_runs(folder: Path) -> dict[str, list[str]]:
-    """The runs in and under `folder`, grouped by task: the same model and rewards' names."""
+    """The runs in and under `folder`. Those whose scores can be compared share a label."""
     tasks: dict[str, list[str]] = {}
+    labels: dict[str, str] = {}
     for marker in sorted(folder.rglob("result.json")):
         if (path := marker.with_name("params.json")).is_file():
-            params = read_json(path)
-            model = next(filter(None, map(params["model"].get, ["name", "path", "function"])))
-            task = f"{Path(model).name}: {', '.join(params['rewards'])}"
-            tasks.setdefault(task, []).append(marker.parent.relative_to(folder).as_posix())
+            params, run = read_json(path), marker.parent.relative_to(folder).as_posix()
+            key = digest(
+                [params[part] for part in ("model", "rewards", "template", "stop", "data")]
+            )
+            label = labels.setdefault(key, f"{', '.join(params['rewards'])}, as in {run}")
+            tasks.setdefault(label, []).append(run)
     if not tasks:
         raise FileNotFoundError(
             f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
@@ -39,9 +41,7 @@ def validated(runs: Mapping[str, Result]) -> pd.DataFrame:
     return pd.concat(parts).rename_axis([None, None])
 
 
-def points(
-    outputs: pd.DataFrame, weights: Mapping[str, float], floors: Mapping[str, float]
-) -> pd.DataFrame:
+def points(outputs: pd.DataFrame, weights: Mapping[str, float], goal: Goal) -> pd.DataFrame:
     """Mean rewards by run and prompt, best first: by the floors, then by the weighted product.
 
     That is the mean of Π r^w over outputs, so weights of 1 give the paper's product.
@@ -49,10 +49,4 @@ def points(
     names, keys = list(weights), [0, 1]
     means = outputs[names].groupby(level=keys).mean()
     values = (outputs[names] ** pd.Series(weights)).prod(axis=1).groupby(level=keys).mean()
-    goal = Goal(names, "product", "product", floors)
     return means.assign(product=values).iloc[goal.order(values.to_numpy(), means.to_numpy())]
-
-
-def meets(means: pd.DataFrame, floors: Mapping[str, float]) -> np.ndarray:
-    goal = Goal(list(floors), "product", "product", floors)
-    return np.asarray(goal.shortfall(means[list(floors)].to_numpy()) == 0)

@@ -25,7 +25,8 @@ def try_prompt(
     """
     from morl_lib.study.tasks import AnyReward, Function  # slow to import
 
-    if model is None and "name" not in params["model"]:
+    chosen = HFModel(**params["model"]) if "name" in params["model"] else model
+    if chosen is None:
         raise ValueError("This run's model was a function. Give it as Explorer(…, model=…).")
     usable = {}
     for name, saved in params["rewards"].items():
@@ -39,6 +40,6 @@ def try_prompt(
                 usable[name] = reward
     if not usable:
         raise ValueError("No reward can be rebuilt here. Give them as Explorer(…, rewards=…).")
-    task = Task(model or HFModel(**params["model"]), usable, params["template"], params["stop"])
+    task = Task(chosen, usable, params["template"], params["stop"])
     task.prepare(inputs, prompts=[prompt])
     return task.sample(cross([prompt], inputs), max(16 // len(inputs), 1), seed=0)

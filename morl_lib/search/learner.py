@@ -94,7 +94,8 @@ class Searcher:
                 self.archive.add(scored)
                 left -= len(scored)
                 entrants, field = field, self.archive.ranked(field)[: -(-len(field) // 4)]
-                yield Batch("train", step, scored, leader=field[0])
+                untested = step == 1 and self.job.starting_prompts  # and those are validated
+                yield Batch("train", step, scored, leader=None if untested else field[0])
             survivors = self.archive.ranked(distinct(survivors, entrants))
             leaders = survivors[:LEADERS]
 

@@ -21,7 +21,7 @@ Trial = tuple[Sequence[int], str, str]  # a prompt's tokens, an input and an out
 
 class Likelihood:
     def __init__(self, model: HFModel, template: str, words: Words) -> None:
-        self.model, self.words = model, words
+        self.model, self.words, self.context = model, words, model.context()
         self.seq2seq = model.load().config.is_encoder_decoder
         template, bare = model.wrap(template), words.tokens("a")
         self.parts = template.partition("{prompt}")[::2]
@@ -100,9 +100,9 @@ class Likelihood:
         return self.opening + before, after + self.closing
 
     def encode(self, prompt: Sequence[int], text: str, output: str) -> tuple[list[int], list[int]]:
-        """What the model reads, and what it should write."""
+        """What the model reads, and as much as fits of what it should write."""
         before, after = self.frame(text)
         read = [*before, *prompt, *after]
         if self.seq2seq:
-            return read, self.opening + self.words.tokens(output) + self.closing
-        return read, self.words.tokens(self.gap + output)
+            return read, (self.opening + self.words.tokens(output) + self.closing)[: self.context]
+        return read, self.words.tokens(self.gap + output)[: self.context - len(read)]

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from tqdm import tqdm
 
-from morl_lib.runs import is_finished
+from morl_lib.runs import is_finished, set_aside
 from morl_lib.study.kernel import Kernel, NotebookError
 from morl_lib.study.project import find_project
 from morl_lib.study.study import Baseline, Run, Study
@@ -57,7 +57,8 @@ def train_all(
             bar.set_description_str(f"training {done + 1}/{len(pending)} {run}")
             parameters = shared | {"task": run.task, "method": run.label, "seed": run.seed}
             parameters["learner"] = run.entry.learner
-            (study.path(run) / "history.parquet").unlink(missing_ok=True)  # an earlier attempt's
+            if (study.path(run) / "params.json").exists():  # or the bar would show the old history
+                set_aside(study.path(run))
             try:
                 with following(bar, partial(share_trained, study, run, done)):
                     kernel.execute("01_train", study.path(run), parameters)

@@ -23,8 +23,6 @@ from morl_lib.study.project import find_project
 from morl_lib.study.tasks import FolderName, TaskSettings
 from morl_lib.training import LEARNERS
 
-FILES = ("data", "validation", "test")
-
 
 class Entry(Settings):
     """One row of Table 1: a method, or a named variant of it with its own learner options."""
@@ -137,7 +135,7 @@ def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Pr
         values = anchor({"name": path.stem} | values, path.parent)
         for override in [overrides] if isinstance(overrides, str) else overrides:
             apply(override, values)
-        return Profile.model_validate(values)
+        return Profile.model_validate(values, context={"folder": path.parent})
     except yaml.YAMLError as error:
         raise ValueError(f"Cannot read the parameters as YAML: {error}") from None
     except ValidationError as error:
@@ -152,11 +150,7 @@ def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Pr
 
 
 def anchor(value: Any, folder: Path, key: str = "") -> Any:
-    """A copy in which data files, and models that start `./` or `../`, are relative to `folder`."""
-    if key in FILES and isinstance(value, dict) and isinstance(value.get("path"), str):
-        return value if "kind" in value else value | {"path": anchor(value["path"], folder, key)}
-    if key in FILES and isinstance(value, str):
-        return str((folder / Path(value).expanduser()).resolve())
+    """A copy in which model folders that start with `./` or `../` are relative to `folder`."""
     if isinstance(value, dict):
         return {name: anchor(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):

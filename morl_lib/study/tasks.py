@@ -2,15 +2,18 @@
 
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Discriminator,
     Field,
     PositiveInt,
     Tag,
+    ValidationInfo,
     model_validator,
 )
 
@@ -51,12 +54,17 @@ def short_for(field: str) -> BeforeValidator:
     return BeforeValidator(lambda given: {field: given} if isinstance(given, str) else given)
 
 
+def beside_params(file: DataFile, info: ValidationInfo) -> DataFile:
+    folder = info.context["folder"] if info.context else Path()
+    return file.model_copy(update={"path": (folder / file.path.expanduser()).resolve()})
+
+
 def model_kind(given: Any) -> str:
     return "function" if "kind" in dict(given or {}) else "transformers"
 
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-File = Annotated[DataFile, short_for("path")]
+File = Annotated[DataFile, short_for("path"), AfterValidator(beside_params)]
 AnyModel = Annotated[
     Annotated[HFModel, Tag("transformers")] | Annotated[Function, Tag("function")],
     Discriminator(model_kind),
@@ -118,7 +126,7 @@ class TaskSettings(Settings):
             short = tables["train"][tables["train"]["input"].str.split().str.len() <= most]
             if short.empty:
                 raise ValueError(f"max_train_words={most} leaves no training inputs.")
-            tables["train"] = as_table(short)
+            tables["train"] = short.reset_index(drop=True)
         for task in (self.task(), self.training_task()):
             task.check_references(*tables.values())
         return tables
