@@ -4,6 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from morl_lib.models import HFModel, ModelFunction
 from morl_lib.rewards import BuiltIn, Reward
 from morl_lib.search import Search
 from morl_lib.settings import check_choice
+from morl_lib.storage import locked
 from morl_lib.task import Stop, Task, objectives
-from morl_lib.training import LEARNERS, Callback, Learner, describe_run, train
+from morl_lib.training import LEARNERS, Callback, Learner, Training
 
 Model = str | os.PathLike[str] | HFModel | ModelFunction
 
@@ -43,6 +45,7 @@ def optimize(
     max_samples: int = 12_000,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     checkpoint_seconds: float = 30,
     callback: Callback | None = None,
 ) -> runs.Result:
@@ -67,8 +70,10 @@ def optimize(
         choose_by: The method that makes that choice; by default `method`, or "product" for "mgda".
         max_samples: The most outputs to draw from the model, validation included.
         seed: Fixes the learner's draws, the order of inputs and all sampling.
-        out: A folder for the run. If it holds this same run, finished, that is returned.
-        checkpoint_seconds: How often the history and the best checkpoint are written to `out`.
+        out: A folder for the run. If it holds this run, that goes on, or is returned if it is
+            finished. A larger `max_samples` goes on too; any other change is refused.
+        overwrite: Delete the run in `out`, and start again.
+        checkpoint_seconds: How often the run is saved in `out`; 0 saves every step.
         callback: Called with the history after every batch of outputs.
     """
     task = make_task(model, rewards, template, stop)
@@ -80,19 +85,23 @@ def optimize(
     job = Job(
         task, *tables, goal, starts, whole("max_samples", max_samples, 0), whole("seed", seed, 0)
     )
-    learner = make_learner(learner, method)
-
     folder = None if out is None else Path(out)
-    if folder is None or not runs.is_finished(folder):
-        result = train(job, learner, folder, checkpoint_seconds, callback)
+    training = Training(job, make_learner(learner, method), folder)
+    status = "new" if overwrite else training.status()
+    own = [
+        part for part in (task.model, *rewards.values()) if not isinstance(part, HFModel | BuiltIn)
+    ]
+    if status != "new" and own:
+        warnings.warn(
+            f"Using the {status} run in {folder}. It knows your functions by name alone, so pass "
+            "overwrite=True if you have changed what they return.",
+            stacklevel=2,
+        )
+    if folder and status == "finished":
+        result = runs.load_run(folder)
     else:
-        result = runs.load_same_run(folder, describe_run(job, learner))
-        if not all(isinstance(part, HFModel | BuiltIn) for part in (task.model, *rewards.values())):
-            warnings.warn(
-                f"Returning the finished run in {folder}. It knows your functions by name alone, "
-                "so choose another folder if you have changed them.",
-                stacklevel=2,
-            )
+        with locked(folder) if folder else nullcontext():
+            result = training.run(checkpoint_seconds, callback, overwrite)
     if result.stop_reason != runs.FINISHED:
         warnings.warn("Interrupted: this is the best prompt so far.", stacklevel=2)
     elif not result.floors_met:

@@ -5,17 +5,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from morl_lib.api import whole
 from morl_lib.study.grid import run_study
 from morl_lib.study.kernel import NotebookError
 from morl_lib.study.project import init
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
+from morl_lib.study.survey import forecast, select, survey
 from morl_lib.study.tables import show_table1
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="morl", description="The MORL-Prompt study.")
     commands = parser.add_subparsers(dest="command", required=True)
+
     study = commands.add_parser("study", help="train every unfinished run, evaluate and report")
     study.add_argument("profile", help="a params file, or the name of one in params/")
     study.add_argument("--out", metavar="DIR", help="default: outputs/<profile>")
@@ -26,25 +29,60 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="KEY=VALUE",
         help="change a parameter, as in sql.replay=0; may be repeated",
     )
+    study.add_argument(
+        "--only",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="train only these tasks, methods, learners or seeds, as in: style hvi seed=0,1",
+    )
+    study.add_argument("--dry-run", action="store_true", help="list the runs and the time left")
+    study.add_argument(
+        "--overwrite", action="store_true", help="replace runs whose settings changed"
+    )
+    where = study.add_mutually_exclusive_group()
+    where.add_argument("--jobs", type=int, default=1, metavar="N", help="train N runs at a time")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+
     report = commands.add_parser("report", help="rebuild tables and figures from saved scores")
     report.add_argument("folder", metavar="DIR", help="a study's output folder")
     new = commands.add_parser("init", help="copy the notebooks and params into a folder")
     new.add_argument("folder", metavar="DIR", type=Path)
-    args = parser.parse_args(argv)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
     try:
         if args.command == "init":
             init(args.folder)
             print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
-            return
-        if args.command == "study":
-            done = Study.evaluated(run_study(args.profile, args.out, args.set).folder)
+        elif args.command == "report":
+            write_report(study := Study.evaluated(args.folder))
+            show(study)
+        elif args.dry_run:
+            study = Study.open(args.profile, args.out, args.set)
+            statuses, changes = survey(study, select(study, args.only))
+            print(forecast(study, statuses, whole("--jobs", args.jobs, 1)), *changes, sep="\n\n")
         else:
-            write_report(done := Study.evaluated(args.folder))
+            study = run_study(
+                args.profile,
+                args.out,
+                args.set,
+                only=args.only,
+                overwrite=args.overwrite,
+                jobs=whole("--jobs", args.jobs, 1),
+                scheduler=args.scheduler,
+            )
+            show(Study.evaluated(study.folder))
     except (ValueError, OSError, NotebookError) as error:
         sys.exit(f"morl: {error}")
     except KeyboardInterrupt:
-        sys.exit("morl: interrupted. Finished runs are kept; the same command goes on from them.")
-    for task in done.evaluated_tasks():
-        print(f"\n{show_table1(done, task)}")
-    print(f"\nThe report is {done.folder / 'report.html'}")
+        sys.exit("morl: interrupted. The same command goes on from here.")
+
+
+def show(study: Study) -> None:
+    for task in study.evaluated_tasks():
+        print(f"\n{show_table1(study, task)}")
+    print(f"\nThe report is {study.folder / 'report.html'}")

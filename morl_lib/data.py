@@ -1,12 +1,13 @@
 """Inputs as one table: `row`, `input` and, optionally, `reference`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from morl_lib import limits
 from morl_lib.files import DataFile, folded, same_name
@@ -106,10 +107,22 @@ def checksum(table: pd.DataFrame) -> str:
     return digest(table["input"].tolist(), references_of(table))
 
 
-def in_turn(table: pd.DataFrame, rng: np.random.Generator) -> Iterator[int]:
-    """Positions in `table` without end, shuffled anew for each pass."""
-    while True:
-        yield from rng.permutation(len(table))
+class Turns:
+    """Positions in a table without end, shuffled anew for each pass, and a seed's other draws."""
+
+    def __init__(self, table: pd.DataFrame, seed: int) -> None:
+        self.rows, self.rng, self.left = len(table), np.random.default_rng(seed), np.arange(0)
+
+    def next(self) -> int:
+        order = self.left if len(self.left) else self.rng.permutation(self.rows)
+        self.left = order[1:]
+        return int(order[0])
+
+    def state(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state, "left": torch.from_numpy(self.left)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state, self.left = state["rng"], state["left"].numpy()
 
 
 def cross(prompts: list[str], table: pd.DataFrame) -> pd.DataFrame:

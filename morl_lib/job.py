@@ -1,5 +1,6 @@
 """What a learner is given, and what it hands back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from morl_lib.data import checksum
 from morl_lib.goal import Goal
 from morl_lib.task import Task
 
+State = dict[str, Any]  # tensors, and what JSON can hold
+Entry = tuple[pd.DataFrame, dict[Any, Any]]  # a batch's outputs, and its row of the history
+
 
 class Plan(NamedTuple):
     """How a budget of outputs is spent."""
@@ -19,10 +23,19 @@ class Plan(NamedTuple):
     validations: int  # not counting those of starting prompts
     validation_rows: int
     validation_samples: int
+    after: int = 0  # the steps of earlier plans, if the budget was raised
+
+    @property
+    def last(self) -> int:
+        return self.after + self.steps
+
+    @property
+    def validation_outputs(self) -> int:
+        return self.validation_rows * self.validation_samples
 
     def outputs(self, starting_prompts: int) -> int:
-        validation = self.validation_rows * self.validation_samples
-        return self.steps * self.step_outputs + (self.validations + starting_prompts) * validation
+        validations = self.validations + starting_prompts
+        return self.steps * self.step_outputs + validations * self.validation_outputs
 
 
 class Batch(NamedTuple):
@@ -37,6 +50,13 @@ class Batch(NamedTuple):
     loss: float = float("nan")
     checkpoint: dict[str, Tensor] | None = None
     leader: str | None = None
+
+
+class Move(NamedTuple):
+    """A piece of a learner's work. A run can be saved between any two, and is before a slow one."""
+
+    make: Callable[[], Batch | None]
+    slow: bool = False
 
 
 @dataclass(frozen=True)

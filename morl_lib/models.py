@@ -142,4 +142,5 @@ def call_function(model: ModelFunction, texts: list[str]) -> list[str]:
     for text, output in zip(texts, outputs, strict=True):
         if not isinstance(output, str):
             raise TypeError(f"The model returned {output!r:.80}, not a string, for {text!r:.200}.")
-    return list(outputs)
+    # Half of a surrogate pair, as from a cut-off reply, is no character and could not be saved.
+    return [output.encode(errors="replace").decode() for output in outputs]

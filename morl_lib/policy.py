@@ -73,6 +73,11 @@ class Policy:
         """Algorithm 1, line 2: draw `count` prompts for one input."""
         return self.rollout([self.context(text)] * count, partial(draw, top_k=top_k, rng=rng))
 
+    def repeat(self, text: str, actions: Tensor) -> Rollout:
+        """The rollout in which `sample` took these `actions`."""
+        columns = iter(actions.to(device()).T)
+        return self.rollout([self.context(text)] * len(actions), lambda _: next(columns))
+
     def sample_each(
         self, inputs: list[str], top_k: int | None, rng: np.random.Generator
     ) -> list[str]:
@@ -129,9 +134,11 @@ class Policy:
         best = outside[q.topk(min(count, len(q))).indices]
         self.tokens = torch.cat([self.tokens, best])
 
+    def state(self) -> dict[str, Tensor]:
+        return {**self.mlp.state_dict(), "tokens": self.tokens, "scale": self.scale}
+
     def checkpoint(self) -> dict[str, Tensor]:
-        state = {**self.mlp.state_dict(), "tokens": self.tokens, "scale": self.scale}
-        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.state().items()}
 
     def restore(self, checkpoint: Mapping[str, Tensor]) -> None:
         self.mlp.load_state_dict({name: checkpoint[name] for name in self.mlp.state_dict()})

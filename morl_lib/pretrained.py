@@ -1,5 +1,6 @@
 """Frozen transformers models: loaded once, on the best device, and fed in batches."""
 
+import hashlib
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from morl_lib.storage import digest
 
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 Tokens = tuple[int, ...]
+MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
 
 
 def device() -> torch.device:
@@ -130,11 +132,18 @@ def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
 
 
 def revision(name: str) -> str:
-    """The commit of a model from the hub, or a checksum of a folder's file sizes and dates."""
+    """The commit of a model from the hub, or a checksum of the files in its folder."""
+    load_config(name)  # names a model that is missing
     if not Path(name).is_dir():
         return Path(str(transformers.utils.cached_file(name, "config.json"))).parent.name
-    files = [(file.name, file.stat()) for file in sorted(Path(name).iterdir())]
-    return digest([(file, stat.st_size, stat.st_mtime_ns) for file, stat in files])
+    files = sorted(file for file in Path(name).glob("[!.]*") if file.suffix in MODEL_FILES)
+    return digest([(file.name, file_checksum(file, file.stat().st_mtime_ns)) for file in files])
+
+
+@cache
+def file_checksum(path: Path, modified: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def batch_tokens() -> int:

@@ -1,33 +1,30 @@
 """A run's result, and the folder that stores it. `docs/runs.md` gives the format."""
 
-import shutil
+import io
 from dataclasses import dataclass, field
-from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import moocore
 import pandas as pd
+import safetensors.torch
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from morl_lib.data import as_table
 from morl_lib.export import as_code
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
-from morl_lib.settings import differences
 from morl_lib.sql import SQL
-from morl_lib.storage import atomic, read_json, write_json
+from morl_lib.storage import atomic, read_json, reading, write_bytes, write_json
 from morl_lib.task import TEXT_COLUMNS
 
 FORMAT_VERSION = 1
 FINISHED = "max_samples"  # any other `stop_reason` is "interrupted" or "error"
 SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
 SUMMARY += ["provenance"]
-FILES = ["result.json", "history.parquet", "scores.parquet", "texts.parquet"]
-FILES += ["checkpoint.safetensors", "params.json"]
+DATA_FILES = ["history.parquet", "scores.parquet", "texts.parquet", "checkpoint.safetensors"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,71 +123,41 @@ def is_finished(folder: Path) -> bool:
     return path.is_file() and read_json(path).get("stop_reason", FINISHED) == FINISHED
 
 
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"{path.parent} is in format {version}, and this version reads {FORMAT_VERSION}. "
+            "Open it with the version that made it, or a later one."
+        )
+    return dict(content)
+
+
 def load_run(folder: str | PathLike[str]) -> Result:
     """Open a run, without loading a model."""
     folder = Path(folder)
     if not (folder / "result.json").is_file():
-        raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.")
-    summary = read_json(folder / "result.json")
-    if (version := summary.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(f"{folder} is in format {version}; this version reads {FORMAT_VERSION}.")
-    checkpoint = folder / "checkpoint.safetensors"
+        hint = " Run it again to go on from its checkpoint." * (folder / "resume").is_dir()
+        raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.{hint}")
+    summary = read_versioned(folder / "result.json")
+    with reading(folder / "checkpoint.safetensors") as path:
+        checkpoint = safetensors.torch.load(path.read_bytes()) if path.exists() else None
     return Result(
         **{name: summary[name] for name in SUMMARY},
-        history=pd.read_parquet(folder / "history.parquet"),
+        history=read_table(folder / "history.parquet"),
         outputs=load_outputs(folder),
         params=read_json(folder / "params.json"),
-        checkpoint=load_file(checkpoint) if checkpoint.exists() else None,
+        checkpoint=checkpoint,
     )
 
 
-def load_same_run(folder: Path, params: dict[str, Any]) -> Result:
-    """Open a finished run, provided that it was made with `params`."""
-    result = load_run(folder)
-    if changed := list(differences(result.params, params)):
-        raise FileExistsError(
-            f"{folder} holds a finished run with other settings. Choose another output folder, "
-            "or delete this one.\n  " + "\n  ".join(changed)
-        )
-    return result
-
-
-def start_run(folder: Path, params: dict[str, Any]) -> None:
-    """Claim a folder that is empty, apart from notebooks, or that holds an unfinished run."""
-    marker = folder / "params.json"
-    unfinished = marker.is_file() and "format_version" in read_json(marker)
-    others = [f.name for f in folder.glob("[!.]*") if f.suffix != ".ipynb"]
-    if others and not unfinished:
-        raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
-    set_aside(folder)
-    write_json(marker, params)
-
-
-def set_aside(folder: Path) -> None:
-    """Keep the work of an attempt that stopped early, as a run of its own in `stopped-<N>`."""
-    if (folder / "result.json").is_file():
-        kept = next(path for n in count(1) if not (path := folder / f"stopped-{n}").exists())
-        with atomic(kept) as draft:
-            draft.mkdir()
-            for name in FILES:
-                if (folder / name).exists():
-                    shutil.copyfile(folder / name, draft / name)
-    for name in FILES[:-1]:
-        (folder / name).unlink(missing_ok=True)
-
-
-def save_progress(
-    folder: Path, history: pd.DataFrame, checkpoint: dict[str, Tensor] | None
-) -> None:
-    write_table(folder / "history.parquet", history)
-    if checkpoint:
-        with atomic(folder / "checkpoint.safetensors") as draft:
-            save_file(checkpoint, draft)
-
-
 def save_run(folder: Path, result: Result) -> None:
-    """Write `result.json` last: it is what marks a run as whole."""
-    save_progress(folder, result.history, result.checkpoint)
+    """Remove `result.json` first and write it last: it marks the other files as one whole."""
+    for name in ("result.json", "checkpoint.safetensors"):
+        (folder / name).unlink(missing_ok=True)
+    write_table(folder / "history.parquet", result.history)
+    if result.checkpoint:
+        write_bytes(folder / "checkpoint.safetensors", safetensors.torch.save(result.checkpoint))
     save_outputs(folder, result.outputs)
     summary = {name: getattr(result, name) for name in SUMMARY}
     write_json(folder / "result.json", {"format_version": FORMAT_VERSION, **summary})
@@ -204,10 +171,14 @@ def save_outputs(folder: Path, outputs: pd.DataFrame) -> None:
 
 
 def load_outputs(folder: Path) -> pd.DataFrame:
-    scores, texts = pd.read_parquet(folder / "scores.parquet"), folder / "texts.parquet"
-    return scores.join(pd.read_parquet(texts)) if texts.exists() else scores
+    scores, texts = read_table(folder / "scores.parquet"), folder / "texts.parquet"
+    return scores.join(read_table(texts)) if texts.exists() else scores
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    with reading(path):
+        return pd.read_parquet(io.BytesIO(path.read_bytes()))
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:
-    with atomic(path) as draft:
-        table.to_parquet(draft, index=False, compression="zstd")
+    write_bytes(path, table.to_parquet(index=False, compression="zstd"))

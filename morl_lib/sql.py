@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -13,15 +14,15 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 from morl_lib import limits
-from morl_lib.data import cross, in_turn
-from morl_lib.job import Batch, Job, Plan
+from morl_lib.data import Turns, cross
+from morl_lib.job import Batch, Entry, Job, Move, Plan, State
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import min_norm_weights
 from morl_lib.policy import Policy, Rollout
 from morl_lib.prices import Prices
 from morl_lib.settings import Settings
 from morl_lib.shortlist import Shortlist
-from morl_lib.task import Task
+from morl_lib.task import CHUNK, Task
 from morl_lib.words import whole_words
 
 
@@ -80,56 +81,99 @@ class SQL(Settings):
             row = max(row, min(128, share // count) // rows)
         return Plan((max_samples - count * rows * row) // step, step, own, rows, row)
 
+    def extend(self, plan: Plan, outputs: int) -> Plan:
+        """Spend more `outputs` after `plan`. Validation stays as it was, so that scores compare."""
+        count = min(self.validations, max(outputs // 4 // plan.validation_outputs, 1))
+        steps = max(outputs - count * plan.validation_outputs, 0) // plan.step_outputs
+        return plan._replace(steps=steps, validations=min(count, steps), after=plan.last)
+
     def new_policy(self, seed: int) -> Policy:
-        return Policy(self.policy, self.prompt_length, self.hidden_size, self.conditioned, seed)
+        policy = Policy(self.policy, self.prompt_length, self.hidden_size, self.conditioned, seed)
+        if self.whole_words:
+            policy.allowed = policy.tokens = policy.tokens[whole_words(policy.tokenizer)]
+        return policy
 
     def untrained_policy(self, task: Task, train: pd.DataFrame, seed: int) -> Policy:
         """Where training starts: near uniform over the shortlist, if there is one."""
         policy = self.new_policy(seed)
         if self.rescale_states:
             policy.rescale_states()
-        if self.whole_words:
-            policy.allowed = policy.tokens = policy.tokens[whole_words(policy.tokenizer)]
         if self.shortlist:
             chosen = self.shortlist.build(task, train, policy.tokenizer)
             policy.tokens = policy.tokens.new_tensor(chosen) if chosen else policy.tokens
         return policy
 
-    def learn(self, job: Job, plan: Plan) -> Iterator[Batch]:
-        return self.steps(self.untrained_policy(job.task, job.train, job.seed), job, plan)
+    def learn(self, job: Job, state: State | None, entries: list[Entry]) -> "Trainer":
+        if state is None:
+            return Trainer(self, job, self.untrained_policy(job.task, job.train, job.seed))
+        return Trainer(self, job, self.new_policy(job.seed)).restore(state)
 
-    def steps(self, policy: Policy, job: Job, plan: Plan) -> Iterator[Batch]:
-        """Train `policy`, and validate its greedy prompts at even intervals."""
-        task, rng = job.task, np.random.default_rng(job.seed)
-        updater, prices = Updater(policy, self), Prices(job.goal, self.best_of)
-        memory: deque[tuple[Rollout, Tensor]] = deque(maxlen=self.replay_capacity)
-        checks = {plan.steps * (i + 1) // plan.validations for i in range(plan.validations)}
-        for step, row in zip(range(1, plan.steps + 1), in_turn(job.train, rng), strict=False):
-            example = job.train.iloc[[row]]
-            rollout = policy.sample(example["input"].item(), self.prompts, self.top_k, rng)
-            pairs, noise = cross(rollout.prompts, example), int(rng.integers(2**62))
-            scored = task.sample(pairs, self.samples, noise, self.shared_noise)
-            rewards = task.tensor(scored, self.samples)
-            prices.adjust(rewards)
-            loss = updater.update(rollout, prices.reward(rewards))
 
-            if self.replay:
-                memory.append((rollout, rewards))
-                for past in rng.integers(len(memory), size=self.replay):
-                    updater.update(memory[past][0], prices.reward(memory[past][1]))
-            if self.shortlist:
-                policy.admit(rollout.states, self.shortlist.growth)
-            if step > min(checks) or job.starting_prompts:
-                yield Batch("train", step, scored, loss)
-            else:  # nothing is validated yet
-                [leader] = policy.greedy(example["input"].tolist())
-                yield Batch("train", step, scored, loss, policy.checkpoint(), leader)
+class Trainer:
+    def __init__(self, options: SQL, job: Job, policy: Policy) -> None:
+        self.options, self.job, self.policy = options, job, policy
+        self.updater, self.prices = Updater(policy, options), Prices(job.goal, options.best_of)
+        self.memory: deque[tuple[int, Rollout, Tensor]] = deque(maxlen=options.replay_capacity)
+        self.turns = Turns(job.train, job.seed)
 
+    def moves(self, plan: Plan) -> Iterator[Move]:
+        """Train the policy, and validate its greedy prompts at even intervals."""
+        count = plan.validations
+        checks = {plan.after + plan.steps * (i + 1) // count for i in range(count)}
+        for step in range(plan.after + 1, plan.last + 1):
+            validated = step > min(checks) or plan.after > 0 or bool(self.job.starting_prompts)
+            yield Move(partial(self.train, step, validated))
             if step in checks:
-                greedy = policy.greedy(job.validation["input"].tolist()[: plan.validation_rows])
-                scored = job.validate(greedy, plan)
-                prices.aim(task.tensor(scored, plan.validation_samples))
-                yield Batch("validation", step, scored, checkpoint=policy.checkpoint())
+                yield Move(partial(self.validate, step, plan), plan.validation_outputs > CHUNK)
+
+    def train(self, step: int, validated: bool) -> Batch:
+        options, task, policy, rng = self.options, self.job.task, self.policy, self.turns.rng
+        example = self.job.train.iloc[[row := self.turns.next()]]
+        rollout = policy.sample(example["input"].item(), options.prompts, options.top_k, rng)
+        pairs, noise = cross(rollout.prompts, example), int(rng.integers(2**62))
+        scored = task.sample(pairs, options.samples, noise, options.shared_noise)
+        rewards = task.tensor(scored, options.samples).contiguous()  # as it will be if restored
+        self.prices.adjust(rewards)
+        loss = self.updater.update(rollout, self.prices.reward(rewards))
+
+        if options.replay:
+            self.memory.append((row, rollout, rewards))
+            for past in rng.integers(len(self.memory), size=options.replay):
+                _, old_rollout, old_rewards = self.memory[past]
+                self.updater.update(old_rollout, self.prices.reward(old_rewards))
+        if options.shortlist:
+            policy.admit(rollout.states, options.shortlist.growth)
+        if validated:
+            return Batch("train", step, scored, loss)
+        [leader] = policy.greedy(example["input"].tolist())
+        return Batch("train", step, scored, loss, policy.checkpoint(), leader)
+
+    def validate(self, step: int, plan: Plan) -> Batch:
+        greedy = self.policy.greedy(self.job.validation["input"].tolist()[: plan.validation_rows])
+        scored = self.job.validate(greedy, plan)
+        self.prices.aim(self.job.task.tensor(scored, plan.validation_samples))
+        return Batch("validation", step, scored, checkpoint=self.policy.checkpoint())
+
+    def state(self) -> State:
+        """The memory leaves out the frozen model's states: they are large, and can be redone."""
+        return self.updater.state() | {
+            "turns": self.turns.state(),
+            "prices": [self.prices.prices.tolist(), self.prices.margins.tolist()],
+            "memory": [(row, rollout.actions, rewards) for row, rollout, rewards in self.memory],
+        }
+
+    def is_intact(self, state: State) -> bool:
+        """A state shares its weights with the policy, so the next update spoils it."""
+        return bool(state["updates"] == self.updater.updates)
+
+    def restore(self, state: State) -> Self:
+        self.updater.restore(state)
+        self.turns.restore(state["turns"])
+        self.prices.prices, self.prices.margins = np.array(state["prices"])
+        for row, actions, rewards in state["memory"]:
+            rollout = self.policy.repeat(self.job.train["input"].iloc[row], actions)
+            self.memory.append((row, rollout, rewards))
+        return self
 
 
 class Updater:
@@ -140,6 +184,7 @@ class Updater:
         self.weights = list(policy.mlp.parameters())
         self.target = copy.deepcopy(policy.mlp).requires_grad_(False)
         self.adam = torch.optim.Adam(self.weights, lr=options.learning_rate, fused=True)
+        self.updates = 0
 
     def losses(self, rollout: Rollout, reward: Tensor) -> list[Tensor]:
         """One loss for a reward `[prompts]`, or one for each column of `[prompts, objectives]`.
@@ -172,7 +217,23 @@ class Updater:
         self.adam.zero_grad()
         loss.backward()
         clip_grad_norm_(self.weights, self.options.max_grad_norm, error_if_nonfinite=True)
+        self.updates += 1
         self.adam.step()
         for follower, weight in zip(self.target.parameters(), self.weights, strict=True):
             follower.lerp_(weight.detach(), self.options.polyak)
         return loss.item()
+
+    def state(self) -> State:
+        return {
+            "updates": self.updates,
+            "policy": self.policy.state(),
+            "target": self.target.state_dict(),
+            "adam": [dict(moments) for moments in self.adam.state.values()],
+        }
+
+    def restore(self, state: State) -> None:
+        self.updates = state["updates"]
+        self.policy.restore(state["policy"])
+        self.target.load_state_dict(state["target"])
+        moments = {"state": dict(enumerate(state["adam"]))}
+        self.adam.load_state_dict(self.adam.state_dict() | moments)

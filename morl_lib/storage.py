@@ -1,15 +1,20 @@
-"""The cache folder, content keys, and files that are whole or absent."""
+"""The cache folder, content keys, locks, and files that are whole or absent."""
 
+import errno
 import hashlib
 import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import platformdirs
+from safetensors import SafetensorError
+
+SCRATCH = ".writing-"
 
 
 def cache_folder() -> Path:
@@ -25,17 +30,60 @@ def digest(*values: Any) -> str:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, and move what was written there to `path` on success."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
-        draft = Path(scratch) / path.name
-        yield draft
-        draft.replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=SCRATCH) as scratch:
+            draft = Path(scratch) / path.name
+            yield draft
+            handle = os.open(draft, os.O_RDONLY)
+            try:
+                os.fsync(handle)  # or a power cut could leave the name without the contents
+            finally:
+                os.close(handle)
+            draft.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        remedy = "What was saved before is whole: make room, and run the same thing again."
+        message = f"The disk or quota is full, so {path} was not written. {remedy}"
+        raise OSError(error.errno, message) from error
+
+
+@contextmanager
+def locked(folder: Path, name: str = ".lock", wait: float = 2) -> Iterator[None]:
+    """Keep other processes out. The system frees the lock when its holder dies.
+
+    A kernel outlives a killed parent by up to a second, hence the `wait`; -1 waits without end.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / name, timeout=wait))
+        except filelock.Timeout:
+            raise BlockingIOError(
+                f"{folder} is locked: another process is running it. Wait for that one, or stop it."
+            ) from None
+        yield
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[Path]:
+    """Name the file if it cannot be parsed."""
+    try:
+        yield path
+    except (ValueError, SafetensorError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(data)
 
 
 def write_json(path: Path, value: Any) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n")
+    write_bytes(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    with reading(path):
+        return json.loads(path.read_bytes())

@@ -1,132 +1,152 @@
-"""The one training loop: record what a learner draws, and keep its best validated prompt."""
+"""The one training loop: make a learner's moves, record them, and save enough to go on."""
 
-import itertools
-import statistics
-import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from morl_lib import runs
-from morl_lib.job import Batch, Job, Plan
+from morl_lib import resume, runs
+from morl_lib.checkpoints import Checkpoints
+from morl_lib.job import Batch, Job, Move, Plan, State
+from morl_lib.log import Log
 from morl_lib.provenance import provenance
 from morl_lib.search import Search
 from morl_lib.sql import SQL
-from morl_lib.task import objectives
+from morl_lib.storage import write_json
 
 Callback = Callable[[pd.DataFrame], None]
 Learner = SQL | Search
 LEARNERS: dict[str, type[Learner]] = {SQL.name: SQL, Search.name: Search}
 
 
-def describe_run(job: Job, learner: Learner) -> dict[str, Any]:
-    options = {"learner": learner.name, learner.name: learner.model_dump(mode="json")}
-    return {"format_version": runs.FORMAT_VERSION, **job.describe(), **options}
+class Training:
+    """A run is a fixed list of moves. It resumes by restoring its state and skipping those made."""
 
+    def __init__(self, job: Job, learner: Learner, folder: Path | None) -> None:
+        self.job, self.learner, self.folder = job, learner, folder
+        learner.plan(job.max_samples, len(job.validation), len(job.starting_prompts))  # or raise
+        job.task.check_references(job.train, job.validation)
+        options = {"learner": learner.name, learner.name: learner.model_dump(mode="json")}
+        self.params: dict[str, Any] = {"format_version": runs.FORMAT_VERSION}
+        self.params |= job.describe() | options
+        policy = learner.policy if isinstance(learner, SQL) else None
+        self.made_by = provenance(job.task, policy, self.params["data"])
 
-class Log:
-    """Every scored output, a row of means for each batch of them, and the best batch so far."""
+    def status(self) -> resume.Status:
+        if self.folder is None:
+            return "new"
+        return resume.status(self.folder, self.params, self.made_by)
 
-    def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self.plan, self.start = job, plan, time.monotonic()
-        self.entries: list[tuple[pd.DataFrame, dict[Any, Any]]] = []
-        self.best: Batch | None = None
-        self.best_rank = (-float("inf"), 0.0)
-        self.leading: Batch | None = None
-
-    def add(self, batch: Batch) -> None:
-        place, scored = {"split": batch.split, "step": batch.step}, batch.scored
-        if batch.split == "validation":
-            self.compare(batch)
-        else:
-            self.leading = None if batch.leader is None else batch
-        row = place | {"samples_used": self.samples_used() + len(scored), "seconds": self.seconds()}
-        row |= {"loss": batch.loss, "prompt": statistics.mode(scored["prompt"])}
-        means = objectives(scored, self.job.goal.names).mean().to_dict()
-        self.entries.append((scored.assign(**place), row | means))
-
-    def compare(self, batch: Batch) -> None:
-        rank = self.job.goal.rank(self.job.task.tensor(batch.scored, self.plan.validation_samples))
-        # A tie goes to the later, unless the earlier is the user's own.
-        if rank > self.best_rank or (rank == self.best_rank and self.best and self.best.step > 0):
-            self.best, self.best_rank = batch, rank
-
-    def history(self) -> pd.DataFrame:
-        return pd.DataFrame([row for _, row in self.entries])
-
-    def samples_used(self) -> int:
-        return self.entries[-1][1]["samples_used"] if self.entries else 0
-
-    def seconds(self) -> float:
-        return time.monotonic() - self.start
-
-    def result(self, stop_reason: str, params: Any, made_by: Any) -> runs.Result:
-        """The best validated prompt or, for a run that stopped early, the learner's leader."""
-        best = self.best if stop_reason == runs.FINISHED else self.leading or self.best
-        assert best is not None  # every learner starts with a leader and ends on a validation
-        prompts = best.scored["prompt"] if best.leader is None else [best.leader]
-        return runs.Result(
-            best_prompt=statistics.mode(prompts),
-            best_step=best.step,
-            floors_met=self.best_rank[0] == 0 if best is self.best else not self.job.goal.floors,
-            samples_used=self.samples_used(),
-            seconds=self.seconds(),
-            stop_reason=stop_reason,
-            history=self.history(),
-            outputs=pd.concat([outputs for outputs, _ in self.entries], ignore_index=True),
-            params=params,
-            provenance=made_by,
-            checkpoint=best.checkpoint,
+    def run(self, seconds: float, callback: Callback | None, overwrite: bool) -> runs.Result:
+        """Train to the end of the budget, and save every so many `seconds`."""
+        status = "new" if overwrite else self.status()
+        if self.folder and status == "finished":  # by the process that had the lock
+            return runs.load_run(self.folder)
+        if self.folder and status == "partial":  # precision depends on the machine that trains
+            resume.check_models(self.folder, self.made_by, "precision")
+        self.start(afresh=status == "new")
+        log, saved_at = self.log, self.log.seconds()
+        bar = tqdm(
+            desc=self.learner.name, total=self.total, initial=log.samples_used(), unit="output"
         )
-
-
-def train(
-    job: Job,
-    learner: Learner,
-    folder: Path | None,
-    checkpoint_seconds: float,
-    callback: Callback | None,
-) -> runs.Result:
-    plan = learner.plan(job.max_samples, len(job.validation), len(job.starting_prompts))
-    log, params = Log(job, plan), describe_run(job, learner)
-    room = " a" * 2 * learner.prompt_length  # a policy's token may be several of the model's
-    job.task.prepare(job.train, job.validation, prompts=[room, *job.starting_prompts])
-    if folder:
-        runs.start_run(folder, params)
-    learning = learner.learn(job, plan)
-    policy = learner.policy if isinstance(learner, SQL) else None
-    made_by = provenance(job.task, policy, params["data"])
-
-    def finish(stop_reason: str) -> runs.Result:
-        result = log.result(stop_reason, params, made_by)
-        if folder:
-            runs.save_run(folder, result)
-        return result
-
-    starts = (Batch("validation", 0, job.validate(p, plan)) for p in job.starting_prompts)
-    total, saved_at = plan.outputs(len(job.starting_prompts)), log.seconds()
-    try:
-        with tqdm(desc=learner.name, total=total, unit="output") as bar:
-            for batch in itertools.chain(starts, learning):
-                log.add(batch)
-                if folder and log.seconds() - saved_at >= checkpoint_seconds:
-                    checkpoint = log.best.checkpoint if log.best else None
-                    runs.save_progress(folder, log.history(), checkpoint)
-                    saved_at = log.seconds()
-                bar.update(len(batch.scored))
-                if callback:
-                    callback(log.history())
-    except KeyboardInterrupt:
-        if not log.entries:
+        try:
+            with bar:
+                for made, move in islice(enumerate(self.moves(), 1), self.state["moves"], None):
+                    if move.slow or log.seconds() - saved_at >= seconds:
+                        self.save()
+                        saved_at = log.seconds()
+                    if batch := move.make():
+                        log.add(batch)
+                    self.note(made)
+                    if batch:
+                        bar.update(len(batch.scored))
+                        if callback:
+                            callback(log.history())
+            return self.finish(runs.FINISHED)
+        except KeyboardInterrupt:
+            if not log.entries:
+                raise
+            return self.finish("interrupted")
+        except Exception as error:
+            if log.entries:
+                vars(error)["result"] = log.result("error", self.params, self.made_by)
+                error.add_note("The work so far is this error's `result`: sys.last_value.result.")
+                with suppress(OSError):  # the disk may be the error
+                    if self.folder and self.finish("error"):
+                        error.add_note(
+                            f"It is saved in {self.folder}, and a rerun goes on from it."
+                        )
             raise
-        return finish("interrupted")
-    except Exception as error:
-        if log.entries:
-            vars(error)["result"] = finish("error")
-            where = f"load_run({str(folder)!r})" if folder else "sys.last_value.result"
-            error.add_note(f"The work so far is kept, as this error's `result` and as {where}.")
-        raise
-    return finish(runs.FINISHED)
+
+    def start(self, afresh: bool) -> None:
+        """Load the models, and then the last checkpoint if there is one."""
+        job, folder = self.job, self.folder
+        self.log = Log(job)
+        room = (
+            " a" * 2 * self.learner.prompt_length
+        )  # a policy's token may be several of the model's
+        job.task.prepare(job.train, job.validation, prompts=[room, *job.starting_prompts])
+        saved = None
+        if folder:
+            self.checkpoints = Checkpoints(folder)
+            saved = None if afresh else self.checkpoints.load()
+            resume.claim(folder, self.params, afresh=saved is None)
+        state: State = saved[0] if saved else {"moves": 0, "budgets": [], "learner": None}
+        self.make_plans(state["budgets"])
+        self.learning = self.learner.learn(job, state["learner"], saved[1] if saved else [])
+        if saved:
+            self.log.restore(state["log"], saved[1])
+        self.note(state["moves"])
+
+    def make_plans(self, earlier_budgets: list[int]) -> None:
+        """A raised budget adds a plan, so the run does not depend on when it was raised."""
+        job, starts = self.job, len(self.job.starting_prompts)
+        first, *raised = self.made_by["budgets"] = sorted({*earlier_budgets, job.max_samples})
+        self.plans = [self.learner.plan(first, len(job.validation), starts)]
+        self.total = self.plans[0].outputs(starts)
+        for budget in raised:
+            if (plan := self.learner.extend(self.plans[-1], budget - self.total)).steps:
+                self.plans.append(plan)
+                self.total += plan.outputs(0)
+            elif budget not in earlier_budgets:
+                warnings.warn(f"max_samples={budget} adds too few for another step.", stacklevel=2)
+
+    def moves(self) -> Iterator[Move]:
+        def validate(prompt: str, plan: Plan) -> Batch:
+            return Batch("validation", 0, self.job.validate(prompt, plan))
+
+        for prompt in self.job.starting_prompts:
+            yield Move(partial(validate, prompt, self.plans[0]))
+        for plan in self.plans:
+            yield from self.learning.moves(plan)
+
+    def note(self, moves: int) -> None:
+        """Remember the state between two moves. It shares the learner's weights."""
+        self.state: State = {
+            "moves": moves,
+            "budgets": self.made_by["budgets"],
+            "log": self.log.state(),
+            "learner": self.learning.state(),
+        }
+
+    def save(self) -> None:
+        state, count = self.state, self.state["log"]["entries"]
+        if self.folder and count and self.learning.is_intact(state["learner"]):
+            spent = {
+                key: self.log.entries[count - 1][1][key] for key in ("samples_used", "seconds")
+            }
+            write_json(self.folder / resume.PROGRESS, spent | {"provenance": self.made_by})
+            self.checkpoints.save(state, self.log.entries[:count])
+
+    def finish(self, stop_reason: str) -> runs.Result:
+        self.save()
+        result = self.log.result(stop_reason, self.params, self.made_by)
+        if self.folder:
+            runs.save_run(self.folder, result)
+        return result

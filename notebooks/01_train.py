@@ -45,6 +45,7 @@ task = "style"  # style, translation, or a task of your own params file
 method = "product"  # average, product, hvi, mgda or tchebycheff
 seed = 0
 learner = "sql"  # sql, the paper's, or search
+overwrite = False  # True deletes the run, and starts it again
 
 # %%
 check_parameters()
@@ -184,14 +185,15 @@ Table(moved, "Each prompt's shaped reward, and its log-probability before and af
 #
 # `study.train` hands the profile's settings to `morl_lib.optimize`, which repeats that step until
 # the budget of outputs is spent. Now and then it scores the greedy prompt on validation inputs,
-# and it keeps the checkpoint with the best product. A run that is already finished is only opened.
+# and it keeps the checkpoint with the best product. A run that was stopped goes on from where it
+# was saved, and one that is finished is only opened.
 #
 # With `learner = "search"` the run has no policy. It [races prompts](../docs/learners.md) instead,
 # and validates its finalists at the end.
 
 # %% tags=["nbval-ignore-output"]
 live = LivePlot(names, f"{run}, profile {study.profile.name}")
-result = study.train(run, callback=live)
+result = study.train(run, callback=live, overwrite=overwrite)
 live.draw(result.history)
 
 # %% [markdown]

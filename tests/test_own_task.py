@@ -180,8 +180,6 @@ def test_an_interrupt_keeps_the_best_so_far(learner, tmp_path, after):
     assert result.best_prompt.split().count("you") >= 4
     assert "interrupted" in result._repr_html_()
     assert (result.hypervolume > 0) == (not result.front.empty)
-    assert optimize(INPUTS, model=echo, **task, out=tmp_path).stop_reason == "max_samples"
-    assert load_run(tmp_path / "stopped-1").outputs.equals(saved.outputs)
 
 
 def test_an_early_interrupt_keeps_a_validated_starting_prompt(learner):

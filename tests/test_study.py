@@ -35,6 +35,7 @@ def finished(tiny, tmp_path_factory):
     first = {
         "message": failure.value.code,
         "report": (folder / "report.html").read_text(encoding="utf-8"),
+        "tables": [path.read_text(encoding="utf-8") for path in folder.glob("table*")],
         "results": {path: path.read_bytes() for path in folder.rglob("result.json")},
     }
     (blocked / "notes.txt").unlink()
@@ -47,6 +48,8 @@ def test_a_failed_run_is_named_and_the_others_go_on(finished):
     assert "style/sql-product/seed0/01_train.ipynb failed" in first["message"]
     assert "notes.txt" in first["message"]
     assert len(first["results"]) == 3
+    assert len(first["tables"]) == 8
+    assert all("Missing runs: style/sql-product/seed0." in table for table in first["tables"])
     assert "Missing runs: style/sql-product/seed0" in first["report"]
 
 

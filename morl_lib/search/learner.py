@@ -1,6 +1,8 @@
 """Rounds of proposals and races, and then a check of the finalists on fresh inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import ClassVar, Self
 
@@ -9,12 +11,13 @@ import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from morl_lib import limits
-from morl_lib.data import cross, in_turn
+from morl_lib.data import Turns, cross
 from morl_lib.goal import Method
-from morl_lib.job import Batch, Job, Plan
+from morl_lib.job import Batch, Entry, Job, Move, Plan, State
 from morl_lib.search.proposer import Proposer, distinct
 from morl_lib.settings import Settings
 from morl_lib.shortlist import Shortlist
+from morl_lib.task import CHUNK
 
 HEATS = 3  # in a race; each has a quarter of the prompts of the last, on twice the inputs
 SMALLEST_RACE = 4  # trials for each candidate
@@ -54,8 +57,7 @@ class Search(Settings):
                 f"{starting_prompts} starting prompts do not fit a race of {self.candidates}. "
                 "Give fewer, or raise `candidates`."
             )
-        checks = self.finalists + starting_prompts
-        smallest_race = SMALLEST_RACE * self.candidates * (self.samples or 1)
+        checks, smallest_race = self.finalists + starting_prompts, self.smallest_race()
         if max_samples < (least := smallest_race + checks):
             raise ValueError(
                 f"max_samples={max_samples} is too small for one race of {self.candidates} "
@@ -67,54 +69,116 @@ class Search(Settings):
         rounds = min(self.rounds, racing // smallest_race)
         return Plan(rounds, racing // rounds, self.finalists, rows, per_check // rows)
 
-    def learn(self, job: Job, plan: Plan) -> Iterator[Batch]:
-        return Searcher(self, job, plan).run()
+    def extend(self, plan: Plan, outputs: int) -> Plan:
+        """Spend more `outputs` after `plan`. Validation stays as it was, so that scores compare."""
+        count = min(self.finalists, max(outputs // 4 // plan.validation_outputs, 1))
+        racing = max(outputs - count * plan.validation_outputs, 0)
+        rounds = min(self.rounds, racing // self.smallest_race())
+        return Plan(rounds, racing // (rounds or 1), count, *plan[3:5], after=plan.last)
+
+    def smallest_race(self) -> int:
+        return SMALLEST_RACE * self.candidates * (self.samples or 1)
+
+    def learn(self, job: Job, state: State | None, entries: list[Entry]) -> "Searcher":
+        if state is None:
+            return Searcher(self, job)
+        heats = [scored for scored, row in entries if row["split"] == "train"]
+        return Searcher(self, job, state["pool"]).restore(state, heats)
+
+
+@dataclass
+class Standings:
+    """Lists of prompts are best first, and are replaced, never changed in place."""
+
+    leaders: list[str]
+    validated: list[str]
+    survivors: list[str]  # all that have reached a last heat
+    field: list[str]  # those still in the race; after the last, the finalists still to validate
+    left: int = 0  # outputs for the rest of the race
 
 
 class Searcher:
-    def __init__(self, options: Search, job: Job, plan: Plan) -> None:
-        self.options, self.job, self.plan = options, job, plan
-        self.rng, self.samples = np.random.default_rng(job.seed), options.samples or 1
-        self.proposer = Proposer(options, job, self.rng)
+    def __init__(self, options: Search, job: Job, pool: Sequence[int] = ()) -> None:
+        self.options, self.job, self.samples = options, job, options.samples or 1
+        self.turns = Turns(job.train, job.seed)
+        self.proposer = Proposer(options, job, self.turns.rng, pool)
         self.archive = self.proposer.archive
-        self.rows = in_turn(job.train, self.rng)
+        self.now = Standings(job.starting_prompts, job.starting_prompts, [], [])
 
-    def run(self) -> Iterator[Batch]:
-        leaders, survivors = self.job.starting_prompts, list[str]()
+    def moves(self, plan: Plan) -> Iterator[Move]:
         # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
-        scouting = np.ceil(1 + np.linspace(0, self.plan.steps / 2, self.options.scouts + 1)[1:])
-        for step in range(1, self.plan.steps + 1):
-            if step > self.plan.steps - self.plan.steps // 7:  # too late for newcomers
-                field = self.archive.ranked(self.archive.prompts())[: self.options.candidates // 2]
-            else:
-                field = self.proposer.propose(leaders, scouting=step in scouting)
-            left = self.plan.step_outputs
+        scouts = np.ceil(1 + np.linspace(0, plan.steps / 2, self.options.scouts + 1)[1:])
+        for step in range(plan.after + 1, plan.last + 1):
+            scouting = step - plan.after in scouts
+            yield Move(partial(self.enter, step, plan, scouting), slow=scouting)
+            # Until the end, only a starting prompt or an earlier plan's result is validated.
+            leading = not (plan.after or (step == 1 and self.job.starting_prompts))
             for heats_left in range(HEATS, 0, -1):
-                scored = self.heat(field, left * 2 ** (heats_left - 1) // (2**heats_left - 1))
-                self.archive.add(scored)
-                left -= len(scored)
-                entrants, field = field, self.archive.ranked(field)[: -(-len(field) // 4)]
-                untested = step == 1 and self.job.starting_prompts  # and those are validated
-                yield Batch("train", step, scored, leader=None if untested else field[0])
-            survivors = self.archive.ranked(distinct(survivors, entrants))
-            leaders = survivors[:LEADERS]
+                yield Move(partial(self.race, step, heats_left, leading), plan.step_outputs > CHUNK)
+        yield Move(partial(self.pick_finalists, plan.validations))
+        for _ in range(plan.validations):
+            yield Move(partial(self.validate, plan), plan.validation_outputs > CHUNK)
 
-        for prompt in reversed(self.finalists(survivors)):  # a tie goes to the last
-            if prompt not in self.job.starting_prompts:
-                yield Batch("validation", self.plan.steps, self.job.validate(prompt, self.plan))
+    def enter(self, step: int, plan: Plan, scouting: bool) -> None:
+        if step > plan.last - plan.steps // 7:  # too late for newcomers
+            field = self.archive.ranked(self.archive.prompts())[: self.options.candidates // 2]
+        else:
+            field = self.proposer.propose(self.now.leaders, scouting)
+        self.now.field, self.now.left = field, plan.step_outputs
 
-    def finalists(self, survivors: list[str]) -> list[str]:
+    def race(self, step: int, heats_left: int, leading: bool) -> Batch:
+        now, entrants = self.now, self.now.field
+        scored = self.heat(entrants, now.left * 2 ** (heats_left - 1) // (2**heats_left - 1))
+        self.archive.add(scored)
+        now.left -= len(scored)
+        now.field = self.archive.ranked(entrants)[: -(-len(entrants) // 4)]
+        if heats_left == 1:
+            now.survivors = self.archive.ranked(distinct(now.survivors, entrants))
+            now.leaders = now.survivors[:LEADERS]
+        return Batch("train", step, scored, leader=now.field[0] if leading else None)
+
+    def pick_finalists(self, count: int) -> None:
         """Half are the best for the goal, and half serve other trade-offs."""
         # An estimate near a floor may be on its wrong side, so one has met them all in fact.
-        proven = list(islice(filter(self.archive.has_met_floors, survivors), 1))
-        count = self.options.finalists
-        return self.archive.widen(distinct(proven, survivors)[: (count + 1) // 2], count)
+        proven = list(islice(filter(self.archive.has_met_floors, self.now.survivors), 1))
+        best = distinct(proven, self.now.survivors)[: (count + 1) // 2]
+        finalists = self.archive.widen(best, count)
+        self.now.field = [prompt for prompt in finalists if prompt not in self.now.validated]
+
+    def validate(self, plan: Plan) -> Batch | None:
+        if not self.now.field:
+            return None
+        *self.now.field, prompt = self.now.field  # the best goes last, since a tie goes to the last
+        self.now.validated = [*self.now.validated, prompt]
+        return Batch("validation", plan.last, self.job.validate(prompt, plan))
 
     def heat(self, field: list[str], outputs: int) -> pd.DataFrame:
         """Score every prompt on the same inputs, under the same noise."""
         count = outputs // (len(field) * self.samples)
-        inputs = self.job.train.iloc[[next(self.rows) for _ in range(count)]]
+        inputs = self.job.train.iloc[[self.turns.next() for _ in range(count)]]
         # An input may come up twice, and its noise goes by `row`.
         pairs = cross(field, inputs.assign(row=range(count)))
-        scored = self.job.task.sample(pairs, self.samples, int(self.rng.integers(2**62)))
+        scored = self.job.task.sample(pairs, self.samples, int(self.turns.rng.integers(2**62)))
         return scored.assign(row=inputs["row"].to_numpy()[scored["row"]])
+
+    def state(self) -> State:
+        """All but the archive, whose outputs the run saves anyway."""
+        scout = self.proposer.scout
+        return {
+            "standings": dict(vars(self.now)),
+            "turns": self.turns.state(),
+            "pool": self.proposer.pool.tokens,
+            "heard": sorted(scout.heard) if scout else [],
+        }
+
+    def is_intact(self, state: State) -> bool:
+        return True  # it shares nothing that changes
+
+    def restore(self, state: State, heats: list[pd.DataFrame]) -> Self:
+        self.now = Standings(**state["standings"])
+        self.turns.restore(state["turns"])
+        if self.proposer.scout:
+            self.proposer.scout.heard = set(state["heard"])
+        for scored in heats:
+            self.archive.add(scored.drop(columns=["split", "step"]))
+        return self

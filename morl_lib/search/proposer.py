@@ -1,5 +1,6 @@
 """The prompts that enter a race."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,7 +25,9 @@ GROWTH = 3  # tokens that each source adds to the pool in a round
 
 
 class Proposer:
-    def __init__(self, options: "Search", job: Job, rng: np.random.Generator) -> None:
+    def __init__(
+        self, options: "Search", job: Job, rng: np.random.Generator, pool: Sequence[int]
+    ) -> None:
         self.options, self.rng, model = options, rng, job.task.model
         vocabulary = model.name if isinstance(model, HFModel) else options.tokenizer
         self.words = Words(vocabulary, options.prompt_length, options.whole_words)
@@ -33,7 +36,8 @@ class Proposer:
             self.fitter = Fitter(Likelihood(model, job.task.template, self.words))
             self.scout = Scout(self.fitter, options.auditions, options.gradient_steps)
         self.pool = Pool(self.words, self.fitter)
-        if options.shortlist:
+        self.pool.admit(pool)
+        if options.shortlist and not pool:
             tokenizer = load_tokenizer(options.tokenizer)
             chosen = options.shortlist.build(job.task, job.train, tokenizer)
             self.pool.admit(self.words.among([tokenizer.decode(chosen)]))

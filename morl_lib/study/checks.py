@@ -65,7 +65,7 @@ def show_table3(study: Study, task: str) -> Table:
         f"a multiple of that of {quote(study.rival(task).label)}. Brackets give a 95% paired "
         "bootstrap interval over test inputs, which leaves out the luck of the seeds."
     )
-    return Table(cells, caption, number=3)
+    return Table(cells, caption + study.missing(task), number=3)
 
 
 def table4(study: Study, task: str) -> pd.DataFrame:
@@ -94,4 +94,4 @@ def show_table4(study: Study, task: str) -> Table:
     )
     if study.profile.tasks[task].second_opinions:
         caption += " A second score, on 0–100, is from a model that training never saw."
-    return Table(table4(study, task), caption, number=4)
+    return Table(table4(study, task), caption + study.missing(task), number=4)

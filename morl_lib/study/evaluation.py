@@ -17,20 +17,26 @@ from morl_lib.settings import describe
 from morl_lib.storage import digest, read_json, write_json
 from morl_lib.study.audit import audit
 from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.survey import survey
 from morl_lib.task import objectives
 
 
 def evaluate(study: Study) -> None:
     """Score whatever is not yet scored under the study's settings."""
-    finished = [run for run in study.grid() if runs.is_finished(study.path(run))]
+    statuses, changes = survey(study, study.grid())
+    finished = [run for run, status in statuses.items() if status == "finished"]
+    if changes and not finished:
+        raise FileExistsError(changes[0])
     if not finished:
         raise FileNotFoundError(
             f"{study.folder} holds no finished run of this profile's grid. "
             "Run notebooks/01_train.ipynb first, or `morl study`."
         )
     work: list[tuple[Run | Baseline, Any, Callable[[], pd.DataFrame]]] = []
+    for run in set(study.grid()) - set(finished):  # its budget or settings may have changed
+        (study.evaluation_path(run) / "evaluation.json").unlink(missing_ok=True)
     for run in finished:
-        result = study.train(run)  # opens the run, and refuses one with other settings
+        result = runs.load_run(study.path(run))
         work.append((run, [result.params, result.seconds], partial(score_run, study, run)))
     for name in dict.fromkeys(run.task for run in finished):
         for baseline in study.baselines(name):

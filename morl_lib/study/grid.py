@@ -1,109 +1,118 @@
 """Run a whole study: each notebook through papermill."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from typing import Any
 
-import pandas as pd
 from tqdm import tqdm
 
-from morl_lib.runs import is_finished, set_aside
-from morl_lib.study.kernel import Kernel, NotebookError
+from morl_lib import resume
+from morl_lib.runs import is_finished
+from morl_lib.storage import locked
+from morl_lib.study.kernel import NotebookError
 from morl_lib.study.project import find_project
 from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.survey import select, survey
+from morl_lib.study.workers import Call, Cluster, Machine
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+Workers = Machine | Cluster
 
 
-def run_study(profile: str, out: str | None, overrides: Sequence[str]) -> Study:
+def run_study(
+    profile: str,
+    out: str | None,
+    overrides: Sequence[str],
+    *,
+    only: Sequence[str] = (),
+    overwrite: bool = False,
+    jobs: int = 1,
+    scheduler: str | None = None,
+) -> Study:
     """Train what is not finished, then evaluate and report. A failed run does not stop the rest."""
     study = Study.open(profile, out, overrides)
     shared = {"profile": profile, "out": str(study.folder), "overrides": list(overrides)}
-    for task in study.profile.tasks:
-        study.splits(task)  # refuses bad data now, and not from inside a notebook
-    pending = [run for run in study.grid() if not is_finished(study.path(run))]
-    for run in study.grid():
-        if run not in pending:
-            study.train(run)  # opens the run, and refuses one with other settings
-    total = len(study.grid())
+    statuses, changes = survey(study, select(study, only))
+    if changes and not overwrite:
+        others = f"\n{len(changes) - 1} more of the runs have changed; --dry-run lists them."
+        raise FileExistsError(changes[0] + others * (len(changes) > 1))
+    pending = [run for run, status in statuses.items() if status != "finished"]
+    total = len(statuses)
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
 
-    failures = []
-    with Kernel(find_project(profile) / "notebooks") as kernel:
+    notebooks, failures = find_project(profile) / "notebooks", []
+    workers = Cluster(notebooks, scheduler) if scheduler else Machine(notebooks, jobs)
+    with closing(workers):
         if pending:
             print("Preparing data, models and shortlists. The first time, this takes minutes.")
-            kernel.execute("00_prepare", study.folder, shared)
-            failures = train_all(kernel, study, pending, shared)
+            with locked(study.folder, wait=-1):  # another command may have other runs of this study
+                workers.submit([Call("00_prepare", study.folder, shared)])[0].result()
+            clear_changed(study, [run for run in pending if statuses[run] == "changed"])
+            failures = train_all(workers, study, pending, shared)
         try:
             if len(failures) < total:
-                evaluate_all(kernel, study, shared)
-                for notebook in ("03_pairwise_plots", "04_prompt_tables"):
-                    kernel.execute(notebook, study.folder, shared)
+                with locked(study.folder, wait=-1):
+                    evaluate_all(workers, study, shared)
         except NotebookError as error:
-            failures.append(error)
+            failures.append(str(error))
     if failures:
-        raise NotebookError("\n".join(map(str, failures)))
+        raise NotebookError("\n".join(failures))
     return study
 
 
+def clear_changed(study: Study, changed: list[Run]) -> None:
+    """Look again under the lock: another command may have replaced a run since the survey."""
+    for run in changed:
+        with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
+            if survey(study, [run])[0][run] == "changed":
+                resume.clear(study.path(run))
+
+
 def train_all(
-    kernel: Kernel, study: Study, pending: list[Run], shared: dict[str, Any]
-) -> list[NotebookError]:
-    failures = []
-    with tqdm(total=len(pending), bar_format=BAR, smoothing=0) as bar:
-        for done, run in enumerate(pending):
-            bar.set_description_str(f"training {done + 1}/{len(pending)} {run}")
-            parameters = shared | {"task": run.task, "method": run.label, "seed": run.seed}
-            parameters["learner"] = run.entry.learner
-            if (study.path(run) / "params.json").exists():  # or the bar would show the old history
-                set_aside(study.path(run))
-            try:
-                with following(bar, partial(share_trained, study, run, done)):
-                    kernel.execute("01_train", study.path(run), parameters)
-                if not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
-                    raise NotebookError(f"{study.path(run) / '01_train.ipynb'} left no result.")
-            except NotebookError as error:
-                bar.write(f"{run} failed; the other runs go on.")
-                failures.append(error)
-            bar.update(done + 1 - bar.n)
+    workers: Workers, study: Study, pending: list[Run], shared: dict[str, Any]
+) -> list[str]:
+    """Returns what went wrong."""
+
+    def call(run: Run) -> Call:
+        own = {
+            "task": run.task,
+            "method": run.label,
+            "seed": run.seed,
+            "learner": run.entry.learner,
+        }
+        return Call("01_train", study.path(run), shared | own)
+
+    def share(run: Run, future: Future[None]) -> float:
+        spent = resume.progress(study.path(run))["samples_used"] / study.profile.budget(run.entry)
+        return 1.0 if future.done() else float(spent)
+
+    futures, failures = workers.submit(list(map(call, pending))), []
+    follow(f"training {len(pending)} runs", futures, lambda: list(map(share, pending, futures)))
+    for run, future in zip(pending, futures, strict=True):
+        if error := future.exception():
+            failures.append(str(error))
+        elif not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
+            failures.append(f"{study.path(run) / '01_train.ipynb'} left no finished run.")
     return failures
 
 
-def share_trained(study: Study, run: Run, before: int) -> float:
-    """`before`, plus the share of its budget that a run had spent when it last saved."""
-    history = study.path(run) / "history.parquet"
-    used = pd.read_parquet(history)["samples_used"].max() if history.exists() else 0
-    return float(before + used / study.profile.budget(run.entry))
-
-
-def evaluate_all(kernel: Kernel, study: Study, shared: dict[str, Any]) -> None:
+def evaluate_all(workers: Workers, study: Study, shared: dict[str, Any]) -> None:
     rows: list[Run | Baseline] = [run for run in study.grid() if is_finished(study.path(run))]
     rows += [baseline for task in {run.task for run in rows} for baseline in study.baselines(task)]
-
-    def scored() -> int:
-        return sum(map(study.is_evaluated, rows))
-
-    bar = tqdm(desc="evaluating", total=len(rows), initial=scored(), bar_format=BAR, smoothing=0)
-    with bar, following(bar, scored):
-        kernel.execute("02_evaluate", study.folder, shared)
+    futures = workers.submit([Call("02_evaluate", study.folder, shared)])
+    follow("evaluating", futures, lambda: list(map(study.is_evaluated, rows)))
+    futures[0].result()
+    for notebook in ("03_pairwise_plots", "04_prompt_tables"):
+        workers.submit([Call(notebook, study.folder, shared)])[0].result()
 
 
-@contextmanager
-def following(bar: tqdm, position: Callable[[], float]) -> Iterator[None]:
-    """Keep the bar at `position()` while a notebook works in another process."""
-    over = threading.Event()
-
-    def follow() -> None:
-        while not over.wait(10):
-            bar.update(position() - bar.n)
-        bar.update(position() - bar.n)
-
-    thread = threading.Thread(target=follow, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
+def follow(name: str, futures: list[Future[None]], shares: Callable[[], list[float]]) -> None:
+    """Wait for notebooks in other processes, and show how much of each part is done."""
+    start, waiting = shares(), set(futures)
+    with tqdm(desc=name, total=len(start), initial=sum(start), bar_format=BAR, smoothing=0) as bar:
+        while waiting:
+            done, waiting = wait(waiting, timeout=10)
+            for error in filter(None, (future.exception() for future in done if waiting)):
+                bar.write(f"{error}\nThe other runs go on.")
+            bar.update(sum(shares()) - bar.n)

@@ -79,6 +79,7 @@ class Profile(Settings):
     seeds: list[NonNegativeInt] = Field([0], min_length=1)
     runs: list[Entry] = Field([Entry(method="product", learner="search")], min_length=1)
     max_samples: PositiveInt = 12_000
+    checkpoint_seconds: float = Field(30, ge=0)
     sql: SQL = SQL()
     search: Search = Search()
     evaluation: Evaluation = Evaluation()

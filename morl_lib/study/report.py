@@ -10,8 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from morl_lib.figures import STYLE
-from morl_lib.runs import is_finished
-from morl_lib.storage import read_json
+from morl_lib.storage import atomic, read_json, write_bytes
 from morl_lib.study import checks, plots, tables
 from morl_lib.study.study import Study
 from morl_lib.text import Table, quote
@@ -34,22 +33,31 @@ def write_figures(study: Study) -> dict[str, Figure]:
         figures["budget"] = plots.budget(study)
     with plt.rc_context(STYLE):
         for name, figure in figures.items():
-            figure.savefig(study.folder / f"{name}.png", dpi=150)
-            figure.savefig(study.folder / f"{name}.pdf", metadata={"CreationDate": None})
+            with atomic(study.folder / f"{name}.png") as draft:
+                figure.savefig(draft, dpi=150)
+            with atomic(study.folder / f"{name}.pdf") as draft:
+                figure.savefig(draft, metadata={"CreationDate": None})
     return figures
 
 
 def write_tables(study: Study) -> dict[str, list[Table]]:
     """Save each table as CSV and LaTeX, and return their parts, one for each task."""
     tasks, shown = study.evaluated_tasks(), {}
+    notes = {task: study.missing(task).strip() for task in tasks}
     for name, (values, show) in TABLES.items():
         parts = {(study.profile.name, task): values(study, task) for task in tasks}
         table = pd.concat(parts, names=["profile", "task"]).droplevel(-1)
         table = table[interleaved(part.columns for part in parts.values())]
+        if any(notes.values()):
+            table["note"] = table.index.get_level_values("task").map(notes)
         # The byte-order mark tells a spreadsheet that the file is UTF-8.
-        table.to_csv(study.folder / f"{name}.csv", float_format="%.2f", encoding="utf-8-sig")
+        write_bytes(
+            study.folder / f"{name}.csv", table.to_csv(float_format="%.2f").encode("utf-8-sig")
+        )
         shown[name] = [show(study, task) for task in tasks]
-        (study.folder / f"{name}.tex").write_text("\n".join(t.latex() for t in shown[name]))
+        write_bytes(
+            study.folder / f"{name}.tex", "\n".join(t.latex() for t in shown[name]).encode()
+        )
     return shown
 
 
@@ -69,7 +77,7 @@ def prompts_table(study: Study) -> Table:
     rows = [
         {"run": str(run), **read_json(study.path(run) / "result.json")}
         for run in study.grid()
-        if is_finished(study.path(run))
+        if study.is_evaluated(run)
     ]
     table = pd.DataFrame(rows)[["run", "best_prompt", "best_step", "samples_used"]]
     table["best_prompt"] = table["best_prompt"].map(quote)
@@ -98,5 +106,5 @@ def write_report(study: Study) -> Path:
         images=images,
     )
     path = study.folder / "report.html"
-    path.write_text(page, encoding="utf-8")
+    write_bytes(path, page.encode())
     return path

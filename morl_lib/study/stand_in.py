@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from morl_lib import pretrained
 from morl_lib.rewards import Classifier
 from morl_lib.settings import check_choice
-from morl_lib.storage import atomic, cache_folder, digest, read_json, write_json
+from morl_lib.storage import atomic, cache_folder, digest, locked, read_json, write_json
 from morl_lib.study.corpora import PAIRS
 
 LABELS = ["modern", "shakespearean"]
@@ -41,7 +41,7 @@ class StandIn(Classifier):
         return str(trained_folder(self))
 
     def revision(self) -> str:
-        return trained_folder(self).name
+        return recipe(self)[0].name
 
     def accuracy(self) -> dict[str, float]:
         """The share of held-out sentences classified correctly, and their number."""
@@ -49,17 +49,25 @@ class StandIn(Classifier):
 
 
 @cache
-def trained_folder(options: StandIn) -> Path:
-    """The classifier's folder in the cache; the first call trains it."""
+def recipe(options: StandIn) -> tuple[Path, Dataset, Dataset]:
+    """The classifier's folder in the cache, its training pairs and its held-out pairs."""
     pairs = PAIRS[options.corpus]().shuffle(seed=0)
     held_out = pairs.take(min(len(pairs) // 10, 250))
     if options.skip >= (left := len(pairs) - len(held_out)):
         raise ValueError(f"skip={options.skip} leaves none of {options.corpus}'s {left} pairs.")
     train = pairs.skip(len(held_out) + options.skip)
     train = train.take(min(options.pairs, len(train)))
-    recipe = [options.epochs, options.learning_rate, pretrained.revision(options.model)]
-    folder = cache_folder() / "classifiers" / digest(recipe, train.to_dict())
-    if not folder.exists():
+    steps = [options.epochs, options.learning_rate, pretrained.revision(options.model)]
+    return cache_folder() / "classifiers" / digest(steps, train.to_dict()), train, held_out
+
+
+@cache
+def trained_folder(options: StandIn) -> Path:
+    """The first process to ask trains the classifier, and any others wait for it."""
+    folder, train, held_out = recipe(options)
+    with locked(folder.parent, f".{folder.name}.lock", wait=-1):
+        if folder.exists():
+            return folder
         tokenizer = pretrained.load_tokenizer(options.model)
         with torch.random.fork_rng(), torch.inference_mode(False):  # a score may be the first use
             torch.manual_seed(0)

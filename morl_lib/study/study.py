@@ -11,13 +11,15 @@ import pandas as pd
 
 from morl_lib.api import optimize, whole
 from morl_lib.goal import METHOD_NAMES
+from morl_lib.job import Job
+from morl_lib.resume import Status
 from morl_lib.runs import Result
 from morl_lib.settings import check_choice
 from morl_lib.storage import read_json
 from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
 from morl_lib.study.project import find_project
 from morl_lib.task import objectives
-from morl_lib.training import LEARNERS, Callback
+from morl_lib.training import LEARNERS, Callback, Training
 
 
 class Run(NamedTuple):
@@ -28,6 +30,9 @@ class Run(NamedTuple):
     @property
     def label(self) -> str:
         return self.entry.label
+
+    def __hash__(self) -> int:
+        return hash(str(self))
 
     def __str__(self) -> str:
         """The run's folder, relative to the study's."""
@@ -121,6 +126,12 @@ class Study:
     def evaluated_tasks(self) -> list[str]:
         return [task for task in self.profile.tasks if self.evaluated_runs(task)]
 
+    def missing(self, task: str) -> str:
+        """A sentence on the runs that a task's tables lack, and on tasks that have no tables."""
+        others = set(self.evaluated_tasks()) - {task}
+        runs = [str(r) for r in self.grid() if r.task not in others and not self.is_evaluated(r)]
+        return f" Missing runs: {', '.join(runs)}." * bool(runs)
+
     def groups(self, task: str) -> dict[str, list[Run | Baseline]]:
         """The evaluated seeds of each row of Table 1."""
         groups: dict[str, list[Run | Baseline]] = {}
@@ -151,24 +162,34 @@ class Study:
             self._splits[task] = self.profile.tasks[task].splits()
         return self._splits[task]
 
-    def train(self, run: Run, callback: Callback | None = None) -> Result:
-        """Train a run, or return it if it is finished and its settings have not changed."""
-        splits = self.splits(run.task)
+    def job(self, run: Run) -> Job:
         task = self.profile.tasks[run.task].training_task(run.entry.training_rewards)
-        goal = run.entry.goal(list(task.rewards))
+        train, validation = (self.splits(run.task)[name] for name in ("train", "validation"))
+        goal, budget = run.entry.goal(list(task.rewards)), self.profile.budget(run.entry)
+        return Job(task, train, validation, goal, [], budget, run.seed)
+
+    def status(self, run: Run) -> Status:
+        """Raises `FileExistsError` if the run's folder holds one with other settings."""
+        return Training(self.job(run), self.profile.learner(run.entry), self.path(run)).status()
+
+    def train(self, run: Run, callback: Callback | None = None, overwrite: bool = False) -> Result:
+        """Train a run from where it stopped, or return it if it is finished."""
+        job = self.job(run)
         return optimize(
-            splits["train"],
-            validation=splits["validation"],
-            model=task.model,
-            rewards=task.rewards,
-            template=task.template,
-            stop=task.stop,
-            method=goal.method,
-            floors=goal.floors,
+            job.train,
+            validation=job.validation,
+            model=job.task.model,
+            rewards=job.task.rewards,
+            template=job.task.template,
+            stop=job.task.stop,
+            method=job.goal.method,
+            floors=job.goal.floors,
             learner=self.profile.learner(run.entry),
-            choose_by=goal.choose_by,
-            max_samples=self.profile.budget(run.entry),
-            seed=run.seed,
+            choose_by=job.goal.choose_by,
+            max_samples=job.max_samples,
+            seed=job.seed,
             out=self.path(run),
+            overwrite=overwrite,
+            checkpoint_seconds=self.profile.checkpoint_seconds,
             callback=callback,
         )

@@ -51,9 +51,7 @@ def show_table1(study: Study, task: str) -> Table:
         f"{sizes.test_samples} outputs, on 0–100; the product is 1000 × the expected product, with "
         "its standard error over inputs. Brackets give the range over seeds, if there are several."
     )
-    missing = [str(run) for run in study.grid() if run.task == task and not study.is_evaluated(run)]
-    caption += f" Missing: {', '.join(missing)}." * bool(missing)
-    return Table(cells.reset_index(), caption, number=1)
+    return Table(cells.reset_index(), caption + study.missing(task), number=1)
 
 
 def table2(study: Study, task: str) -> pd.DataFrame:
@@ -74,4 +72,4 @@ def show_table2(study: Study, task: str) -> Table:
         f"{task.capitalize()}, profile {study.profile.name}. For the first seed of each method, "
         "the test output with the highest product (best) and the median one (typical)."
     )
-    return Table(table2(study, task), caption, number=2)
+    return Table(table2(study, task), caption + study.missing(task), number=2)

@@ -1,0 +1,280 @@
+"""Runs that stop, fail, are killed or change, and the files that they leave."""
+
+import errno
+import json
+import shutil
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+from kills import assert_same, torment
+from toys import INPUTS, share_of
+
+from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, sql
+from morl_lib.storage import locked
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Interrupted", "ignore:Using the", "ignore:No prompt"
+)
+
+
+class Counting:
+    """An echo that counts its outputs, and raises `fault` in place of one of its calls."""
+
+    def __init__(self, stop_at=None, fault=KeyboardInterrupt):
+        self.stop_at, self.fault, self.calls, self.drawn = stop_at, fault, 0, 0
+
+    def __call__(self, texts):
+        self.calls += 1
+        if self.calls == self.stop_at:
+            raise self.fault
+        self.drawn += len(texts)
+        return texts
+
+
+def noisy(outputs, inputs, references):
+    return [zlib.crc32(text.encode()) / 2**32 for text in outputs]
+
+
+@pytest.fixture(params=["sql", "search"])
+def learn(request, tiny):
+    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=3)
+    if request.param == "sql":
+        options = {"prompts": 8, "replay_capacity": 4, "conditioned": True, "learning_rate": 0.01}
+        learner = SQL(policy=tiny("causal"), hidden_size=16, **options)
+
+    def run(data=INPUTS, **changes):
+        options = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}
+        options |= {"floors": {"noisy": 0.6}, "starting_prompts": ["mine"], "max_samples": 300}
+        return optimize(data, **options | {"learner": learner} | changes)
+
+    return run
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*.*")}
+
+
+def test_a_run_stopped_at_every_batch_ends_the_same_and_draws_nothing_twice(learn, tmp_path):
+    alone, drawn, stops = learn(), 0, 0
+    while True:
+        result = learn(model=(model := Counting(stop_at=2)), out=tmp_path)
+        drawn, stops = drawn + model.drawn, stops + 1
+        assert result.samples_used == drawn
+        if result.stop_reason == "max_samples":
+            break
+    assert stops == len(alone.history)
+    assert_same(result, alone)
+    assert_same(load_run(tmp_path), alone)
+    assert result.history["seconds"].is_monotonic_increasing
+
+
+def test_a_run_goes_on_after_an_error(learn, tmp_path):
+    with pytest.raises(ConnectionError):
+        learn(model=Counting(5, ConnectionError), out=tmp_path)
+    kept = load_run(tmp_path).samples_used
+    assert_same(result := learn(model=(model := Counting()), out=tmp_path), learn())
+    assert 0 < model.drawn == result.samples_used - kept
+
+
+@pytest.mark.parametrize("learn", ["sql"], indirect=True)
+def test_an_interrupt_among_the_updates_saves_no_spoilt_state(learn, tmp_path, monkeypatch):
+    alone, update = learn(), sql.Updater.update
+
+    def interrupted(self, *args):
+        if self.updates == 10:
+            raise KeyboardInterrupt
+        return update(self, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sql.Updater, "update", interrupted)
+        assert learn(out=tmp_path, checkpoint_seconds=0).stop_reason == "interrupted"
+    assert_same(learn(out=tmp_path), alone)
+
+
+@pytest.mark.parametrize("learner", ["sql", "search"])
+def test_killed_runs_end_as_if_left_alone(tiny, tmp_path, learner):
+    assert torment(tmp_path, learner, kills=2)["kills"] == 2
+
+
+def test_a_larger_budget_goes_on_whenever_it_is_raised(learn, tmp_path):
+    first = learn(out=tmp_path / "late")
+    late = learn(model=(model := Counting()), max_samples=600, out=tmp_path / "late")
+    assert 550 < late.samples_used == first.samples_used + model.drawn <= 600
+    assert late.outputs[: first.samples_used].equals(first.outputs)
+    assert late.history["step"].is_monotonic_increasing
+    assert late.history.query("split == 'validation'")["step"].max() > first.history["step"].max()
+    assert load_run(tmp_path / "late").provenance["budgets"] == [300, 600]
+
+    for budget, stop_at in [(300, 3), (600, 14), (600, None)]:
+        early = learn(model=Counting(stop_at), max_samples=budget, out=tmp_path / "early")
+    assert_same(early, late)
+
+    with pytest.warns(UserWarning, match="adds too few"):
+        assert_same(learn(max_samples=601, out=tmp_path / "late"), late)
+    shutil.rmtree(tmp_path / "late" / "resume")
+    with pytest.raises(FileExistsError, match="`resume` is gone"):
+        learn(max_samples=900, out=tmp_path / "late")
+
+
+@pytest.mark.parametrize("stop_at", [3, None], ids=["partial", "finished"])
+def test_any_other_change_is_refused_unless_it_overwrites(learn, tmp_path, stop_at):
+    learn(model=Counting(stop_at), out=tmp_path)
+    (tmp_path / "prompt.py").write_text("mine")
+    before = files(tmp_path)
+    for change, shown in [
+        ({"seed": 1, "max_samples": 900}, "seed: saved 0, now 1$"),
+        ({"rewards": {"noisy": noisy, "you": share_of("you")}}, "reward order: saved"),
+        ({"max_samples": 299}, "max_samples: saved 300, now 299"),
+        ({"data": [*INPUTS, "one more"]}, r"data\.train: saved"),
+        ({"model": lambda texts: texts}, r"model\.function: saved 'Counting'"),
+    ]:
+        with pytest.raises(FileExistsError, match=shown):
+            learn(out=tmp_path, **change)
+    assert files(tmp_path) == before
+    assert_same(learn(out=tmp_path, seed=1, overwrite=True), learn(seed=1))
+    assert (tmp_path / "prompt.py").read_text() == "mine"
+
+
+def test_a_model_is_known_by_its_contents(tiny, tmp_path):
+    model = Path(shutil.copytree(tiny("causal"), tmp_path / "model"))
+    learner = Search(shortlist=None, candidates=16, scouts=0)
+    task = {"model": HFModel(model), "rewards": {"a": rewards.length(3)}, "learner": learner}
+    task |= {"max_samples": 80, "out": tmp_path / "run"}
+    first = optimize(INPUTS, **task)
+    (weights := model / "model.safetensors").touch()
+    assert optimize(INPUTS, **task).seconds == first.seconds
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes([1, 2, 3, 4]))
+    with pytest.raises(FileExistsError, match=r"models\.task\.revision: saved"):
+        optimize(INPUTS, **task)
+
+
+@pytest.mark.parametrize("learn", ["sql"], indirect=True)
+def test_only_the_machine_that_trains_must_have_the_same_precision(learn, tmp_path):
+    learn(out=tmp_path)
+    path = tmp_path / "resume/progress.json"
+    path.write_text(path.read_text().replace("float32", "bfloat16"))
+    assert learn(out=tmp_path).stop_reason == "max_samples"
+    with pytest.raises(FileExistsError, match="precision: saved 'bfloat16', now 'float32'"):
+        learn(out=tmp_path, max_samples=600)
+    path.write_text("{damaged")
+    assert learn(out=tmp_path, max_samples=600).samples_used > 300
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "parquet"])
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(learn, tmp_path, suffix):
+    learn(model=Counting(6), out=tmp_path, checkpoint_seconds=0)
+    flip_a_bit(newest := max(tmp_path.glob(f"resume/*.{suffix}")))
+    with pytest.warns(UserWarning, match=f"{newest.name} is damaged. Going on from the previous"):
+        assert_same(learn(out=tmp_path), learn())
+
+
+def test_with_no_whole_checkpoint_nothing_is_touched(learn, tmp_path):
+    learn(model=Counting(6), out=tmp_path, checkpoint_seconds=0)
+    min(tmp_path.glob("resume/*.parquet")).unlink()
+    before = files(tmp_path)
+    with pytest.raises(ValueError, match=r"parquet is missing\. No earlier checkpoint is whole"):
+        learn(out=tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_a_full_disk_is_named_and_the_run_goes_on_later(learn, tmp_path, monkeypatch):
+    write, room = Path.write_bytes, iter(range(12))
+
+    def until_full(path, data):
+        if next(room, None) is None:
+            write(path, data[: len(data) // 2])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", until_full)
+        with pytest.raises(OSError, match=r"disk or quota is full, so .*resume") as caught:
+            learn(out=tmp_path, checkpoint_seconds=0)
+    assert caught.value.result.samples_used > 0
+    assert_same(result := learn(model=(model := Counting()), out=tmp_path), learn())
+    assert model.drawn < result.samples_used
+
+
+@pytest.mark.parametrize("learn", ["search"], indirect=True)
+def test_a_lock_keeps_others_out_and_dies_with_its_holder(learn, tmp_path):
+    def intrude(history):
+        if len(history) == 1:
+            with pytest.raises(BlockingIOError, match="another process is running it"):
+                learn(out=tmp_path, overwrite=True)
+
+    learn(out=tmp_path, callback=intrude)
+    hold = "import filelock, sys\nwith filelock.FileLock(sys.argv[1]): input('held\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path / ".lock"], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(BlockingIOError), locked(tmp_path, wait=0):
+            pass
+        holder.kill()
+    assert learn(out=tmp_path, max_samples=600).samples_used > 300
+
+
+def test_a_save_writes_only_the_new_outputs(learn, tmp_path):
+    learn(out=tmp_path, max_samples=1500, checkpoint_seconds=0)
+    sizes = [path.stat().st_size for path in sorted(tmp_path.glob("resume/*.parquet"))]
+    assert len(sizes) > 30
+    assert max(sizes[-10:]) < 1.2 * max(sizes[:10])
+    assert len(list(tmp_path.glob("resume/*.safetensors"))) == 2
+
+
+FORMAT_1 = ROOT / "tests" / "format1"
+
+
+@pytest.mark.parametrize("learner", ["sql", "search"])
+def test_format_1_opens_whole(learner):
+    """Never make these runs again: every later version must open them as they are."""
+    result = load_run(FORMAT_1 / learner)
+    summary = json.loads((FORMAT_1 / learner / "result.json").read_bytes())
+    assert result.best_prompt == summary["best_prompt"]
+    assert result.best_prompt in set(result.front["prompt"])
+    assert len(result.outputs) == result.history["samples_used"].max() == summary["samples_used"]
+    assert result.outputs["noisy"].tolist() == noisy(result.outputs["output"], None, None)
+
+
+@pytest.mark.parametrize("learn", ["sql"], indirect=True)
+def test_format_1_names_the_tensors_of_a_policy(learn):
+    """The stored runs hold no weights."""
+    assert set(learn().checkpoint) == {
+        "0.weight",
+        "0.bias",
+        "2.weight",
+        "2.bias",
+        "tokens",
+        "scale",
+    }
+
+
+def test_format_1_goes_on_from_its_checkpoint(tmp_path):
+    old = load_run(shutil.copytree(FORMAT_1 / "search", tmp_path / "run"))
+    task = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}
+    learner = Search(**old.params["search"])
+    result = optimize(INPUTS, **task, learner=learner, max_samples=200, out=tmp_path / "run")
+    assert 0 < task["model"].drawn == result.samples_used - old.samples_used
+
+
+@pytest.mark.parametrize("name", ["result.json", "scores.parquet", "checkpoint.safetensors"])
+def test_a_damaged_result_is_named(tmp_path, name):
+    shutil.copytree(FORMAT_1 / "sql", tmp_path / "run")
+    (tmp_path / "run" / name).write_bytes(b"{cut short")
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        load_run(tmp_path / "run")
+
+
+def test_a_newer_format_is_not_continued(learn, tmp_path):
+    (tmp_path / "params.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="is in format 2, and this version reads 1"):
+        learn(out=tmp_path)
