@@ -1,12 +1,14 @@
 """Show prompts and outputs as text, whatever they hold, in HTML, LaTeX and spreadsheets."""
 
 import html
+import unicodedata
 from dataclasses import dataclass
 
 import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
 
 NO_MATHS = "tex2jax_ignore mathjax_ignore"  # MathJax would read $…$ as a formula
+CELL = "text-align: left; padding: 0.3em 1em 0.3em 0.3em; line-height: 1.4"
 
 
 def quote(text: str) -> str:
@@ -15,7 +17,10 @@ def quote(text: str) -> str:
     The quotes show a leading space, and stop a spreadsheet from reading `=1`, `NA` or `007` as
     a formula, a gap or a number.
     """
-    return "“" + "".join(c if c.isprintable() and c != "\\" else repr(c)[1:-1] for c in text) + "”"
+    shown = [c if c.isprintable() and c != "\\" else repr(c)[1:-1] for c in text]
+    if text and unicodedata.combining(text[0]):  # it would sit on the opening quote
+        shown[0] = ascii(text[0])[1:-1]
+    return f"“{''.join(shown)}”"
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,8 @@ class Table:
 
     def _repr_html_(self) -> str:
         table = self.cells().to_html(index=False, border=0, justify="left")
-        table = table.replace("<th>", '<th style="text-align: left">')
-        table = table.replace("<td>", '<td style="text-align: left; white-space: pre-wrap">')
+        table = table.replace("<th>", f'<th style="{CELL}">')
+        table = table.replace("<td>", f'<td style="{CELL}; white-space: pre-wrap">')
         return f'<div class="{NO_MATHS}"><p>{html.escape(self.title())}</p>{table}</div>'
 
     def latex(self) -> str:

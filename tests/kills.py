@@ -39,7 +39,7 @@ def train(profile, overrides, out, learner, training):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # progress bars
     study = Study.open(profile, out, overrides)
     run = study.run(next(iter(study.profile.tasks)), "product", 0, learner)
-    study.train(run, callback=lambda _: training.set())
+    study.train(run, callback=lambda _: training.send(None))
 
 
 def is_saving(out):
@@ -48,10 +48,10 @@ def is_saving(out):
 
 def attempt(profile, overrides, out, learner, moment=None, delay=None):
     """Train, and kill the run `delay` seconds after a `moment`. True if it finished first."""
-    training = PROCESSES.Event()
+    news, training = PROCESSES.Pipe(duplex=False)
     process = PROCESSES.Process(target=train, args=(profile, overrides, out, learner, training))
     process.start()
-    while moment != "start" and process.is_alive() and not training.wait(0.01):
+    while moment != "start" and process.is_alive() and not news.poll(0.01):
         pass
     process.join(delay)
     while moment == "first batch, and then a save" and process.is_alive() and not is_saving(out):

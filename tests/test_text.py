@@ -29,3 +29,7 @@ def test_latex_numbers_a_table_once():
     table = Table(pd.DataFrame({"a": [1]}), "Style.", number=1)
     assert r"\caption{Style.}" in table.latex()
     assert str(table).startswith("Table 1. Style.")
+
+
+def test_a_leading_combining_mark_is_spelt_out():
+    assert quote("\u0652 e\u0301") == "“\\u0652 e\u0301”"

@@ -64,7 +64,7 @@ class Explorer:
         display(w.VBox(parts).add_class("mathjax_ignore"))
 
     def change_task(self, _: Any = None) -> None:
-        runs = self.tasks[self.task.value]
+        runs, self.outcome.value = self.tasks[self.task.value], ""
         self.names = names = list(self.open(runs[0]).params["rewards"])
         self.runs = w.SelectMultiple(options=runs, value=runs[:8], description="runs", layout=WIDE)
         self.x = w.Dropdown(options=names, value=names[0], description="across")
