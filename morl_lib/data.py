@@ -80,6 +80,8 @@ def find_column(frame: pd.DataFrame, name: str, role: str, source: str) -> list[
 
 
 def fault_of(text: Any) -> str | None:
+    if isinstance(text, float) and np.isnan(text):
+        return "is missing"
     if not isinstance(text, str):
         return f"is {text!r:.80}, not text"
     if len(text) > limits.CHARACTERS:

@@ -88,7 +88,7 @@ def train_all(
         return 1.0 if future.done() else float(spent)
 
     futures, failures = workers.submit(list(map(call, pending))), []
-    follow(f"training {len(pending)} runs", futures, lambda: list(map(share, pending, futures)))
+    follow("training", futures, lambda: list(map(share, pending, futures)))
     for run, future in zip(pending, futures, strict=True):
         if error := future.exception():
             failures.append(str(error))
