@@ -62,7 +62,7 @@ def test_a_search_runs_on_a_real_server_and_saves_no_key(endpoint, served, tiny,
     result = optimize(INPUTS, model=model, **options, out=tmp_path / "run")
     assert result.outputs["output"].nunique() > 1
     assert result.stop_reason == "max_samples"
-    assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "run").iterdir())
+    assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "run").rglob("*.*"))
 
 
 def test_the_recipe_retries_keeps_order_and_bounds_its_requests(endpoint):
