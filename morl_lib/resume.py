@@ -15,12 +15,17 @@ Status = Literal["new", "partial", "finished"]
 PROGRESS = "resume/progress.json"
 
 
+def holds_run(folder: Path) -> bool:
+    marker = folder / "params.json"
+    return marker.is_file() and "format_version" in read_json(marker)
+
+
 def status(folder: Path, params: dict[str, Any], made_by: dict[str, Any]) -> Status:
     """Raises `FileExistsError`, with the differences, if the folder holds work on another run."""
-    marker = folder / "params.json"
-    if not (marker.is_file() and "format_version" in read_json(marker)):
+    if not holds_run(folder):
         return "new"
-    saved, resumable = runs.read_versioned(marker), bool(Checkpoints(folder).states())
+    saved = runs.read_versioned(folder / "params.json")
+    resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         return "new"
     larger = params["max_samples"] > saved["max_samples"]
@@ -58,9 +63,8 @@ def progress(folder: Path) -> dict[str, Any]:
 
 def claim(folder: Path, params: dict[str, Any], afresh: bool) -> None:
     """Take a folder that holds a run, or nothing but notebooks. The caller holds its lock."""
-    marker = folder / "params.json"
     others = [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
-    if others and not (marker.is_file() and "format_version" in read_json(marker)):
+    if others and not holds_run(folder):
         raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
     for scratch in [*folder.glob(f"{SCRATCH}*"), *folder.glob(f"resume/{SCRATCH}*")]:
         shutil.rmtree(scratch)
@@ -69,7 +73,7 @@ def claim(folder: Path, params: dict[str, Any], afresh: bool) -> None:
     elif runs.is_finished(folder):  # under a smaller budget; it stays open to read
         summary = read_json(folder / "result.json")
         write_json(folder / "result.json", summary | {"stop_reason": "interrupted"})
-    write_json(marker, params)
+    write_json(folder / "params.json", params)
 
 
 def clear(folder: Path) -> None:

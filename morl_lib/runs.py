@@ -17,7 +17,7 @@ from morl_lib.export import as_code
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.sql import SQL
-from morl_lib.storage import atomic, read_json, reading, write_bytes, write_json
+from morl_lib.storage import read_json, reading, write_bytes, write_json
 from morl_lib.task import TEXT_COLUMNS
 
 FORMAT_VERSION = 1
@@ -108,8 +108,7 @@ class Result:
             raise ValueError("This policy writes a prompt for each input. Choose one: `prompt=`.")
         code = as_code(self.best_prompt if prompt is None else prompt, self.params)
         if path is not None:
-            with atomic(Path(path)) as draft:
-                draft.write_text(code, encoding="utf-8")
+            write_bytes(Path(path), code.encode())
         return code
 
     def _repr_html_(self) -> str:

@@ -75,13 +75,7 @@ class Training:
             return self.finish("interrupted")
         except Exception as error:
             if log.entries:
-                vars(error)["result"] = log.result("error", self.params, self.made_by)
-                error.add_note("The work so far is this error's `result`: sys.last_value.result.")
-                with suppress(OSError):  # the disk may be the error
-                    if self.folder and self.finish("error"):
-                        error.add_note(
-                            f"It is saved in {self.folder}, and a rerun goes on from it."
-                        )
+                self.keep_work(error)
             raise
 
     def start(self, afresh: bool) -> None:
@@ -143,6 +137,15 @@ class Training:
             }
             write_json(self.folder / resume.PROGRESS, spent | {"provenance": self.made_by})
             self.checkpoints.save(state, self.log.entries[:count])
+
+    def keep_work(self, error: Exception) -> None:
+        vars(error)["result"] = result = self.log.result("error", self.params, self.made_by)
+        error.add_note("The work so far is this error's `result`: sys.last_value.result.")
+        if self.folder:
+            with suppress(OSError):  # the disk may be the error
+                self.save()
+                runs.save_run(self.folder, result)
+                error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")
 
     def finish(self, stop_reason: str) -> runs.Result:
         self.save()

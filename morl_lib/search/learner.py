@@ -74,7 +74,8 @@ class Search(Settings):
         count = min(self.finalists, max(outputs // 4 // plan.validation_outputs, 1))
         racing = max(outputs - count * plan.validation_outputs, 0)
         rounds = min(self.rounds, racing // self.smallest_race())
-        return Plan(rounds, racing // (rounds or 1), count, *plan[3:5], after=plan.last)
+        each = racing // (rounds or 1)
+        return plan._replace(steps=rounds, step_outputs=each, validations=count, after=plan.last)
 
     def smallest_race(self) -> int:
         return SMALLEST_RACE * self.candidates * (self.samples or 1)

@@ -91,9 +91,8 @@ class Cluster:
         folders = ("MORL_DATA_DIR", "MORL_CACHE_DIR")
         environment = {name: os.environ[name] for name in folders if name in os.environ}
         place = self.notebooks, environment, Path.cwd(), self.halt.name
-        executor = self.client.get_executor(
-            pure=False, retries=2
-        )  # a kernel may die before its worker
+        # A kernel may die before its worker does, hence the retries.
+        executor = self.client.get_executor(pure=False, retries=2)
         self.futures = [executor.submit(on_worker, call, *place) for call in calls]
         return self.futures
 
