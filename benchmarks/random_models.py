@@ -14,8 +14,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from morl_lib.pretrained import quietly
-from morl_lib.storage import atomic
+from morl_lib.engine.pretrained import quietly
+from morl_lib.store.storage import atomic
 from morl_lib.study.corpora import SAMPLE
 
 FOLDER = Path(__file__).parents[1] / "outputs" / "random-models"

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from morl_lib import runs
-from morl_lib.checkpoints import Checkpoints
+from morl_lib.store import runs
+from morl_lib.store.checkpoints import Checkpoints
 from morl_lib.study.study import Study
 from morl_lib.training import Training
 

@@ -21,8 +21,8 @@ import torch
 from stock import Stock
 
 from morl_lib import HFModel, rewards
-from morl_lib.kernels import PackedLinear, can_pack
-from morl_lib.pretrained import device, resolve_precision
+from morl_lib.engine.kernels import PackedLinear, can_pack
+from morl_lib.engine.pretrained import device, resolve_precision
 from morl_lib.study.study import Study
 from morl_lib.task import Task
 

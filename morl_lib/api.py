@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from morl_lib import runs
 from morl_lib.data import as_table, cross, split
 from morl_lib.goal import Goal, Method
 from morl_lib.job import Job
@@ -20,7 +19,8 @@ from morl_lib.models import HFModel, ModelFunction
 from morl_lib.rewards import BuiltIn, Reward
 from morl_lib.search import Search
 from morl_lib.settings import check_choice
-from morl_lib.storage import locked
+from morl_lib.store import runs
+from morl_lib.store.storage import locked
 from morl_lib.task import Stop, Task, objectives
 from morl_lib.training import LEARNERS, Callback, Learner, Training
 

@@ -11,7 +11,7 @@ import torch
 
 from morl_lib import limits
 from morl_lib.files import DataFile, folded, same_name
-from morl_lib.storage import digest
+from morl_lib.store.storage import digest
 
 MIN_ROWS = 8
 MOST_HELD_OUT = {"validation": 256, "test": 1024}

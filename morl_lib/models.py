@@ -11,9 +11,9 @@ import transformers
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from morl_lib import sampler
-from morl_lib.kernels import is_packed
-from morl_lib.pretrained import (
+from morl_lib.engine import sampler
+from morl_lib.engine.kernels import is_packed
+from morl_lib.engine.pretrained import (
     Precision,
     Tokens,
     load_config,

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from morl_lib.pretrained import Tokens, device, forward, load_model, load_tokenizer
+from morl_lib.engine.pretrained import Tokens, device, forward, load_model, load_tokenizer
 
 LOGIT_BIAS = -10
 
@@ -60,10 +60,8 @@ class Policy:
         """
         prompts = np.random.default_rng(0).integers(len(self.tokenizer), size=(64, self.length - 1))
         ids = torch.tensor([[*self.context("a"), *row] for row in prompts], device=device())
-        states = self.backbone(ids, attention_mask=torch.ones_like(ids)).last_hidden_state[
-            :, -self.length :
-        ]
-        self.scale = states.square().mean((0, 1)).sqrt()
+        states = self.backbone(ids, attention_mask=torch.ones_like(ids)).last_hidden_state
+        self.scale = states[:, -self.length :].square().mean((0, 1)).sqrt()
 
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:
         """The logits `[..., len(self.tokens)]`, under the policy's MLP or a target's."""

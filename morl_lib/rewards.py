@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from sacrebleu import metrics
 from torch import Tensor
 
-from morl_lib.pretrained import (
+from morl_lib.engine.pretrained import (
     Precision,
     Tokens,
     batch_tokens,

@@ -11,14 +11,14 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from morl_lib import resume, runs
-from morl_lib.checkpoints import Checkpoints
 from morl_lib.job import Batch, Job, Move, Plan, State
-from morl_lib.log import Log
-from morl_lib.provenance import provenance
 from morl_lib.search import Search
 from morl_lib.sql import SQL
-from morl_lib.storage import write_json
+from morl_lib.store import resume, runs
+from morl_lib.store.checkpoints import Checkpoints
+from morl_lib.store.log import Log
+from morl_lib.store.provenance import provenance
+from morl_lib.store.storage import write_json
 
 Callback = Callable[[pd.DataFrame], None]
 Learner = SQL | Search
@@ -82,9 +82,8 @@ class Training:
         """Load the models, and then the last checkpoint if there is one."""
         job, folder = self.job, self.folder
         self.log = Log(job)
-        room = (
-            " a" * 2 * self.learner.prompt_length
-        )  # a policy's token may be several of the model's
+        # Leave room for a prompt. A policy's token may be several of the model's.
+        room = " a" * 2 * self.learner.prompt_length
         job.task.prepare(job.train, job.validation, prompts=[room, *job.starting_prompts])
         saved = None
         if folder:
@@ -132,9 +131,8 @@ class Training:
     def save(self) -> None:
         state, count = self.state, self.state["log"]["entries"]
         if self.folder and count and self.learning.is_intact(state["learner"]):
-            spent = {
-                key: self.log.entries[count - 1][1][key] for key in ("samples_used", "seconds")
-            }
+            _, last = self.log.entries[count - 1]
+            spent = {key: last[key] for key in ("samples_used", "seconds")}
             write_json(self.folder / resume.PROGRESS, spent | {"provenance": self.made_by})
             self.checkpoints.save(state, self.log.entries[:count])
 

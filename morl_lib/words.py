@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from morl_lib.pretrained import load_tokenizer, vocabulary
+from morl_lib.engine.pretrained import load_tokenizer, vocabulary
 
 
 class Words:

@@ -26,10 +26,10 @@
 # %%
 import pandas as pd
 
+from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
 from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Study
-from morl_lib.text import Table, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file

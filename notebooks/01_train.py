@@ -31,11 +31,11 @@ import torch
 from morl_lib.data import cross
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import average, hvi, mgda, min_norm_weights, product
+from morl_lib.show.text import Table, quote
 from morl_lib.sql import Updater
 from morl_lib.study import plots
 from morl_lib.study.notebook import LivePlot, check_parameters
 from morl_lib.study.study import Study
-from morl_lib.text import Table, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file

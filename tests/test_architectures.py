@@ -7,8 +7,9 @@ import torch
 import transformers as hf
 from tiny_models import IDS
 
-from morl_lib import HFModel, pretrained
-from morl_lib.sampler import sample
+from morl_lib import HFModel
+from morl_lib.engine import pretrained
+from morl_lib.engine.sampler import sample
 
 VOCABULARY = 40
 DECODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

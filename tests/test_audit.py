@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from morl_lib import HFModel
-from morl_lib.pretrained import load_tokenizer
+from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.study.audit import faults, surprise
 from morl_lib.study.checks import ratio
 

@@ -13,8 +13,9 @@ import pytest
 import torch
 from kills import assert_same
 
-from morl_lib import load_run, resume
+from morl_lib import load_run
 from morl_lib.cli import main
+from morl_lib.store import resume
 from morl_lib.study.study import Study
 from morl_lib.study.survey import select
 from morl_lib.study.workers import shares

@@ -2,10 +2,11 @@ import pandas as pd
 import pytest
 import torch
 
-from morl_lib import HFModel, pretrained
-from morl_lib.int8 import Int8Linear
-from morl_lib.provenance import provenance
+from morl_lib import HFModel
+from morl_lib.engine import pretrained
+from morl_lib.engine.int8 import Int8Linear
 from morl_lib.search.likelihood import Likelihood
+from morl_lib.store.provenance import provenance
 from morl_lib.study.profile import load_profile
 from morl_lib.words import Words
 

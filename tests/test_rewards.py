@@ -10,8 +10,8 @@ import transformers
 from bert_score import BERTScorer, scorer
 
 from morl_lib import rewards
-from morl_lib.kernels import can_pack
-from morl_lib.pretrained import device, resolve_precision
+from morl_lib.engine.kernels import can_pack
+from morl_lib.engine.pretrained import device, resolve_precision
 from morl_lib.study.corpora import PAIRS
 from morl_lib.study.stand_in import StandIn
 

@@ -6,9 +6,9 @@ import torch
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
+from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.engine.sampler import sample
 from morl_lib.models import SENTENCE_END
-from morl_lib.pretrained import load_tokenizer
-from morl_lib.sampler import sample
 from morl_lib.task import Task
 
 MODELS = ["openai-community/gpt2", "google/flan-t5-small"]
@@ -94,7 +94,7 @@ def test_an_output_depends_on_its_seed_and_not_on_the_batch(tiny, kind):
 def test_splitting_a_batch_to_fit_memory_changes_no_output(tiny, monkeypatch):
     model = HFModel(tiny("causal"), precision="float32")
     whole = model.generate(TEXTS * 3, TEXTS * 3, range(12), None)
-    monkeypatch.setattr("morl_lib.sampler.token_budget", lambda _: 30)
+    monkeypatch.setattr("morl_lib.engine.sampler.token_budget", lambda _: 30)
     assert model.generate(TEXTS * 3, TEXTS * 3, range(12), None) == whole
 
 

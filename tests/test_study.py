@@ -11,8 +11,9 @@ import papermill
 import pytest
 from conftest import ROOT
 
-from morl_lib import load_run, pretrained
+from morl_lib import load_run
 from morl_lib.cli import main
+from morl_lib.engine import pretrained
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study

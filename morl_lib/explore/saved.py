@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from morl_lib.goal import Goal
-from morl_lib.runs import Result
-from morl_lib.storage import digest, read_json
+from morl_lib.store.runs import Result
+from morl_lib.store.storage import digest, read_json
 
 
 def find_runs(folder: Path) -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ import pandas as pd
 from ipympl.backend_nbagg import Canvas, FigureManager
 from matplotlib.figure import Figure
 
-from morl_lib.figures import COLOURS, MARKERS, styled
+from morl_lib.show.figures import COLOURS, MARKERS, styled
 
 REACH = 15  # how far from a point a click may land, in pixels
 

@@ -12,8 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from morl_lib.engine.pretrained import batch_tokens, batches, pad
 from morl_lib.models import HFModel
-from morl_lib.pretrained import batch_tokens, batches, pad
 from morl_lib.words import Words
 
 Trial = tuple[Sequence[int], str, str]  # a prompt's tokens, an input and an output

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.goal import Goal, tchebycheff
 from morl_lib.job import Job
 from morl_lib.models import HFModel
-from morl_lib.pretrained import load_tokenizer
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from morl_lib.engine.pretrained import batch_tokens, batches, load_tokenizer, pad, tokenize
 from morl_lib.models import HFModel
-from morl_lib.pretrained import batch_tokens, batches, load_tokenizer, pad, tokenize
 from morl_lib.rewards import MAX_TOKENS
 from morl_lib.study.corpora import letters
 from morl_lib.study.tasks import TaskSettings

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
+from morl_lib.show.text import Table, quote
 from morl_lib.study.audit import FAULTS, SECOND
 from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.text import Table, quote
 
 
 def table3(study: Study, task: str) -> pd.DataFrame:

@@ -10,11 +10,11 @@ import pandas as pd
 from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
-from morl_lib import runs
 from morl_lib.data import checksum, cross
-from morl_lib.provenance import provenance
 from morl_lib.settings import describe
-from morl_lib.storage import digest, read_json, write_json
+from morl_lib.store import runs
+from morl_lib.store.provenance import provenance
+from morl_lib.store.storage import digest, read_json, write_json
 from morl_lib.study.audit import audit
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey

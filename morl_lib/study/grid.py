@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from morl_lib import resume
-from morl_lib.runs import is_finished
-from morl_lib.storage import locked
+from morl_lib.store import resume
+from morl_lib.store.runs import is_finished
+from morl_lib.store.storage import locked
 from morl_lib.study.kernel import NotebookError
 from morl_lib.study.project import find_project
 from morl_lib.study.study import Baseline, Run, Study

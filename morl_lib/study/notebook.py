@@ -7,8 +7,8 @@ import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
-from morl_lib.figures import learning_curves
 from morl_lib.settings import check_choice
+from morl_lib.show.figures import learning_curves
 
 
 def check_parameters() -> None:

@@ -10,8 +10,8 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from morl_lib.figures import COLOURS, MARKERS, UNIT, panels, styled
 from morl_lib.methods import METHODS, hvi
+from morl_lib.show.figures import COLOURS, MARKERS, UNIT, panels, styled
 from morl_lib.study.study import Study
 from morl_lib.study.tables import PRODUCT_SCALE
 

@@ -9,11 +9,11 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from morl_lib.figures import STYLE
-from morl_lib.storage import atomic, read_json, write_bytes
+from morl_lib.show.figures import STYLE
+from morl_lib.show.text import Table, quote
+from morl_lib.store.storage import atomic, read_json, write_bytes
 from morl_lib.study import checks, plots, tables
 from morl_lib.study.study import Study
-from morl_lib.text import Table, quote
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
 TABLES = {

@@ -12,10 +12,10 @@ import pandas as pd
 from morl_lib.api import optimize, whole
 from morl_lib.goal import METHOD_NAMES
 from morl_lib.job import Job
-from morl_lib.resume import Status
-from morl_lib.runs import Result
 from morl_lib.settings import check_choice
-from morl_lib.storage import read_json
+from morl_lib.store.resume import Status
+from morl_lib.store.runs import Result
+from morl_lib.store.storage import read_json
 from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
 from morl_lib.study.project import find_project
 from morl_lib.task import objectives

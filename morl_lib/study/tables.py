@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from morl_lib.storage import read_json
+from morl_lib.show.text import Table, quote
+from morl_lib.store.storage import read_json
 from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.text import Table, quote
 
 PRODUCT_SCALE = 1000  # the scale that fits the paper's product column; all else is on 0-100
 

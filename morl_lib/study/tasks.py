@@ -18,9 +18,9 @@ from pydantic import (
 )
 
 from morl_lib.data import as_table, split
+from morl_lib.engine.pretrained import Precision
 from morl_lib.files import DataFile
 from morl_lib.models import HFModel
-from morl_lib.pretrained import Precision
 from morl_lib.rewards import BLEU, BERTScore, ChrF, Classifier, Length
 from morl_lib.settings import Settings, check_choice, one_of
 from morl_lib.study.corpora import CORPORA, SPLITS

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from morl_lib.kernels import TYPICAL_ROWS, linear_layers
+from morl_lib.engine.kernels import TYPICAL_ROWS, linear_layers
 
 # Any text will do: it only shows which channels of a layer's input are large.
 SAMPLE = (

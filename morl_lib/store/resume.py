@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from morl_lib import runs
-from morl_lib.checkpoints import Checkpoints
 from morl_lib.settings import differences
-from morl_lib.storage import SCRATCH, read_json, write_json
+from morl_lib.store import runs
+from morl_lib.store.checkpoints import Checkpoints
+from morl_lib.store.storage import SCRATCH, read_json, write_json
 
 Status = Literal["new", "partial", "finished"]
 PROGRESS = "resume/progress.json"

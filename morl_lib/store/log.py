@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib import runs
 from morl_lib.job import Batch, Entry, Job, State
+from morl_lib.store import runs
 from morl_lib.task import objectives
 
 

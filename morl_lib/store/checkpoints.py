@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from morl_lib.job import Entry, State
-from morl_lib.storage import write_bytes
+from morl_lib.store.storage import write_bytes
 
 KEPT = 2  # states: the newest, and one to fall back on
 

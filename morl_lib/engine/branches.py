@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
-from morl_lib.pretrained import Tokens, forward, pad
+from morl_lib.engine.pretrained import Tokens, forward, pad
 
 SPAN = 2**32  # more than any vocabulary, so one number can hold a branch and a token
 

@@ -11,7 +11,8 @@ from morl_lib.models import CHAT_OPTIONS, SENTENCE_END, HFModel
 def as_code(prompt: str, params: dict[str, Any]) -> str:
     """For a run's `params`. If its model was a function, the code only fills the template."""
     model = HFModel(**params["model"]) if "name" in params["model"] else None
-    loader = jinja2.PackageLoader("morl_lib", ".")
+    local = model and Path(model.name).is_dir()
+    loader = jinja2.PackageLoader("morl_lib.show", ".")
     environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     environment.filters["literal"] = ascii  # an editor cannot spoil it, and nothing in it hides
     return environment.get_template("export.py.jinja").render(
@@ -19,7 +20,6 @@ def as_code(prompt: str, params: dict[str, Any]) -> str:
         template=params["template"],
         stop=params["stop"] and SENTENCE_END.pattern,
         model=model,
-        name=model
-        and (str(Path(model.name).resolve()) if Path(model.name).is_dir() else model.name),
+        name=model and (str(Path(model.name).resolve()) if local else model.name),
         chat_options=CHAT_OPTIONS,
     )

@@ -4,11 +4,11 @@ import base64
 import io
 from typing import TYPE_CHECKING
 
-from morl_lib.figures import overview
-from morl_lib.text import Table, quote
+from morl_lib.show.figures import overview
+from morl_lib.show.text import Table, quote
 
 if TYPE_CHECKING:
-    from morl_lib.runs import Result
+    from morl_lib.store.runs import Result
 
 ENDINGS = {"interrupted": " It was interrupted.", "error": " It stopped on an error."}
 

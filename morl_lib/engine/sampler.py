@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from morl_lib.branches import Branches, paddable
-from morl_lib.pretrained import Tokens, batches
+from morl_lib.engine.branches import Branches, paddable
+from morl_lib.engine.pretrained import Tokens, batches
 
 CPU_CACHE_BYTES = 500_000_000
 

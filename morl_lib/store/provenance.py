@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from morl_lib.engine.pretrained import resolve_precision, revision
 from morl_lib.models import HFModel
-from morl_lib.pretrained import resolve_precision, revision
 from morl_lib.rewards import BuiltIn
 from morl_lib.task import Task
 
@@ -46,7 +46,7 @@ def model_record(commit_id: str, name: str, settings: Any) -> dict[str, str]:
 
 def commit() -> str | None:
     """The checkout's commit, with `-dirty` after edits; None for an installed package."""
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     if not (root / ".git").exists() or not shutil.which("git"):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

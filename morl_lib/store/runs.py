@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from morl_lib.data import as_table
-from morl_lib.export import as_code
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
+from morl_lib.show.export import as_code
 from morl_lib.sql import SQL
-from morl_lib.storage import read_json, reading, write_bytes, write_json
+from morl_lib.store.storage import read_json, reading, write_bytes, write_json
 from morl_lib.task import TEXT_COLUMNS
 
 FORMAT_VERSION = 1
@@ -112,7 +112,7 @@ class Result:
         return code
 
     def _repr_html_(self) -> str:
-        from morl_lib.display import summary  # matplotlib is slow to import
+        from morl_lib.show.display import summary  # matplotlib is slow to import
 
         return summary(self)
 

@@ -1,0 +1,1 @@
+"""Runs frozen transformers models quickly. Nothing here knows of prompts or rewards."""
