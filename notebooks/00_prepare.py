@@ -68,6 +68,7 @@ Table(pd.DataFrame(splits, columns=columns), f"The data of profile {study.profil
 for task, settings in tasks.items():
     settings.task().prepare(*study.splits(task).values())
     settings.training_task().prepare(*study.splits(task).values())
+    settings.transferred().task().prepare(study.splits(task)["test"])
     for reward in settings.second_opinions.values():
         reward(["A first call loads the model."], ["An input."], ["A reference."])
 

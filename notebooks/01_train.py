@@ -133,7 +133,7 @@ Table(rows, "Two outputs for each prompt, with rewards on 0–100.")
 
 # %% [markdown]
 # **3. Reduce them** by the run's method to $R$, and standardise that over the prompts, so that
-# easy and hard inputs teach alike. The paper's scale is $a = 100$ and its shift $b = -20$.
+# easy and hard inputs teach alike. The scale $a = 100$ and the shift $b = -20$ are RLPrompt's.
 #
 # $$r = a\,\frac{R - \operatorname{mean} R}{\operatorname{std} R} + b$$
 

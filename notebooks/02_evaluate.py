@@ -26,8 +26,10 @@
 from IPython.display import display
 
 from morl_lib.study.checks import show_table3, show_table4
+from morl_lib.study.claims import claims
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.notebook import check_parameters
+from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 from morl_lib.study.tables import show_table1
 
@@ -91,6 +93,26 @@ for task in study.evaluated_tasks():
 # %%
 for task in study.evaluated_tasks():
     display(show_table4(study, task))
+
+# %% [markdown]
+# ## Do the paper's claims hold?
+#
+# Each claim comes down to a few comparisons. A difference has a 95% interval over both seeds and
+# inputs, so a study with one seed decides almost nothing. A claim is supported if the first is
+# higher in all of its comparisons, and contradicted if it is lower in any. Either verdict is about
+# this profile's budget, and cannot refute what happens at the paper's.
+
+# %%
+display(*claims(study))
+
+# %% [markdown]
+# ## What does the paper not ask?
+#
+# It compares its methods only with each other. The baselines say whether any of them was worth
+# running.
+
+# %%
+display(*questions(study))
 
 # %% [markdown]
 # [03_pairwise_plots](03_pairwise_plots.ipynb) shows the trade-offs behind these means.

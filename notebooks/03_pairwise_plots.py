@@ -41,6 +41,14 @@ figures = write_figures(study)  # also saved in the study's folder, as PNG and P
 print(study.profile.note)
 
 # %% [markdown]
+# ## Who is ahead?
+#
+# This is Table 1's product column. Where two methods' seeds overlap, their order may be luck.
+
+# %%
+figures.pop("products")
+
+# %% [markdown]
 # ## Figure 1: one input, many outputs
 #
 # Each dot is one output for the first validation input. The pale staircase is what `hvi` rewards:

@@ -29,6 +29,7 @@ evaluation:
   test_samples: 1
   figure_inputs: 48
   figure_samples: 8
+  volume_inputs: 4
   volume_samples: 128
 
 tasks:

@@ -1,4 +1,4 @@
-# The paper's protocol, for a GPU. What the paper leaves open follows docs/departures.md.
+# The paper's protocol, for a GPU. What the paper leaves open follows docs/method.md.
 note: The paper's models, corpora and budget.
 
 seeds: [0, 1, 2]
@@ -32,6 +32,7 @@ evaluation:
   test_samples: 128
   figure_inputs: 100
   figure_samples: 128
+  volume_inputs: 100
   volume_samples: 128
 
 tasks:
@@ -64,6 +65,7 @@ tasks:
       hvi: " thou WhereasYe WhereasOY"
       mgda: "Whereas ye untoWhereasð"
     copy_baseline: true
+    transfer_model: distilbert/distilgpt2
 
   translation:
     corpus: iwslt2017
@@ -74,3 +76,4 @@ tasks:
       BLEU: {kind: bleu, order: 1}
       sentiment: *sentiment
     instruction: "translate to English:"
+    transfer_model: google/flan-t5-base

@@ -30,6 +30,7 @@ evaluation:
   test_samples: 2
   figure_inputs: 4
   figure_samples: 2
+  volume_inputs: 2
   volume_samples: 8
   curve_points: 2
   curve_inputs: 4
@@ -81,3 +82,4 @@ tasks:
       BLEU: {kind: bleu}
       sentiment: *sentiment
     instruction: "translate to English:"
+    transfer_model: {name: ../outputs/tiny-models/causal, precision: float32}

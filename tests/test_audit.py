@@ -1,4 +1,3 @@
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -6,7 +5,6 @@ import torch
 from morl_lib import HFModel
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.study.audit import faults, surprise
-from morl_lib.study.checks import ratio
 
 
 def test_each_fault_is_found_and_no_other():
@@ -36,18 +34,3 @@ def test_surprise_is_the_models_own_loss_whatever_the_batch(tiny):
         ids = torch.tensor([[tokenizer.eos_token_id, *tokenizer(texts[row]).input_ids]])
         loss = model(ids.to(model.device), labels=ids.to(model.device)).loss.item()
         assert table["nats"][row] / table["tokens"][row] == pytest.approx(loss, rel=1e-4)
-
-
-def test_the_interval_is_paired_and_covers_the_truth():
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(40):
-        ease = rng.exponential(size=200)
-        _, low, high = ratio(1.2 * ease * rng.uniform(0.8, 1.2, 200), ease)
-        assert high - low < 0.1  # unpaired, it would be about 0.5
-        covered += low < 1.2 < high
-    assert covered >= 35
-
-
-def test_a_rival_that_scores_nothing_or_one_input_gives_no_interval():
-    assert np.isnan(ratio(np.zeros(5), np.zeros(5))).all()
-    assert ratio(np.ones(1), np.ones(1))[0] == 1

@@ -9,11 +9,13 @@ import jupytext
 import pandas as pd
 import papermill
 import pytest
+import safetensors.torch
 from conftest import ROOT
 
 from morl_lib import load_run
 from morl_lib.cli import main
 from morl_lib.engine import pretrained
+from morl_lib.store.runs import load_outputs
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
@@ -118,6 +120,36 @@ def test_a_curve_ends_on_the_result_under_the_noise_of_table1(finished):
     )
 
 
+def test_transfer_scores_the_best_validated_prompt_on_the_other_model(finished, tiny):
+    folder = finished[0] / "translation"
+    runs = [load_run(path) for path in folder.glob("sql-product/*")]
+    best = max(runs, key=lambda run: run.front["product"].max())
+    outputs = load_outputs(folder / "transfer/best-of-sql")
+    assert set(outputs["prompt"]) == {best.best_prompt}
+    study = Study.open("tiny", overrides=[f"tasks.translation.model.name={tiny('causal')}"])
+    pairs = outputs.drop_duplicates("row")[["row", "input", "reference", "prompt"]]
+    again = study.profile.tasks["translation"].task().sample(pairs, 2, seed="test")
+    assert outputs["output"].tolist() == again["output"].tolist()
+    table = pd.read_csv(finished[0] / "findings.csv").query("measure == 'product on causal'")
+    product = 1000 * outputs[["content", "BLEU", "sentiment"]].prod(axis=1).mean()
+    assert table["first"].tolist() == ["best of sql", "plain instruction"]
+    assert table["first_value"].iloc[0] == pytest.approx(product, abs=0.005)
+
+
+def test_a_stand_in_with_other_weights_has_its_rows_scored_again(finished, tmp_path, monkeypatch):
+    study = Study.open("tiny", shutil.copytree(finished[0], tmp_path / "copy"), SMALL[1::2])
+    stand_in = study.profile.tasks["style"].rewards["style"]
+    other = shutil.copytree(stand_in.source(), tmp_path / "other")
+    weights = safetensors.torch.load_file(other / "model.safetensors")
+    changed = {name: 2 * tensor for name, tensor in weights.items()}
+    safetensors.torch.save_file(changed, other / "model.safetensors", {"format": "pt"})
+    before = {task: table1(study, task) for task in study.profile.tasks}
+    monkeypatch.setattr("morl_lib.study.stand_in.trained_folder", lambda _: other)
+    evaluate(study)
+    assert (table1(study, "style")["style"] != before["style"]["style"]).all()
+    assert table1(study, "translation").equals(before["translation"])
+
+
 def test_all_rows_share_test_inputs_that_training_never_saw(finished):
     folder, _ = finished
     tested = set()
@@ -131,7 +163,14 @@ def test_all_rows_share_test_inputs_that_training_never_saw(finished):
 
 def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path, monkeypatch):
     folder, _ = finished
-    made = ["report.html", "table[1-4].*", "figure[156].*", "budget.*"]
+    made = [
+        "report.html",
+        "table[1-4].*",
+        "figure[156].*",
+        "budget.*",
+        "products.*",
+        "findings.csv",
+    ]
     left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors")
     shutil.copytree(folder, tmp_path / "copy", ignore=left_out)
     for cached in (pretrained.load_config, pretrained.load_tokenizer, pretrained.load_once):
@@ -140,7 +179,7 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
         monkeypatch.setattr(f"transformers.{loader}.from_pretrained", pytest.fail)
     main(["report", str(tmp_path / "copy")])
     files = [path for pattern in made for path in folder.glob(pattern)]
-    assert len(files) == 17
+    assert len(files) == 20
     for path in files:
         assert (tmp_path / "copy" / path.name).read_bytes() == path.read_bytes(), path.name
 

@@ -1,15 +1,14 @@
 """Tables 3 and 4, from saved scores alone: is a gain more than luck, and is it honest?"""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import bootstrap
 
 from morl_lib.show.text import Table, quote
 from morl_lib.study.audit import FAULTS, SECOND
+from morl_lib.study.intervals import Estimate, ratio
 from morl_lib.study.study import Baseline, Run, Study
 
 
@@ -35,31 +34,12 @@ def table3(study: Study, task: str) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, ...]:
-    """The ratio of two means over the same inputs, and its 95% paired bootstrap interval."""
-
-    def of_means(a: np.ndarray, b: np.ndarray, axis: int = -1) -> Any:
-        return a.mean(axis) / b.mean(axis)
-
-    with warnings.catch_warnings(action="ignore"):  # a mean of 0 gives NaN
-        if len(ours) < 2:
-            return of_means(ours, theirs), np.nan, np.nan
-        draws = bootstrap((ours, theirs), of_means, paired=True, method="percentile", rng=0)
-        return of_means(ours, theirs), *draws.confidence_interval
-
-
-def with_interval(value: float, low: float, high: float) -> str:
-    if not np.isfinite(value):
-        return "undefined"
-    return f"{value:.2f}" + f" ({low:.2f}–{high:.2f})" * bool(np.isfinite(low + high))
-
-
 def show_table3(study: Study, task: str) -> Table:
     table = table3(study, task)
     cells = table[["method"]].copy()
     for name in table.columns[1::3]:
         parts = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-        cells[name] = [with_interval(*part) for part in parts]
+        cells[name] = [Estimate(*part).text(".2f", "–") for part in parts]
     caption = (
         f"{task.capitalize()}, profile {study.profile.name}. The product, averaged over seeds, as "
         f"a multiple of that of {quote(study.rival(task).label)}. Brackets give a 95% paired "

@@ -1,7 +1,5 @@
 """Score finished runs and baselines on held-out inputs, and save the scores."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +9,13 @@ from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
 from morl_lib.data import checksum, cross
+from morl_lib.engine.pretrained import revision
 from morl_lib.settings import describe
 from morl_lib.store import runs
 from morl_lib.store.provenance import provenance
 from morl_lib.store.storage import digest, read_json, write_json
 from morl_lib.study.audit import audit
+from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
 from morl_lib.task import objectives
@@ -32,41 +32,53 @@ def evaluate(study: Study) -> None:
             f"{study.folder} holds no finished run of this profile's grid. "
             "Run notebooks/01_train.ipynb first, or `morl study`."
         )
-    work: list[tuple[Run | Baseline, Any, Callable[[], pd.DataFrame]]] = []
     for run in set(study.grid()) - set(finished):  # its budget or settings may have changed
         (study.evaluation_path(run) / "evaluation.json").unlink(missing_ok=True)
-    for run in finished:
-        result = runs.load_run(study.path(run))
-        work.append((run, [result.params, result.seconds], partial(score_run, study, run)))
-    for name in dict.fromkeys(run.task for run in finished):
-        for baseline in study.baselines(name):
-            untrained = [study.profile.sql.model_dump(), checksum(study.splits(name)["train"])]
-            source = baseline.prompt if baseline.seed is None else untrained
-            work.append((baseline, source, partial(score_baseline, study, baseline)))
+    tasks = list(dict.fromkeys(run.task for run in finished))
+    rows = [*finished, *(baseline for task in tasks for baseline in study.baselines(task))]
+    for row in tqdm(rows, desc="evaluating", unit="row"):
+        refresh(study, row)
+    for row in [row for task in tasks for row in study.transfers(task)]:
+        refresh(study, row)
+    write_json(study.folder / "profile.json", study.profile.model_dump(mode="json"))
 
-    record = study.folder / "profile.json"
-    policy = study.profile.sql.policy if study.profile.has_policies else None
-    for row, source, compute in tqdm(work, desc="evaluating", unit="row"):
-        folder, splits = study.evaluation_path(row), study.splits(row.task)
-        settings = study.profile.tasks[row.task]
-        task = settings.task()
-        data = {name: checksum(splits[name]) for name in ("validation", "test")}
-        made_by = provenance(task, policy, data)
-        sizes = study.profile.evaluation.model_dump()
-        seconds = {name: describe(reward) for name, reward in settings.second_opinions.items()}
-        key = digest(task.describe(), made_by["models"], sizes, seconds, data, source)
-        marker = folder / "evaluation.json"
-        if not marker.exists() or read_json(marker)["key"] != key:
-            outputs = compute()
-            checks = audit(
-                outputs.query("split == 'test'"), settings, study.profile.evaluation.fluency
-            )
-            marker.unlink(missing_ok=True)
-            record.unlink(missing_ok=True)  # so that no table mixes old rows with new ones
-            runs.write_table(folder / "audit.parquet", checks)
-            summary = save(folder, outputs, list(task.rewards))
-            write_json(marker, {"key": key, **summary, "provenance": made_by})
-    write_json(record, study.profile.model_dump(mode="json"))
+
+def refresh(study: Study, row: Run | Baseline) -> None:
+    """Score and audit one row, unless nothing that decides its scores has changed."""
+    folder, settings = study.evaluation_path(row), study.settings(row)
+    data = {name: checksum(study.splits(row.task)[name]) for name in ("validation", "test")}
+    made_by = provenance(settings.task(), None, data)
+    # A stand-in's revision is its recipe, and another machine trains it to other weights.
+    stand_ins = [part for part in settings.reported() if isinstance(part, StandIn)]
+    made_by["stand_ins"] = [revision(stand_in.source()) for stand_in in stand_ins]
+    key = digest(
+        settings.task().describe(),
+        {name: describe(reward) for name, reward in settings.second_opinions.items()},
+        [made_by[part] for part in ("models", "stand_ins", "data")],
+        study.profile.evaluation.model_dump(),
+        origin(study, row),
+    )
+    marker = folder / "evaluation.json"
+    if marker.exists() and read_json(marker)["key"] == key:
+        return
+    outputs = score_run(study, row) if isinstance(row, Run) else score_baseline(study, row)
+    checks = audit(outputs.query("split == 'test'"), settings, study.profile.evaluation.fluency)
+    marker.unlink(missing_ok=True)
+    (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
+    runs.write_table(folder / "audit.parquet", checks)
+    summary = save(folder, outputs, list(settings.rewards))
+    write_json(marker, {"key": key, **summary, "provenance": made_by})
+
+
+def origin(study: Study, row: Run | Baseline) -> Any:
+    """What decides a row's prompts."""
+    if isinstance(row, Run):
+        return read_json(study.path(row) / "params.json"), study.summary(row)["seconds"]
+    if row.seed is None:
+        return row.prompt
+    sql, task = study.profile.sql, study.settings(row).training_task()
+    train = checksum(study.splits(row.task)["train"])
+    return sql.model_dump(), revision(sql.policy), task.describe(), train
 
 
 def held_out(study: Study, task: str) -> pd.DataFrame:
@@ -74,17 +86,19 @@ def held_out(study: Study, task: str) -> pd.DataFrame:
     return study.splits(task)["test"][: study.profile.evaluation.test_inputs]
 
 
-def draw(study: Study, task: str, split: str, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
+def draw(
+    study: Study, row: Run | Baseline, split: str, pairs: pd.DataFrame, samples: int
+) -> pd.DataFrame:
     """Every row of Table 1 meets the same sampling noise, since the split's name seeds it."""
-    scorer = study.profile.tasks[task].task()
-    return scorer.sample(pairs, samples, seed=split, progress=split).assign(split=split)
+    task = study.settings(row).task()
+    return task.sample(pairs, samples, seed=split, progress=split).assign(split=split)
 
 
 def score_run(study: Study, run: Run) -> pd.DataFrame:
     """Greedy prompts for Table 1 and Figure 1, and a policy's sampled ones for Figures 5 and 6."""
     sizes, result = study.profile.evaluation, runs.load_run(study.path(run))
     test, validation = held_out(study, run.task), study.splits(run.task)["validation"]
-    figure, volume = validation[: sizes.figure_inputs], validation[:1]
+    figure, volume = validation[: sizes.figure_inputs], validation[: sizes.volume_inputs]
     sampled, rng = result.prompt_for(figure), np.random.default_rng(run.seed)
     if result.has_policy:
         top_k = result.params["sql"]["top_k"]
@@ -94,18 +108,18 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
         "figure": (figure.assign(prompt=sampled), sizes.figure_samples),
         "volume": (volume.assign(prompt=result.prompt_for(volume)), sizes.volume_samples),
     }
-    scored = [draw(study, run.task, split, *part) for split, part in parts.items()]
+    scored = [draw(study, run, split, *part) for split, part in parts.items()]
     if sizes.curve_points:
-        scored.append(score_curve(study, run.task, result))
+        scored.append(score_curve(study, run, result))
     return pd.concat(scored, ignore_index=True)
 
 
-def score_curve(study: Study, task: str, result: runs.Result) -> pd.DataFrame:
+def score_curve(study: Study, run: Run, result: runs.Result) -> pd.DataFrame:
     """The prompts that led during a run, and its result, under the noise of Table 1."""
     sizes, leaders = study.profile.evaluation, leaders_of(result)
     picks = np.linspace(0, len(leaders) - 1, sizes.curve_points + 1)[1:].round().astype(int)
-    leaders, test = leaders.iloc[np.unique(picks)], held_out(study, task)[: sizes.curve_inputs]
-    scored = draw(study, task, "test", cross(list(leaders["prompt"].unique()), test), 1)
+    leaders, test = leaders.iloc[np.unique(picks)], held_out(study, run.task)[: sizes.curve_inputs]
+    scored = draw(study, run, "test", cross(list(leaders["prompt"].unique()), test), 1)
     return leaders.merge(scored, on="prompt").assign(split="curve")
 
 
@@ -124,7 +138,7 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
     settings, sql = study.profile.tasks[baseline.task], study.profile.sql
     test, samples = held_out(study, baseline.task), study.profile.evaluation.test_samples
     if baseline.prompt is not None:
-        return draw(study, baseline.task, "test", test.assign(prompt=baseline.prompt), samples)
+        return draw(study, baseline, "test", test.assign(prompt=baseline.prompt), samples)
     if baseline.seed is None:
         return settings.task().judge(test.assign(prompt="", output=test["input"], split="test"))
     # An untrained policy is near uniform, so its greedy prompt would be an accident: sample.
@@ -132,7 +146,7 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
     policy = sql.untrained_policy(settings.training_task(), train, baseline.seed)
     rng = np.random.default_rng(baseline.seed)
     prompts = policy.sample_each(test["input"].tolist(), sql.top_k, rng)
-    return draw(study, baseline.task, "test", test.assign(prompt=prompts), samples)
+    return draw(study, baseline, "test", test.assign(prompt=prompts), samples)
 
 
 def save(folder: Path, outputs: pd.DataFrame, names: list[str]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import combinations, cycle
+from typing import Any
 
 import moocore
 import numpy as np
@@ -14,6 +15,36 @@ from morl_lib.methods import METHODS, hvi
 from morl_lib.show.figures import COLOURS, MARKERS, UNIT, panels, styled
 from morl_lib.study.study import Study
 from morl_lib.study.tables import PRODUCT_SCALE
+
+
+def looks(study: Study) -> dict[str, dict[str, Any]]:
+    """Each method's colour and marker, the same in every figure."""
+    labels = dict.fromkeys([*METHODS, *(entry.label for entry in study.profile.runs)])
+    if len(labels) > len(MARKERS):  # then the paper's methods cannot keep theirs unused
+        labels = dict.fromkeys(entry.label for entry in study.profile.runs)
+    styles = zip(labels, cycle(COLOURS), cycle(MARKERS), strict=False)
+    return {label: {"color": colour, "marker": marker} for label, colour, marker in styles}
+
+
+@styled
+def products(study: Study) -> Figure:
+    """Table 1's product column, with a mark for every seed."""
+    tasks, styles = study.evaluated_tasks(), looks(study)
+    title = f"Profile {study.profile.name}: a bar is the mean on test inputs, and a mark one seed"
+    figure, axes = panels(len(tasks), title, size=4.6)
+    most = max(len(study.groups(task)) for task in tasks)
+    figure.set_figheight(1.3 + 0.26 * most)
+    for axis, task in zip(axes, tasks, strict=True):
+        groups = study.groups(task)
+        for place, (label, rows) in enumerate(groups.items()):
+            seeds = [PRODUCT_SCALE * study.scores(row, "test")["product"].mean() for row in rows]
+            style = styles.get(label, {"color": "0.4", "marker": "o"})
+            axis.barh(place, np.mean(seeds), 0.7, color=style["color"], alpha=0.35, lw=0)
+            if rows[0].seed is not None:
+                axis.scatter(seeds, [place] * len(seeds), 24, lw=0, **style)
+        axis.set_yticks(range(len(groups)), list(groups))
+        axis.set(title=task, xlabel="1000 × expected product", ylim=(most - 0.4, -0.6))
+    return figure
 
 
 @styled
@@ -32,12 +63,11 @@ def pairwise(study: Study, task: str) -> Figure:
         f"{sizes.figure_samples} outputs for one validation input and one sampled prompt"
     )
     figure, axes = panels(len(pairs), title)
-    order = list(dict.fromkeys([*METHODS, *points]))
-    looks = dict(zip(order, zip(cycle(COLOURS), cycle(MARKERS)), strict=False))
+    styles = looks(study)
     for axis, (x, y) in zip(axes, pairs, strict=True):
         for label, seeds in points.items():
-            (colour, marker), means = looks[label], pd.concat(seeds)
-            axis.scatter(means[x], means[y], 22, color=colour, marker=marker, alpha=0.65, lw=0)
+            means = pd.concat(seeds)
+            axis.scatter(means[x], means[y], 22, alpha=0.65, lw=0, **styles[label])
         axis.set(xlabel=x, ylabel=y, xlim=UNIT, ylim=UNIT)
     figure.legend(axes[0].collections, list(points), loc="outside lower center", ncols=len(points))
     return figure
@@ -70,10 +100,11 @@ def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
 def figure1(study: Study, task: str) -> Figure:
     """The first validation input's outputs under each method's greedy prompt, first seed."""
     names, clouds = list(study.profile.tasks[task].rewards)[:2], dict[str, pd.DataFrame]()
+    samples = study.profile.evaluation.volume_samples
     for run in study.evaluated_runs(task):
         if run.entry.method != "mgda" or not clouds:  # mgda measures no volume
-            clouds.setdefault(f"trained with {run.label}", study.scores(run, "volume")[names])
-    samples = study.profile.evaluation.volume_samples
+            cloud = study.scores(run, "volume")[names].head(samples)
+            clouds.setdefault(f"trained with {run.label}", cloud)
     title = f"{task.capitalize()}, profile {study.profile.name}: {samples} outputs for one input"
     return volumes(clouds, title)
 
@@ -84,13 +115,11 @@ def budget(study: Study) -> Figure:
     tasks, inputs = study.evaluated_tasks(), study.profile.evaluation.curve_inputs
     title = f"Profile {study.profile.name}: a line is one run's leading prompt, on test inputs"
     figure, axes = panels(len(tasks), title, size=4.2)
-    labels = [entry.label for entry in study.profile.runs]
-    looks, handles = dict(zip(labels, zip(cycle(COLOURS), cycle(MARKERS)), strict=False)), {}
+    styles, handles = looks(study), {}
     for axis, task in zip(axes, tasks, strict=True):
         for run in study.evaluated_runs(task):
             curve = study.scores(run, "curve", by="samples_used")["product"].groupby(level=0).mean()
-            colour, marker = looks[run.label]
-            (handles[run.label],) = axis.plot(PRODUCT_SCALE * curve, color=colour, marker=marker)
+            (handles[run.label],) = axis.plot(PRODUCT_SCALE * curve, **styles[run.label])
         rival = study.rival(task)
         # The curves have only the first output of the first inputs.
         level = study.scores(rival, "test")["product"].groupby("row").first()[:inputs].mean()

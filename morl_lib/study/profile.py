@@ -67,6 +67,7 @@ class Evaluation(Settings):
     test_samples: PositiveInt = 4
     figure_inputs: PositiveInt = 16
     figure_samples: PositiveInt = 4
+    volume_inputs: PositiveInt = 1
     volume_samples: PositiveInt = 32
     curve_points: NonNegativeInt = 0
     curve_inputs: PositiveInt = 256
@@ -156,7 +157,8 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
         return {name: anchor(item, folder, name) for name, item in value.items()}
     if isinstance(value, list):
         return [anchor(item, folder) for item in value]
-    if key in ("name", "model", "policy", "tokenizer") and str(value).startswith(("./", "../")):
+    names_model = key in ("name", "model", "transfer_model", "policy", "tokenizer")
+    if names_model and str(value).startswith(("./", "../")):
         return str((folder / value).resolve())
     return value
 

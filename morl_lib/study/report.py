@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.store.storage import atomic, read_json, write_bytes
-from morl_lib.study import checks, plots, tables
+from morl_lib.store.storage import atomic, write_bytes
+from morl_lib.study import checks, claims, plots, tables
+from morl_lib.study.findings import Finding
+from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
@@ -27,7 +29,8 @@ TABLES = {
 def write_figures(study: Study) -> dict[str, Figure]:
     """Save each figure as PNG and PDF, and return them by file name."""
     tasks = [task for task in study.evaluated_tasks() if len(study.profile.tasks[task].rewards) > 1]
-    figures = {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
+    figures = {"products": plots.products(study)}
+    figures |= {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
     figures |= {FIGURE_NAMES.get(t, f"pairwise-{t}"): plots.pairwise(study, t) for t in tasks}
     if study.profile.evaluation.curve_points:
         figures["budget"] = plots.budget(study)
@@ -50,15 +53,28 @@ def write_tables(study: Study) -> dict[str, list[Table]]:
         table = table[interleaved(part.columns for part in parts.values())]
         if any(notes.values()):
             table["note"] = table.index.get_level_values("task").map(notes)
-        # The byte-order mark tells a spreadsheet that the file is UTF-8.
-        write_bytes(
-            study.folder / f"{name}.csv", table.to_csv(float_format="%.2f").encode("utf-8-sig")
-        )
+        write_csv(study.folder / f"{name}.csv", table)
         shown[name] = [show(study, task) for task in tasks]
         write_bytes(
             study.folder / f"{name}.tex", "\n".join(t.latex() for t in shown[name]).encode()
         )
     return shown
+
+
+def write_findings(study: Study) -> dict[str, list[Finding]]:
+    """Save every comparison behind the claims and questions, and return those."""
+    findings = {"claims": claims.claims(study), "questions": questions(study)}
+    path, name = study.folder / "findings.csv", study.profile.name
+    if parts := {(name, each.title): each.values() for kind in findings.values() for each in kind}:
+        write_csv(path, pd.concat(parts, names=["profile", "finding"]).droplevel(-1))
+    else:
+        path.unlink(missing_ok=True)
+    return findings
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """The byte-order mark tells a spreadsheet that the file is UTF-8."""
+    write_bytes(path, table.to_csv(float_format="%.2f").encode("utf-8-sig"))
 
 
 def interleaved(orders: Iterable[Iterable[str]]) -> list[str]:
@@ -74,11 +90,9 @@ def interleaved(orders: Iterable[Iterable[str]]) -> list[str]:
 
 
 def prompts_table(study: Study) -> Table:
-    rows = [
-        {"run": str(run), **read_json(study.path(run) / "result.json")}
-        for run in study.grid()
-        if study.is_evaluated(run)
-    ]
+    runs = [run for task in study.profile.tasks for run in study.evaluated_runs(task)]
+    runs.sort(key=lambda run: (run.task, study.profile.runs.index(run.entry)))
+    rows = [{"run": str(run), **study.summary(run)} for run in runs]
     table = pd.DataFrame(rows)[["run", "best_prompt", "best_step", "samples_used"]]
     table["best_prompt"] = table["best_prompt"].map(quote)
     table.columns = ["run", "prompt", "chosen at step", "outputs drawn"]
@@ -93,6 +107,9 @@ def prompts_table(study: Study) -> Table:
 def write_report(study: Study) -> Path:
     """Rebuild every table and figure, and gather them in one self-contained page."""
     shown = write_tables(study) | {"prompts": [prompts_table(study)]}
+    if claims.follows_paper(study):
+        tasks = [task for task in study.evaluated_tasks() if task in claims.TASKS]
+        shown["paper"] = [claims.beside_paper(study, task) for task in tasks]
     images = {
         name: base64.b64encode((study.folder / f"{name}.png").read_bytes()).decode()
         for name in write_figures(study)
@@ -102,8 +119,9 @@ def write_report(study: Study) -> Path:
     page = template.render(
         profile=study.profile,
         missing=[str(run) for run in study.grid() if not study.is_evaluated(run)],
-        tables={name: [t._repr_html_() for t in parts] for name, parts in shown.items()},
+        parts=shown | write_findings(study),
         images=images,
+        paper_outputs=claims.PAPER_OUTPUTS,
     )
     path = study.folder / "report.html"
     write_bytes(path, page.encode())

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
@@ -14,10 +14,11 @@ from morl_lib.goal import METHOD_NAMES
 from morl_lib.job import Job
 from morl_lib.settings import check_choice
 from morl_lib.store.resume import Status
-from morl_lib.store.runs import Result
+from morl_lib.store.runs import Result, read_table
 from morl_lib.store.storage import read_json
 from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
 from morl_lib.study.project import find_project
+from morl_lib.study.tasks import TaskSettings
 from morl_lib.task import objectives
 from morl_lib.training import LEARNERS, Callback, Training
 
@@ -46,10 +47,13 @@ class Baseline(NamedTuple):
     label: str
     prompt: str | None = None
     seed: int | None = None
+    transfer: bool = False
+    """Whether it is scored on the task's `transfer_model`."""
 
     def __str__(self) -> str:
         name = "-".join(re.findall(r"[\w.-]+", self.label))
-        return f"{self.task}/baselines/{name}" + ("" if self.seed is None else f"/seed{self.seed}")
+        kind = "transfer" if self.transfer else "baselines"
+        return f"{self.task}/{kind}/{name}" + ("" if self.seed is None else f"/seed{self.seed}")
 
 
 @dataclass
@@ -114,6 +118,28 @@ class Study:
             *[Baseline(task, "copy the input")] * settings.copy_baseline,
         ]
 
+    def transfers(self, task: str) -> list[Baseline]:
+        """Each learner's best prompt and the fixed ones, if the task has a `transfer_model`."""
+        if self.profile.tasks[task].transfer_model is None:
+            return []
+        ranked = sorted(self.evaluated_runs(task), key=self.validation_product)
+        best = {run.entry.learner: self.summary(run)["best_prompt"] for run in ranked}
+        rows = [Baseline(task, f"best of {name}", best[name]) for name in LEARNERS if name in best]
+        rows += [baseline for baseline in self.baselines(task) if baseline.prompt is not None]
+        return [row._replace(transfer=True) for row in rows]
+
+    def summary(self, run: Run) -> dict[str, Any]:
+        return dict(read_json(self.path(run) / "result.json"))
+
+    def validation_product(self, run: Run) -> float:
+        checks = read_table(self.path(run) / "history.parquet").query("split == 'validation'")
+        chosen = checks["prompt"] == self.summary(run)["best_prompt"]
+        return float(checks.loc[chosen, "product"].max())
+
+    def settings(self, row: Run | Baseline) -> TaskSettings:
+        settings = self.profile.tasks[row.task]
+        return settings.transferred() if isinstance(row, Baseline) and row.transfer else settings
+
     def evaluation_path(self, row: Run | Baseline) -> Path:
         return self.path(row) / "evaluation" if isinstance(row, Run) else self.folder / str(row)
 
@@ -148,13 +174,18 @@ class Study:
 
     def audit(self, row: Run | Baseline) -> pd.DataFrame:
         """The audit of each test output, row for row with its scores."""
-        return pd.read_parquet(self.evaluation_path(row) / "audit.parquet").set_index("row")
+        return self.saved(row, "audit").set_index("row")
+
+    def test_prompts(self, row: Run | Baseline) -> pd.Series:
+        return self.saved(row, "scores").query("split == 'test'")["prompt"]
 
     def scores(self, row: Run | Baseline, split: str, by: str = "row") -> pd.DataFrame:
         """The saved rewards of each output, with their product and average, indexed by `by`."""
-        path = self.evaluation_path(row) / "scores.parquet"
-        scores = pd.read_parquet(path, filters=[("split", "==", split)]).set_index(by)
-        return objectives(scores, list(self.profile.tasks[row.task].rewards))
+        scores = self.saved(row, "scores").set_index(by)
+        return objectives(scores[scores["split"] == split], list(self.settings(row).rewards))
+
+    def saved(self, row: Run | Baseline, name: str) -> pd.DataFrame:
+        return read_table(self.evaluation_path(row) / f"{name}.parquet")
 
     def splits(self, task: str) -> dict[str, pd.DataFrame]:
         """The task's train, validation and test inputs."""

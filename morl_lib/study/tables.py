@@ -59,7 +59,7 @@ def table2(study: Study, task: str) -> pd.DataFrame:
     names = list(study.profile.tasks[task].rewards)
     first = {run.label: run for run in reversed(study.evaluated_runs(task))}
     rows = pd.concat(
-        pd.read_parquet(study.evaluation_path(run) / "examples.parquet").assign(method=run.label)
+        study.saved(run, "examples").assign(method=run.label)
         for run in study.grid()
         if run in first.values()
     ).reset_index(drop=True)

@@ -95,6 +95,7 @@ class TaskSettings(Settings):
     instruction: str | None = None
     published_prompts: dict[FolderName, str] = Field(default_factory=dict)
     copy_baseline: bool = False
+    transfer_model: AnyModel | None = None
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
@@ -109,7 +110,8 @@ class TaskSettings(Settings):
         return self
 
     def reported(self) -> list[Settings]:
-        return [self.model, *self.rewards.values(), *self.second_opinions.values()]
+        models = [self.model, self.transferred().model]
+        return [*models, *self.rewards.values(), *self.second_opinions.values()]
 
     def import_functions(self) -> None:
         for part in (*self.reported(), *self.training_rewards.values()):
@@ -152,6 +154,10 @@ class TaskSettings(Settings):
     def task(self) -> Task:
         """The task as it is reported."""
         return Task(self.model, self.rewards, self.template, self.stop)
+
+    def transferred(self) -> Self:
+        """The same task, on the model that prompts are carried over to."""
+        return self.model_copy(update={"model": self.transfer_model or self.model})
 
     def training_task(self, training_rewards: bool = True) -> Task:
         """The task with the cheaper rewards and precision that may drive training."""

@@ -1,0 +1,114 @@
+"""A finding is a claim or a question, and the comparisons that settle it."""
+
+import html
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from morl_lib.show.text import NO_MATHS, Table
+from morl_lib.study.intervals import Estimate, difference
+from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.tables import scaled
+
+WEAKEST = "weakest objective"
+
+
+class Comparison(NamedTuple):
+    """Whether the `first` is higher than the `second`."""
+
+    task: str
+    measure: str
+    first: str
+    second: str
+    first_value: float = np.nan
+    second_value: float = np.nan
+    gap: Estimate = Estimate(np.nan)
+    decisive: bool = True
+
+    @property
+    def result(self) -> str:
+        if np.isnan(self.gap.value):
+            return "not run"
+        return "higher" if self.gap.low > 0 else "lower" if self.gap.high < 0 else "undecided"
+
+    def of(self, first: np.ndarray, second: np.ndarray) -> "Comparison":
+        """Fill in the figures, from values in the shapes that `difference` takes."""
+        if not (first.size and second.size):
+            return self
+        gap = difference(first, second)
+        return self._replace(first_value=first.mean(), second_value=second.mean(), gap=gap)
+
+
+def compare(study: Study, task: str, measure: str, first: str, second: str) -> Comparison:
+    """Two rows of Table 1, by their labels."""
+    groups = study.groups(task)
+    sides = (by_input(study, groups.get(label, []), measure) for label in (first, second))
+    return Comparison(task, measure, first, second).of(*sides)
+
+
+def by_input(study: Study, seeds: list[Run | Baseline], measure: str) -> np.ndarray:
+    """A measure on the scale of Table 1: `[seeds, inputs]`, or `[inputs]` for a fixed prompt."""
+
+    def values(row: Run | Baseline) -> pd.Series:
+        means = scaled(study.scores(row, "test").groupby("row").mean())
+        rewards = means[list(study.profile.tasks[row.task].rewards)]
+        return rewards.min(axis=1) if measure == WEAKEST else means[measure]
+
+    table = np.array(list(map(values, seeds)))
+    return table[0] if seeds and seeds[0].seed is None else table
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A claim holds if all of its decisive comparisons are higher, and fails if any is lower."""
+
+    title: str
+    method: str
+    comparisons: list[Comparison]
+
+    def verdict(self) -> str:
+        results = {each.result for each in self.comparisons if each.decisive}
+        if "lower" in results:
+            return "contradicted"
+        return "supported" if results == {"higher"} else "undecided"
+
+    def answer(self) -> str:
+        """A question's comparisons in words, or else a claim's verdict."""
+        if not self.title.endswith("?"):
+            results = pd.Series([each.result for each in self.comparisons if each.decisive])
+            counts = ", ".join(f"{n} {name}" for name, n in results.value_counts().items())
+            return f"{self.verdict().capitalize()} at this budget ({counts})."
+        sentences = []
+        for (task, second), rows in self.values().groupby(["task", "second"], sort=False):
+            firsts = rows.groupby("result")["first"].agg(", ".join)
+            parts = "; ".join(f"{result} for {names}" for result, names in firsts.items())
+            sentences.append(f"On {task}, against {second}: {parts}.")
+        return " ".join(sentences)
+
+    def values(self) -> pd.DataFrame:
+        rows = pd.DataFrame(self.comparisons).drop(columns=["gap", "decisive"])
+        gaps = pd.DataFrame([each.gap for each in self.comparisons])
+        results = [each.result for each in self.comparisons]
+        return rows.join(gaps.rename(columns={"value": "difference"})).assign(result=results)
+
+    def table(self) -> Table:
+        def cells(each: Comparison) -> list[str]:
+            if each.result == "not run":
+                return [each.first, each.second, ""]
+            first, second = each.first_value, each.second_value
+            gap = each.gap.text("+.1f", " to ")
+            return [f"{each.first}, {first:.1f}", f"{each.second}, {second:.1f}", gap]
+
+        rows = [[each.task, each.measure, *cells(each), each.result] for each in self.comparisons]
+        columns = ["task", "measure", "first", "second", "difference", "the first is"]
+        return Table(pd.DataFrame(rows, columns=columns), self.method)
+
+    def __repr__(self) -> str:
+        return f"{self.title}\n{self.answer()}\n{self.table()}"
+
+    def _repr_html_(self) -> str:
+        title, answer = html.escape(self.title), html.escape(self.answer())
+        words = f'<section class="{NO_MATHS}"><h3>{title}</h3><p><b>{answer}</b></p></section>'
+        return words + self.table()._repr_html_()

@@ -1,0 +1,51 @@
+"""95% intervals for comparing two rows that were scored on the same inputs."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float = np.nan
+    high: float = np.nan
+
+    def text(self, form: str, between: str) -> str:
+        if not np.isfinite(self.value):
+            return "undefined"
+        interval = f" ({self.low:{form}}{between}{self.high:{form}})"
+        return f"{self.value:{form}}" + interval * bool(np.isfinite(self.low + self.high))
+
+
+def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+    """The ratio of two means `[inputs]`, with a paired bootstrap interval over the inputs."""
+
+    def of_means(a: np.ndarray, b: np.ndarray, axis: int = -1) -> Any:
+        return a.mean(axis) / b.mean(axis)
+
+    with warnings.catch_warnings(action="ignore"):  # a mean of 0 gives NaN
+        if len(ours) < 2:
+            return Estimate(of_means(ours, theirs))
+        draws = stats.bootstrap((ours, theirs), of_means, paired=True, method="percentile", rng=0)
+        return Estimate(of_means(ours, theirs), *draws.confidence_interval)
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+    """The difference of two means, with a t interval over both seeds and inputs.
+
+    Each is `[seeds, inputs]`, or `[inputs]` for a fixed prompt. The variances of the paired inputs
+    and of each side's seeds add up, with Satterthwaite's degrees of freedom. That counts sampling
+    noise twice, so it errs on the wide side; a bootstrap of three seeds would be far too narrow.
+    """
+    by_input = np.atleast_2d(ours).mean(0) - np.atleast_2d(theirs).mean(0)
+    sources = [by_input, *(side.mean(1) for side in (ours, theirs) if side.ndim == 2)]
+    value, sizes = by_input.mean(), np.array(list(map(len, sources)))
+    if sizes.min() < 2:
+        return Estimate(value)
+    variances = np.array([source.var(ddof=1) for source in sources]) / sizes
+    if not (total := variances.sum()):
+        return Estimate(value, value, value)
+    freedom = 1 / ((variances / total) ** 2 / (sizes - 1)).sum()
+    return Estimate(value, *stats.t.interval(0.95, freedom, value, total**0.5))

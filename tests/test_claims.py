@@ -1,0 +1,93 @@
+"""Verdicts on studies whose scores are planted."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from morl_lib.study.claims import beside_paper, claims, shift, words
+from morl_lib.study.questions import questions
+from morl_lib.study.study import Run, Study
+
+BALANCED, LOPSIDED, POOR = (0.5, 0.5, 0.5), (0.95, 0.95, 0.05), (0.3, 0.3, 0.3)
+AS_CLAIMED = {"average": LOPSIDED, "product": BALANCED, "hvi": (0.4, 0.4, 0.4), "mgda": POOR}
+BASELINES = {"no prompt": (0.1,) * 3, "untrained policy": (0.2,) * 3, "plain instruction": POOR}
+
+
+def plant(folder, means, prompt=lambda run: " thou", seeds=(0, 1, 2), luck=0.0, outlier=0.9):
+    study = Study.open("tiny", folder, [f"seeds={list(seeds)}", "evaluation.volume_samples=16"])
+    rng = np.random.default_rng(0)
+    for task, settings in study.profile.tasks.items():
+        for row in [run for run in study.grid() if run.task == task] + study.baselines(task):
+            if (mean := (means | BASELINES).get(row.label)) is None:
+                continue
+            test = np.array(mean) + rng.normal(0, 0.005, (40, 3)) + luck * ((row.seed or 0) - 1)
+            volume = np.tile([[outlier] * 3] + [[0.3] * 3] * 15, (2, 1))
+            scores = pd.DataFrame([*test, *volume], columns=list(settings.rewards))
+            scores["split"] = ["test"] * 40 + ["volume"] * 32
+            scores["row"] = [*range(40), *[0] * 16, *[1] * 16]
+            scores["prompt"] = [f" w{number}" for number in range(72)]
+            (path := study.evaluation_path(row)).mkdir(parents=True)
+            scores.to_parquet(path / "scores.parquet")
+            (path / "evaluation.json").write_text("{}")
+            if isinstance(row, Run):
+                (path.parent / "result.json").write_text(json.dumps({"best_prompt": prompt(row)}))
+    study.profile.tasks["translation"] = settings.model_copy(update={"transfer_model": None})
+    return study
+
+
+def verdicts(study):
+    return [claim.verdict() for claim in claims(study)]
+
+
+def test_a_study_that_goes_as_the_paper_says_supports_it(tmp_path):
+    study = plant(tmp_path, AS_CLAIMED)
+    assert verdicts(study) == ["supported"] * 5
+    assert beside_paper(study, "style").rows.set_index("method")["style"]["hvi"] == "40.0 / 67.9"
+
+
+def test_a_study_that_goes_the_other_way_contradicts_it(tmp_path):
+    means = {"average": BALANCED, "product": LOPSIDED, "hvi": POOR, "mgda": BALANCED}
+    study = plant(tmp_path, means, prompt=lambda run: f"{run.label}{run.seed}", outlier=0.3)
+    assert verdicts(study)[:3] == ["contradicted"] * 3
+    assert "supported" not in verdicts(study)
+
+
+@pytest.mark.parametrize("doubt", [{"luck": 0.25}, {"seeds": [0]}])
+def test_seeds_that_disagree_or_a_single_one_decide_nothing(tmp_path, doubt):
+    assert verdicts(plant(tmp_path, AS_CLAIMED, **doubt))[0] == "undecided"
+
+
+def test_a_method_that_has_not_run_leaves_its_claims_undecided(tmp_path):
+    study = plant(tmp_path, AS_CLAIMED | {"mgda": None})
+    assert verdicts(study)[:3] == ["undecided"] * 3
+    assert claims(study)[2].answer() == "Undecided at this budget (4 not run)."
+
+
+def test_prompts_that_share_only_with_their_own_seed_share_nothing(tmp_path):
+    study = plant(tmp_path, AS_CLAIMED, prompt=lambda run: f" word{run.seed}")
+    assert [each.first_value for each in claims(study)[4].comparisons] == [0, 0]
+
+
+def test_the_gain_is_split_between_the_shortlist_and_learning(tmp_path):
+    rivals, gains = questions(plant(tmp_path, AS_CLAIMED))
+    assert rivals.answer().startswith(
+        "On style, against plain instruction: higher for average, product, hvi; undecided for mgda."
+    )
+    style = gains.values().query("task == 'style'").set_index("first")["difference"]
+    assert style["untrained policy"] == pytest.approx(8 - 1, abs=0.2)
+    assert style["product"] == pytest.approx(125 - 8, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("method", "percent"),
+    [("hvi", 75), ("product", 100 * (1 - 0.25 / 0.4375)), ("average", 20), ("mgda", 20)],
+)
+def test_leaving_out_the_best_output_moves_each_reward_by_a_known_share(method, percent):
+    group = [[0.5, 0.5], [1, 1], [0.5, 0.5], [0.5, 0.5]]
+    assert shift(np.array(group * 2), method, 4) == pytest.approx(percent)
+
+
+def test_words_are_found_where_tokens_meet_with_no_space():
+    assert words(" whereinWhereasWhereas whereinYe") == {"wherein", "whereas", "ye"}
