@@ -26,14 +26,16 @@ class Policy:
     It stays in float32, because at the start the logits differ by less than bfloat16 can show.
     """
 
-    def __init__(self, name: str, length: int, hidden: int, conditioned: bool, seed: int) -> None:
+    def __init__(
+        self, name: str, length: int, hidden: int, conditioned: bool, repeats: bool, seed: int
+    ) -> None:
         model = load_model(transformers.AutoModelForCausalLM, name, "float32")
         # The head's own weights may be packed, and unpacking copies them.
         tied = getattr(model.config, "tie_word_embeddings", False)
         head = model.get_input_embeddings() if tied else model.get_output_embeddings()
         self.backbone, self.head = model.base_model, head.weight.to_dense()
         self.tokenizer = load_tokenizer(name)
-        self.length, self.conditioned = length, conditioned
+        self.length, self.conditioned, self.repeats = length, conditioned, repeats
         self.allowed = self.tokens = torch.arange(len(self.tokenizer), device=device())
 
         width, generator = self.head.shape[1], torch.Generator().manual_seed(seed)
@@ -66,6 +68,14 @@ class Policy:
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:
         """The logits `[..., len(self.tokens)]`, under the policy's MLP or a target's."""
         return (mlp or self.mlp)(states) @ self.head_rows.T + LOGIT_BIAS
+
+    def q_along(self, rollout: Rollout, mlp: nn.Module | None = None) -> Tensor:
+        """The logits `[prompts, tokens, len(self.tokens)]` that each token was chosen among."""
+        q = self.q_values(rollout.states, mlp)
+        if self.repeats:
+            return q
+        taken = nn.functional.one_hot(rollout.actions, q.shape[-1])
+        return q.masked_fill(taken.cumsum(1) > taken, -torch.inf)
 
     def sample(self, text: str, count: int, top_k: int | None, rng: np.random.Generator) -> Rollout:
         """Algorithm 1, line 2: draw `count` prompts for one input."""
@@ -112,7 +122,10 @@ class Policy:
         for _ in range(self.length):
             output, cache = forward(self.backbone, cache, input_ids=ids)
             states.append(output.last_hidden_state[:, -1] / self.scale)
-            actions.append(choose(self.q_values(states[-1])))
+            q = self.q_values(states[-1])
+            if actions and not self.repeats:
+                q = q.scatter(1, torch.stack(actions, 1), -torch.inf)
+            actions.append(choose(q))
             new = self.tokens[actions[-1], None]
             ids = torch.cat([ids, new], dim=1) if cache is None else new
         chosen = torch.stack(actions, 1)

@@ -35,6 +35,7 @@ class SQL(Settings):
     conditioned: bool = False
     prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
     whole_words: bool = False
+    repeats: bool = True
     hidden_size: PositiveInt = 2048
     rescale_states: bool = True
     top_k: PositiveInt | None = None
@@ -88,7 +89,9 @@ class SQL(Settings):
         return plan._replace(steps=steps, validations=min(count, steps), after=plan.last)
 
     def new_policy(self, seed: int) -> Policy:
-        policy = Policy(self.policy, self.prompt_length, self.hidden_size, self.conditioned, seed)
+        policy = Policy(
+            self.policy, self.prompt_length, self.hidden_size, self.conditioned, self.repeats, seed
+        )
         if self.whole_words:
             policy.allowed = policy.tokens = policy.tokens[whole_words(policy.tokenizer)]
         return policy
@@ -101,6 +104,11 @@ class SQL(Settings):
         if self.shortlist:
             chosen = self.shortlist.build(task, train, policy.tokenizer)
             policy.tokens = policy.tokens.new_tensor(chosen) if chosen else policy.tokens
+        if not self.repeats and len(policy.tokens) < self.prompt_length:
+            raise ValueError(
+                f"A shortlist of {len(policy.tokens)} cannot fill {self.prompt_length} tokens "
+                "without repeats. Raise its `per_reward` or `common`, or set `repeats=True`."
+            )
         return policy
 
     def learn(self, job: Job, state: State | None, entries: list[Entry]) -> "Trainer":
@@ -192,8 +200,7 @@ class Updater:
         An objective that is the same for all prompts is left out. Its gradient is small but
         not zero, so it would take all of MGDA's weight.
         """
-        q = self.policy.q_values(rollout.states)
-        target_q = self.policy.q_values(rollout.states, self.target)
+        q, target_q = self.policy.q_along(rollout), self.policy.q_along(rollout, self.target)
         columns = (
             [reward] if reward.ndim == 1 else [r for r in reward.T if r.max() - r.min() > 1e-6]
         )

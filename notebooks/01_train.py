@@ -155,7 +155,7 @@ shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt a
 
 # %%
 updater = Updater(policy, sql)
-q, target_q = policy.q_values(rollout.states), policy.q_values(rollout.states, updater.target)
+q, target_q = policy.q_along(rollout), policy.q_along(rollout, updater.target)
 losses = [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped.reshape(4, -1).T]
 [round(loss.item()) for loss in losses]  # one loss; with mgda, one for each reward
 
@@ -168,7 +168,7 @@ losses = [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped.reshape(4
 
 # %%
 def log_probabilities():
-    log_pi = policy.q_values(rollout.states).detach().log_softmax(-1)
+    log_pi = policy.q_along(rollout).detach().log_softmax(-1)
     return log_pi.gather(-1, rollout.actions[..., None]).sum((1, 2)).cpu().numpy()
 
 

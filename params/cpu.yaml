@@ -19,7 +19,9 @@ max_samples: 12000
 sql:
   prompts: 32
   samples: 4
-  shortlist: {per_reward: 48, common: 48}
+  repeats: false
+  learning_rate: 5.0e-5
+  shortlist: {per_reward: 32, common: 8, growth: 3}
   replay: 3
   validations: 5
   validation_inputs: 100

@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector
 from toys import INPUTS, echo, has, share_of
 
 import morl_lib
-from morl_lib import SQL, score
+from morl_lib import SQL, Shortlist, score
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import METHODS
 from morl_lib.sql import Updater
@@ -70,6 +70,28 @@ def test_mgda_learns_beside_an_identical_or_constant_objective(other):
     pair = {"castle": share_of("castle"), "other": other}
     result = optimize(INPUTS, model=echo, rewards=pair, method="mgda", max_samples=1500)
     assert result.best_prompt.split().count("castle") >= 4
+
+
+def test_without_repeats_a_policy_fills_its_prompt_with_the_next_best_tokens():
+    def worth(outputs, inputs, references):
+        values = {"castle": 0.2, "river": 0.1, "forest": 0.1}
+        return [min(sum(values.get(word, 0) for word in text.split()), 1) for text in outputs]
+
+    task = {"model": echo, "rewards": {"worth": worth}, "max_samples": 600}
+    result = optimize(INPUTS, **task, learner=SQL(repeats=False, samples=1))
+    assert {"castle", "river", "forest"} <= set(result.best_prompt.split())
+    assert not any(prompt.split().count("castle") > 1 for prompt in result.outputs["prompt"])
+    with pytest.raises(ValueError, match="shortlist of 2 cannot fill 5 tokens"):
+        optimize(
+            INPUTS, **task, learner=SQL(repeats=False, shortlist=Shortlist(per_reward=1, common=1))
+        )
+
+
+def test_the_loss_sees_the_choices_that_a_policy_without_repeats_had(tiny):
+    policy = SQL(policy=tiny("causal"), hidden_size=16, repeats=False).new_policy(seed=0)
+    rollout = policy.sample("", 1, None, np.random.default_rng(0))
+    barred = [set(q.isinf().nonzero()[:, 0].tolist()) for q in policy.q_along(rollout)[0]]
+    assert barred == [set(rollout.actions[0, :place].tolist()) for place in range(5)]
 
 
 @pytest.fixture

@@ -35,8 +35,12 @@ def test_laptop_profiles_treat_all_methods_alike(name):
     assert profile.sql.replay
 
 
-def test_the_defaults_are_the_cpu_profiles():
-    assert (load_profile("cpu").sql, load_profile("cpu").search) == (SQL(), Search())
+def test_the_ablation_has_the_task_and_learners_of_the_cpu_profile():
+    cpu, ablation = load_profile("cpu"), load_profile("ablation")
+    assert (ablation.sql, ablation.search, cpu.search) == (cpu.sql, Search(), Search())
+    for side in ("task", "training_task"):
+        ours, theirs = (getattr(p.tasks["style"], side)() for p in (ablation, cpu))
+        assert ours.describe() == theirs.describe()
 
 
 def test_a_variant_changes_only_what_it_names():

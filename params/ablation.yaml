@@ -1,0 +1,67 @@
+# What each learner reaches as it draws outputs, and what each part of the search buys.
+note: >-
+  One seed on style, with the models of the cpu profile. Seeds differ by about 10 in the product, so
+  smaller gaps mean little. Each variant of the search is `small-search` with one change.
+
+max_samples: 6000
+runs:
+  - {learner: search, method: product, max_samples: 17000, training_rewards: false, floors: &floor {style: 0.55}}
+  - {name: small-search, learner: search, method: product, floors: *floor}
+  - {name: no-scouts, learner: search, method: product, floors: *floor, search: {scouts: 0}}
+  - {name: no-shortlist, learner: search, method: product, floors: *floor, search: {shortlist: null}}
+  - {name: no-floor, learner: search, method: product}
+  - name: random-search  # one race among random prompts from the shortlist
+    learner: search
+    method: product
+    floors: *floor
+    search: {rounds: 1, candidates: 256}
+  - {name: sql, method: product, max_samples: 12000}
+  - name: sql-paper  # the paper's settings, but one prompt for all inputs, and 8 outputs for each
+    method: product
+    max_samples: 12000
+    sql:
+      prompts: 8
+      samples: 8
+      top_k: 50
+      repeats: true
+      shortlist: null
+      replay: 0
+      rescale_states: false
+      shared_noise: false
+
+sql:  # as in the cpu profile
+  repeats: false
+  learning_rate: 5.0e-5
+  shortlist: {per_reward: 32, common: 8, growth: 3}
+
+evaluation:
+  test_inputs: 512
+  test_samples: 1
+  figure_inputs: 8
+  curve_points: 3
+  curve_inputs: 512
+
+tasks:
+  style:
+    corpus: shakespeare
+    max_train_words: 14
+    model: {name: openai-community/gpt2}
+    template: '{prompt} "{input}" "'
+    stop: sentence
+    training_precision: int8
+    rewards:
+      content: {kind: bertscore, model: FacebookAI/roberta-large}
+      style:
+        kind: stand-in
+        model: distilbert/distilbert-base-uncased
+        label: shakespearean
+        corpus: shakespeare
+        pairs: 4800
+      sentiment:
+        kind: classifier
+        model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        label: positive
+    training_rewards:
+      content: {kind: bertscore, model: distilbert/distilroberta-base}
+    published_prompts:  # the best of the paper's three, in the cpu profile
+      hvi: " thou WhereasYe WhereasOY"
