@@ -258,6 +258,15 @@ def test_format_1_names_the_tensors_of_a_policy(learn):
     }
 
 
+def test_format_1_is_finished_whatever_options_came_later(tmp_path):
+    old = load_run(shutil.copytree(FORMAT_1 / "sql", tmp_path / "run"))
+    assert "repeats" not in old.params["sql"]
+    task = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}
+    learner = SQL(**old.params["sql"])
+    result = optimize(INPUTS, **task, learner=learner, max_samples=48, out=tmp_path / "run")
+    assert (result.best_prompt, task["model"].drawn) == (old.best_prompt, 0)
+
+
 def test_format_1_goes_on_from_its_checkpoint(tmp_path):
     old = load_run(shutil.copytree(FORMAT_1 / "search", tmp_path / "run"))
     task = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}
