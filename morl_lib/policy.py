@@ -118,7 +118,7 @@ class Policy:
     @torch.no_grad()
     def rollout(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> Rollout:
         ids = torch.tensor(contexts, device=device())
-        states, actions, cache = [], [], None
+        states, actions, cache = [], list[Tensor](), None
         for _ in range(self.length):
             output, cache = forward(self.backbone, cache, input_ids=ids)
             states.append(output.last_hidden_state[:, -1] / self.scale)

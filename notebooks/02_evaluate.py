@@ -99,8 +99,8 @@ for task in study.evaluated_tasks():
 #
 # Each claim comes down to a few comparisons. A difference has a 95% interval over both seeds and
 # inputs, so a study with one seed decides almost nothing. A claim is supported if the first is
-# higher in all of its comparisons, and contradicted if it is lower in any. Either verdict is about
-# this profile's budget, and cannot refute what happens at the paper's.
+# higher in all of its comparisons, and contradicted if it is clearly lower in one. Either verdict
+# is about this profile's budget, and cannot refute what happens at the paper's.
 
 # %%
 display(*claims(study))

@@ -1,7 +1,7 @@
 # What each learner reaches as it draws outputs, and what each part of the search buys.
 note: >-
   One seed on style, with the models of the cpu profile. Seeds differ by about 10 in the product, so
-  smaller gaps mean little. Each variant of the search is `small-search` with one change.
+  smaller gaps mean little. Each `no-` row is `small-search` without that part.
 
 max_samples: 6000
 runs:

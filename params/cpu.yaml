@@ -31,7 +31,7 @@ evaluation:
   test_samples: 1
   figure_inputs: 48
   figure_samples: 8
-  volume_inputs: 4
+  volume_inputs: 6
   volume_samples: 128
 
 tasks:
@@ -70,6 +70,7 @@ tasks:
       hvi: " thou WhereasYe WhereasOY"
       mgda: "Whereas ye untoWhereasð"
     copy_baseline: true
+    transfer_model: distilbert/distilgpt2
 
   translation:
     corpus: iwslt2017
@@ -83,3 +84,4 @@ tasks:
       sentiment: *sentiment
     training_rewards: *cheaper
     instruction: "translate to English:"
+    transfer_model: google/flan-t5-base

@@ -1,12 +1,15 @@
 """Verdicts on studies whose scores are planted."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from morl_lib.study.claims import beside_paper, claims, shift, words
+from morl_lib.study.findings import Claim, Comparison
+from morl_lib.study.intervals import Estimate
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Run, Study
 
@@ -27,7 +30,7 @@ def plant(folder, means, prompt=lambda run: " thou", seeds=(0, 1, 2), luck=0.0, 
             scores = pd.DataFrame([*test, *volume], columns=list(settings.rewards))
             scores["split"] = ["test"] * 40 + ["volume"] * 32
             scores["row"] = [*range(40), *[0] * 16, *[1] * 16]
-            scores["prompt"] = [f" w{number}" for number in range(72)]
+            scores["prompt"] = [f" {number}" for number in range(72)]
             (path := study.evaluation_path(row)).mkdir(parents=True)
             scores.to_parquet(path / "scores.parquet")
             (path / "evaluation.json").write_text("{}")
@@ -49,7 +52,7 @@ def test_a_study_that_goes_as_the_paper_says_supports_it(tmp_path):
 
 def test_a_study_that_goes_the_other_way_contradicts_it(tmp_path):
     means = {"average": BALANCED, "product": LOPSIDED, "hvi": POOR, "mgda": BALANCED}
-    study = plant(tmp_path, means, prompt=lambda run: f"{run.label}{run.seed}", outlier=0.3)
+    study = plant(tmp_path, means, prompt=lambda run: run.label, outlier=0.3)
     assert verdicts(study)[:3] == ["contradicted"] * 3
     assert "supported" not in verdicts(study)
 
@@ -62,17 +65,17 @@ def test_seeds_that_disagree_or_a_single_one_decide_nothing(tmp_path, doubt):
 def test_a_method_that_has_not_run_leaves_its_claims_undecided(tmp_path):
     study = plant(tmp_path, AS_CLAIMED | {"mgda": None})
     assert verdicts(study)[:3] == ["undecided"] * 3
-    assert claims(study)[2].answer() == "Undecided at this budget (4 not run)."
+    assert claims(study)[2].answer() == "Undecided at this budget (4 not measured)."
 
 
 def test_prompts_that_share_only_with_their_own_seed_share_nothing(tmp_path):
-    study = plant(tmp_path, AS_CLAIMED, prompt=lambda run: f" word{run.seed}")
+    study = plant(tmp_path, AS_CLAIMED, prompt=lambda run: f" {run.seed}")
     assert [each.first_value for each in claims(study)[4].comparisons] == [0, 0]
 
 
 def test_the_gain_is_split_between_the_shortlist_and_learning(tmp_path):
     rivals, gains = questions(plant(tmp_path, AS_CLAIMED))
-    assert rivals.answer().startswith(
+    assert re.sub(r" \(.*?\)", "", rivals.answer()).startswith(
         "On style, against plain instruction: higher for average, product, hvi; undecided for mgda."
     )
     style = gains.values().query("task == 'style'").set_index("first")["difference"]
@@ -91,3 +94,11 @@ def test_leaving_out_the_best_output_moves_each_reward_by_a_known_share(method, 
 
 def test_words_are_found_where_tokens_meet_with_no_space():
     assert words(" whereinWhereasWhereas whereinYe") == {"wherein", "whereas", "ye"}
+    assert words("LikewiseēTherefore SHALLYet") == {"likewise", "ē", "therefore", "shall", "yet"}
+
+
+def test_one_narrow_loss_among_many_comparisons_contradicts_nothing():
+    loss = Comparison("style", "product", "a", "b", gap=Estimate(-1, -1.9, -0.1, 0.02))
+    draw = loss._replace(gap=Estimate(0, -1, 1, 0.5))
+    assert Claim("", "", [loss]).verdict() == "contradicted"
+    assert Claim("", "", [loss, draw, draw]).verdict() == "undecided"

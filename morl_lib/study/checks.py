@@ -20,7 +20,7 @@ def table3(study: Study, task: str) -> pd.DataFrame:
         names = [SECOND * (name == doubted) + name for name in settings.rewards]
         judges[f"ratio with {SECOND}{doubted}"] = names
 
-    def by_input(seeds: list[Any], names: list[str]) -> np.ndarray:
+    def products(seeds: list[Any], names: list[str]) -> np.ndarray:
         scores = [study.scores(row, "test").assign(**study.audit(row)) for row in seeds]
         return pd.concat(scores)[names].prod(axis=1).groupby("row").mean().to_numpy()
 
@@ -28,7 +28,7 @@ def table3(study: Study, task: str) -> pd.DataFrame:
     for label, seeds in study.groups(task).items():
         row: dict[str, Any] = {"method": label}
         for column, names in judges.items():
-            values = ratio(by_input(seeds, names), by_input(rival, names))
+            values = ratio(products(seeds, names), products(rival, names))[:3]
             row |= zip([column, f"{column}_low", f"{column}_high"], values, strict=True)
         rows.append(row)
     return pd.DataFrame(rows)

@@ -10,7 +10,7 @@ import torch
 
 from morl_lib.methods import METHODS
 from morl_lib.show.text import Table
-from morl_lib.study.findings import WEAKEST, Comparison, Finding, compare
+from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
 from morl_lib.study.intervals import Estimate
 from morl_lib.study.study import Run, Study
 from morl_lib.study.tables import table1
@@ -40,6 +40,11 @@ def follows_paper(study: Study) -> bool:
     return labels >= set(METHODS) and all(t in tasks and len(tasks[t].rewards) == 3 for t in TASKS)
 
 
+def budget(study: Study) -> int:
+    """The most outputs that a run of the paper's methods draws."""
+    return max(study.profile.budget(e) for e in study.profile.runs if e.label in METHODS)
+
+
 def beside_paper(study: Study, task: str) -> Table:
     names = [*study.profile.tasks[task].rewards, "product", "average"]
     paper = pd.DataFrame(PAPER_TABLE[task], index=names).T.map("{:.1f}".format)
@@ -49,7 +54,7 @@ def beside_paper(study: Study, task: str) -> Table:
     return Table(cells.reset_index(names="method"), caption)
 
 
-def claims(study: Study) -> list[Finding]:
+def claims(study: Study) -> list[Claim]:
     if not follows_paper(study):
         return []
     judges = (highest_product, collapse, balance, outliers, shared_words)
@@ -60,16 +65,16 @@ def others(method: str) -> list[str]:
     return [other for other in METHODS if other != method]
 
 
-def highest_product(study: Study) -> Finding:
-    return Finding(
+def highest_product(study: Study) -> Claim:
+    return Claim(
         "1. product reaches the highest expected product, on both tasks.",
-        "1000 × the expected product on test inputs.",
+        PRODUCT,
         [compare(study, t, "product", "product", m) for t in TASKS for m in others("product")],
     )
 
 
-def collapse(study: Study) -> Finding:
-    return Finding(
+def collapse(study: Study) -> Claim:
+    return Claim(
         "2. average reaches the highest average on style by sacrificing an objective, and "
         "collapses on translation too.",
         "The weakest objective is the lowest of a test input's mean rewards, averaged over inputs.",
@@ -78,15 +83,15 @@ def collapse(study: Study) -> Finding:
     )
 
 
-def balance(study: Study) -> Finding:
-    return Finding(
+def balance(study: Study) -> Claim:
+    return Claim(
         "3. hvi and product balance the objectives better than mgda.",
         "Balance is measured by the weakest objective, as collapse is.",
         [compare(study, t, WEAKEST, m, "mgda") for t in TASKS for m in ("hvi", "product")],
     )
 
 
-def outliers(study: Study) -> Finding:
+def outliers(study: Study) -> Claim:
     samples, comparisons = study.profile.evaluation.volume_samples, []
     sizes = [size for size in GROUP_SIZES if size <= samples]
     for task in TASKS:
@@ -102,12 +107,13 @@ def outliers(study: Study) -> Finding:
                 measure, decisive = f"% moved, {size} outputs", size == sizes[-1]
                 comparison = Comparison(task, measure, "hvi", other, decisive=decisive)
                 comparisons.append(comparison.of(moved["hvi"], moved[other]))
-    return Finding(
+    return Claim(
         "4. hvi is sensitive to one outlying output.",
         "How far each method's reward moves when the output with the highest product is left out. "
         f"Every run's prompt wrote {samples} outputs for each of "
         f"{study.profile.evaluation.volume_inputs} validation inputs, and these are cut into "
-        "groups. Intervals are over runs and inputs. The largest groups decide the verdict.",
+        "groups. Intervals are over inputs and all the runs, whatever their method. The "
+        "largest groups decide the verdict.",
         comparisons or [Comparison("both", "% moved", "hvi", "the others")],
     )
 
@@ -120,8 +126,8 @@ def shift(rewards: np.ndarray, method: str, size: int) -> float:
     return (100 * (whole - without).abs().sum() / whole.sum()).nan_to_num().item()
 
 
-def shared_words(study: Study) -> Finding:
-    return Finding(
+def shared_words(study: Study) -> Claim:
+    return Claim(
         "5. The methods' best prompts share tokens.",
         "Of the pairs of best prompts that differ in both method and seed, the percentage with a "
         "word in common, whatever its case. Chance is the same for prompts of the untrained "
@@ -145,7 +151,8 @@ def against_chance(study: Study, task: str) -> Comparison:
     pool = [words(prompt) for row in untrained for prompt in study.test_prompts(row)]
     draws = np.random.default_rng(0).integers(len(pool), size=(2000, len(runs)))
     chance = np.array([sharing([pool[i] for i in draw]) for draw in draws])
-    gap = Estimate(learned - chance.mean(), *learned - np.quantile(chance, [0.975, 0.025]))
+    low, high = learned - np.quantile(chance, [0.975, 0.025])
+    gap = Estimate(learned - chance.mean(), low, high, np.mean(chance <= learned).item())
     return comparison._replace(first_value=learned, second_value=chance.mean(), gap=gap)
 
 
@@ -157,4 +164,5 @@ def unrelated(runs: list[Run]) -> Iterator[tuple[int, int]]:
 
 def words(prompt: str) -> set[str]:
     """Tokens may meet with no space, as in `whereinWhereas`."""
-    return set(re.findall(r"\w+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", prompt).lower()))
+    found = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\WA-Za-z]+", prompt)
+    return {word.lower() for word in found}

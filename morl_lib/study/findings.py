@@ -13,6 +13,7 @@ from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import scaled
 
 WEAKEST = "weakest objective"
+PRODUCT = "1000 × the expected product on test inputs."
 
 
 class Comparison(NamedTuple):
@@ -30,7 +31,7 @@ class Comparison(NamedTuple):
     @property
     def result(self) -> str:
         if np.isnan(self.gap.value):
-            return "not run"
+            return "not measured"
         return "higher" if self.gap.low > 0 else "lower" if self.gap.high < 0 else "undecided"
 
     def of(self, first: np.ndarray, second: np.ndarray) -> "Comparison":
@@ -44,11 +45,11 @@ class Comparison(NamedTuple):
 def compare(study: Study, task: str, measure: str, first: str, second: str) -> Comparison:
     """Two rows of Table 1, by their labels."""
     groups = study.groups(task)
-    sides = (by_input(study, groups.get(label, []), measure) for label in (first, second))
+    sides = (measured(study, groups.get(label, []), measure) for label in (first, second))
     return Comparison(task, measure, first, second).of(*sides)
 
 
-def by_input(study: Study, seeds: list[Run | Baseline], measure: str) -> np.ndarray:
+def measured(study: Study, seeds: list[Run | Baseline], measure: str) -> np.ndarray:
     """A measure on the scale of Table 1: `[seeds, inputs]`, or `[inputs]` for a fixed prompt."""
 
     def values(row: Run | Baseline) -> pd.Series:
@@ -62,40 +63,29 @@ def by_input(study: Study, seeds: list[Run | Baseline], measure: str) -> np.ndar
 
 @dataclass(frozen=True)
 class Finding:
-    """A claim holds if all of its decisive comparisons are higher, and fails if any is lower."""
-
     title: str
-    method: str
+    caption: str
     comparisons: list[Comparison]
 
-    def verdict(self) -> str:
-        results = {each.result for each in self.comparisons if each.decisive}
-        if "lower" in results:
-            return "contradicted"
-        return "supported" if results == {"higher"} else "undecided"
-
     def answer(self) -> str:
-        """A question's comparisons in words, or else a claim's verdict."""
-        if not self.title.endswith("?"):
-            results = pd.Series([each.result for each in self.comparisons if each.decisive])
-            counts = ", ".join(f"{n} {name}" for name, n in results.value_counts().items())
-            return f"{self.verdict().capitalize()} at this budget ({counts})."
+        """The comparisons in words."""
         sentences = []
         for (task, second), rows in self.values().groupby(["task", "second"], sort=False):
-            firsts = rows.groupby("result")["first"].agg(", ".join)
-            parts = "; ".join(f"{result} for {names}" for result, names in firsts.items())
+            firsts = rows["first"] + rows["difference"].map(" ({:+.1f})".format)
+            results = firsts.groupby(rows["result"]).agg(", ".join)
+            parts = "; ".join(f"{result} for {names}" for result, names in results.items())
             sentences.append(f"On {task}, against {second}: {parts}.")
         return " ".join(sentences)
 
     def values(self) -> pd.DataFrame:
-        rows = pd.DataFrame(self.comparisons).drop(columns=["gap", "decisive"])
-        gaps = pd.DataFrame([each.gap for each in self.comparisons])
+        rows = pd.DataFrame(self.comparisons).drop(columns="gap")
+        gaps = pd.DataFrame([each.gap for each in self.comparisons]).drop(columns="p_lower")
         results = [each.result for each in self.comparisons]
         return rows.join(gaps.rename(columns={"value": "difference"})).assign(result=results)
 
     def table(self) -> Table:
         def cells(each: Comparison) -> list[str]:
-            if each.result == "not run":
+            if each.result == "not measured":
                 return [each.first, each.second, ""]
             first, second = each.first_value, each.second_value
             gap = each.gap.text("+.1f", " to ")
@@ -103,7 +93,7 @@ class Finding:
 
         rows = [[each.task, each.measure, *cells(each), each.result] for each in self.comparisons]
         columns = ["task", "measure", "first", "second", "difference", "the first is"]
-        return Table(pd.DataFrame(rows, columns=columns), self.method)
+        return Table(pd.DataFrame(rows, columns=columns), self.caption)
 
     def __repr__(self) -> str:
         return f"{self.title}\n{self.answer()}\n{self.table()}"
@@ -112,3 +102,22 @@ class Finding:
         title, answer = html.escape(self.title), html.escape(self.answer())
         words = f'<section class="{NO_MATHS}"><h3>{title}</h3><p><b>{answer}</b></p></section>'
         return words + self.table()._repr_html_()
+
+
+class Claim(Finding):
+    """It holds if the first is higher in all of its decisive comparisons."""
+
+    def verdict(self) -> str:
+        """Among many comparisons one may be lower by luck, hence Bonferroni's correction."""
+        decisive = [each for each in self.comparisons if each.decisive]
+        if any(each.gap.p_lower < 0.025 / len(decisive) for each in decisive):
+            return "contradicted"
+        return "supported" if all(each.result == "higher" for each in decisive) else "undecided"
+
+    def answer(self) -> str:
+        results = pd.Series([each.result for each in self.comparisons if each.decisive])
+        counts = ", ".join(f"{n} {name}" for name, n in results.value_counts().items())
+        return f"{self.verdict().capitalize()} at this budget ({counts})."
+
+    def values(self) -> pd.DataFrame:
+        return super().values().assign(verdict=self.verdict())

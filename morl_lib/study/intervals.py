@@ -11,6 +11,8 @@ class Estimate(NamedTuple):
     value: float
     low: float = np.nan
     high: float = np.nan
+    p_lower: float = np.nan
+    """For a difference: how often luck alone would give one this low."""
 
     def text(self, form: str, between: str) -> str:
         if not np.isfinite(self.value):
@@ -36,8 +38,8 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
     """The difference of two means, with a t interval over both seeds and inputs.
 
     Each is `[seeds, inputs]`, or `[inputs]` for a fixed prompt. The variances of the paired inputs
-    and of each side's seeds add up, with Satterthwaite's degrees of freedom. That counts sampling
-    noise twice, so it errs on the wide side; a bootstrap of three seeds would be far too narrow.
+    and of each side's seeds add up, with Satterthwaite's degrees of freedom. A bootstrap of three
+    seeds would be far too narrow.
     """
     by_input = np.atleast_2d(ours).mean(0) - np.atleast_2d(theirs).mean(0)
     sources = [by_input, *(side.mean(1) for side in (ours, theirs) if side.ndim == 2)]
@@ -46,6 +48,8 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
         return Estimate(value)
     variances = np.array([source.var(ddof=1) for source in sources]) / sizes
     if not (total := variances.sum()):
-        return Estimate(value, value, value)
+        return Estimate(value, value, value, float(value >= 0))
     freedom = 1 / ((variances / total) ** 2 / (sizes - 1)).sum()
-    return Estimate(value, *stats.t.interval(0.95, freedom, value, total**0.5))
+    luck = stats.t(freedom, scale=total**0.5)
+    low, high = luck.interval(0.95)
+    return Estimate(value, value + low, value + high, luck.cdf(value))

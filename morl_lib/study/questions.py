@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from morl_lib.models import HFModel
-from morl_lib.study.findings import Comparison, Finding, by_input, compare
+from morl_lib.study.findings import PRODUCT, Comparison, Finding, compare, measured
+from morl_lib.study.profile import Entry
 from morl_lib.study.study import Study
-
-PRODUCT = "1000 × the expected product on test inputs."
 
 
 def questions(study: Study) -> list[Finding]:
@@ -15,9 +14,9 @@ def questions(study: Study) -> list[Finding]:
     return [finding for finding in asked if finding.comparisons]
 
 
-def learned(study: Study, task: str) -> dict[str, str]:
-    """The learner of each row of Table 1 that has one."""
-    return {run.label: run.entry.learner for run in study.evaluated_runs(task)}
+def learned(study: Study, task: str) -> dict[str, Entry]:
+    """The rows of Table 1 that are not baselines."""
+    return {run.label: run.entry for run in study.evaluated_runs(task)}
 
 
 def plain_rivals(study: Study) -> Finding:
@@ -36,7 +35,8 @@ def shortlist_or_learning(study: Study) -> Finding:
     comparisons, untrained = [], "untrained policy"
     for task in study.evaluated_tasks():
         if untrained in study.groups(task):
-            policies = [label for label, name in learned(study, task).items() if name == "sql"]
+            entries = learned(study, task).values()  # a variant may start from another policy
+            policies = [e.label for e in entries if study.profile.learner(e) == study.profile.sql]
             comparisons.append(compare(study, task, "product", untrained, "no prompt"))
             comparisons += [compare(study, task, "product", each, untrained) for each in policies]
     return Finding(
@@ -51,7 +51,7 @@ def transfer(study: Study) -> Finding:
     comparisons = []
     for task in study.evaluated_tasks():
         rows = filter(study.is_evaluated, study.transfers(task))
-        products = {row.label: by_input(study, [row], "product") for row in rows}
+        products = {row.label: measured(study, [row], "product") for row in rows}
         if (unprompted := products.pop("no prompt", None)) is not None:
             model = study.profile.tasks[task].transferred().model
             name = Path(model.name).name if isinstance(model, HFModel) else model.path
@@ -62,6 +62,7 @@ def transfer(study: Study) -> Finding:
     return Finding(
         "Does a prompt transfer to another model?",
         f"{PRODUCT} A learner's best prompt is that of its run with the highest validation product "
-        "on the model that it was learned for. Each is one prompt, so intervals are over inputs.",
+        "on the model that it was learned for. Each is one prompt (for a conditioned policy, its "
+        "most frequent), so intervals are over inputs.",
         comparisons,
     )

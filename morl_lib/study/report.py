@@ -1,7 +1,7 @@
 """Write a study's tables, figures and `report.html`, from saved scores alone."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
@@ -61,9 +61,10 @@ def write_tables(study: Study) -> dict[str, list[Table]]:
     return shown
 
 
-def write_findings(study: Study) -> dict[str, list[Finding]]:
+def write_findings(study: Study) -> dict[str, Sequence[Finding]]:
     """Save every comparison behind the claims and questions, and return those."""
-    findings = {"claims": claims.claims(study), "questions": questions(study)}
+    findings: dict[str, Sequence[Finding]] = {"claims": claims.claims(study)}
+    findings["questions"] = questions(study)
     path, name = study.folder / "findings.csv", study.profile.name
     if parts := {(name, each.title): each.values() for kind in findings.values() for each in kind}:
         write_csv(path, pd.concat(parts, names=["profile", "finding"]).droplevel(-1))
@@ -121,7 +122,7 @@ def write_report(study: Study) -> Path:
         missing=[str(run) for run in study.grid() if not study.is_evaluated(run)],
         parts=shown | write_findings(study),
         images=images,
-        paper_outputs=claims.PAPER_OUTPUTS,
+        smaller=claims.follows_paper(study) and claims.PAPER_OUTPUTS // claims.budget(study),
     )
     path = study.folder / "report.html"
     write_bytes(path, page.encode())
