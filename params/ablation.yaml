@@ -38,8 +38,9 @@ evaluation:
   test_inputs: 512
   test_samples: 1
   figure_inputs: 8
+  volume_samples: 16
   curve_points: 3
-  curve_inputs: 512
+  curve_inputs: 256
 
 tasks:
   style:
