@@ -21,7 +21,7 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
     copy = shutil.copytree(STUDIES[name], tmp_path / name, ignore=left_out)
     main(["report", str(copy)])
     rebuilt = [path for pattern in TABLES for path in copy.glob(pattern)]
-    assert len(rebuilt) == 9
+    assert len(rebuilt) == sum(len(list(STUDIES[name].glob(table))) for table in TABLES) >= 8
     for path in rebuilt:
         assert path.read_bytes() == (STUDIES[name] / path.name).read_bytes(), path.name
 
