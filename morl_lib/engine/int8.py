@@ -27,6 +27,8 @@ class Int8Linear(nn.Module):
         mean, spread = typical.mean(0), typical.std(0)
         size = (spread.clamp(min=spread.median()) / weight.norm(dim=0)).sqrt().clamp(1e-4, 1e4)
         self.gain, self.shift = 1 / size, -mean / size
+        # oneDNN takes unsigned bytes, with zero at 128. The half makes a cast round to nearest.
+        self.middle = torch.full_like(mean, 128.5)
         self.bias = nn.functional.linear(mean, weight, bias)
 
         weight = (weight * size).contiguous()
@@ -39,8 +41,8 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = torch.addcmul(self.shift, x.reshape(-1, x.shape[-1]), self.gain)
         step = rows.abs().amax(1, keepdim=True).clamp_(min=1e-12).div_(127)
-        # oneDNN takes unsigned bytes, with zero at 128. The cast rounds down.
-        whole = torch.addcmul(torch.tensor(128.5), rows, 1 / step, out=rows).to(torch.uint8)
+        # torch vectorises neither a scalar `middle` here nor a cast straight to bytes.
+        whole = torch.addcmul(self.middle, rows, 1 / step, out=rows).short().byte()
         y = torch.ops.onednn.qlinear_pointwise(
             whole, 1, 128, self.packed, self.steps, self.zeros, None, 1, 0, x.dtype, "none", [], ""
         )
