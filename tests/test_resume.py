@@ -267,6 +267,15 @@ def test_format_1_is_finished_whatever_options_came_later(tmp_path):
     assert (result.best_prompt, task["model"].drawn) == (old.best_prompt, 0)
 
 
+def test_a_run_that_is_older_than_an_option_has_its_default(learn, tmp_path):
+    old = learn(out=tmp_path)
+    params = json.loads((tmp_path / "params.json").read_bytes())
+    del params[params["learner"]]["whole_words"]
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    assert learn(model=(model := Counting()), out=tmp_path).best_prompt == old.best_prompt
+    assert model.drawn == 0
+
+
 def test_format_1_goes_on_from_its_checkpoint(tmp_path):
     old = load_run(shutil.copytree(FORMAT_1 / "search", tmp_path / "run"))
     task = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from morl_lib.search import Search
 from morl_lib.settings import differences
 from morl_lib.sql import SQL
 from morl_lib.store import runs
@@ -26,8 +27,9 @@ def status(folder: Path, params: dict[str, Any], made_by: dict[str, Any]) -> Sta
     if not holds_run(folder):
         return "new"
     saved = runs.read_versioned(folder / "params.json")
-    if "sql" in saved:  # an option that is newer than the run has its default
-        saved["sql"] = SQL(**saved["sql"]).model_dump(mode="json")
+    for learner in (SQL, Search):
+        if learner.name in saved:  # an option that is newer than the run has its default
+            saved[learner.name] = learner(**saved[learner.name]).model_dump(mode="json")
     resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         return "new"
