@@ -31,6 +31,7 @@ class Table:
     caption: str
     number: int | None = None  # LaTeX leaves it out, and numbers its own tables
     decimals: int = 1
+    numbers: pd.DataFrame | None = None  # what the rows were written from, if they are text
 
     def title(self) -> str:
         return f"Table {self.number}. {self.caption}" if self.number else self.caption

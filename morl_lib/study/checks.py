@@ -45,7 +45,7 @@ def show_table3(study: Study, task: str) -> Table:
         f"a multiple of that of {quote(study.rival(task).label)}. Brackets give a 95% paired "
         "bootstrap interval over test inputs, which leaves out the luck of the seeds."
     )
-    return Table(cells, caption + study.missing(task), number=3)
+    return Table(cells, caption + study.missing(task), number=3, numbers=table)
 
 
 def table4(study: Study, task: str) -> pd.DataFrame:

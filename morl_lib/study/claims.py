@@ -48,8 +48,8 @@ def budget(study: Study) -> int:
 def beside_paper(study: Study, task: str) -> Table:
     names = [*study.profile.tasks[task].rewards, "product", "average"]
     paper = pd.DataFrame(PAPER_TABLE[task], index=names).T.map("{:.1f}".format)
-    ours = table1(study, task).reindex(paper.index)[names]
-    cells = ours.map("{:.1f}".format, na_action="ignore").fillna("not run") + " / " + paper
+    ours = table1(study, task)[names].map("{:.1f}".format)
+    cells = ours.reindex(paper.index, fill_value="not run") + " / " + paper
     caption = f"{task.capitalize()}. Each cell is profile {study.profile.name} / the paper."
     return Table(cells.reset_index(names="method"), caption)
 
@@ -148,7 +148,7 @@ def against_chance(study: Study, task: str) -> Comparison:
         return 100 * sum(bool(prompts[i] & prompts[j]) for i, j in pairs) / len(pairs)
 
     learned = sharing([words(study.summary(run)["best_prompt"]) for run in runs])
-    pool = [words(prompt) for row in untrained for prompt in study.test_prompts(row)]
+    pool = [words(p) for row in untrained for p in study.scores(row, "test", by="prompt").index]
     draws = np.random.default_rng(0).integers(len(pool), size=(2000, len(runs)))
     chance = np.array([sharing([pool[i] for i in draw]) for draw in draws])
     low, high = learned - np.quantile(chance, [0.975, 0.025])

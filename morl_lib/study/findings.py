@@ -10,7 +10,7 @@ import pandas as pd
 from morl_lib.show.text import NO_MATHS, Table
 from morl_lib.study.intervals import Estimate, difference
 from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.study.tables import scaled
+from morl_lib.study.tables import input_means
 
 WEAKEST = "weakest objective"
 PRODUCT = "1000 × the expected product on test inputs."
@@ -53,7 +53,7 @@ def measured(study: Study, seeds: list[Run | Baseline], measure: str) -> np.ndar
     """A measure on the scale of Table 1: `[seeds, inputs]`, or `[inputs]` for a fixed prompt."""
 
     def values(row: Run | Baseline) -> pd.Series:
-        means = scaled(study.scores(row, "test").groupby("row").mean())
+        means = input_means(study, row)
         rewards = means[list(study.profile.tasks[row.task].rewards)]
         return rewards.min(axis=1) if measure == WEAKEST else means[measure]
 

@@ -18,12 +18,7 @@ from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
-TABLES = {
-    "table1": (lambda study, task: tables.table1(study, task).reset_index(), tables.show_table1),
-    "table2": (tables.table2, tables.show_table2),
-    "table3": (checks.table3, checks.show_table3),
-    "table4": (checks.table4, checks.show_table4),
-}
+TABLES = [tables.show_table1, tables.show_table2, checks.show_table3, checks.show_table4]
 
 
 def write_figures(study: Study) -> dict[str, Figure]:
@@ -46,18 +41,17 @@ def write_figures(study: Study) -> dict[str, Figure]:
 def write_tables(study: Study) -> dict[str, list[Table]]:
     """Save each table as CSV and LaTeX, and return their parts, one for each task."""
     tasks, shown = study.evaluated_tasks(), {}
+    keys = [(study.profile.name, task) for task in tasks]
     notes = {task: study.missing(task).strip() for task in tasks}
-    for name, (values, show) in TABLES.items():
-        parts = {(study.profile.name, task): values(study, task) for task in tasks}
-        table = pd.concat(parts, names=["profile", "task"]).droplevel(-1)
-        table = table[interleaved(part.columns for part in parts.values())]
+    for number, show in enumerate(TABLES, 1):
+        parts = shown[name := f"table{number}"] = [show(study, task) for task in tasks]
+        values = [part.rows if part.numbers is None else part.numbers for part in parts]
+        table = pd.concat(values, keys=keys, names=["profile", "task"]).droplevel(-1)
+        table = table[interleaved(part.columns for part in values)]
         if any(notes.values()):
             table["note"] = table.index.get_level_values("task").map(notes)
         write_csv(study.folder / f"{name}.csv", table)
-        shown[name] = [show(study, task) for task in tasks]
-        write_bytes(
-            study.folder / f"{name}.tex", "\n".join(t.latex() for t in shown[name]).encode()
-        )
+        write_bytes(study.folder / f"{name}.tex", "\n".join(t.latex() for t in parts).encode())
     return shown
 
 
@@ -91,7 +85,7 @@ def interleaved(orders: Iterable[Iterable[str]]) -> list[str]:
 
 
 def prompts_table(study: Study) -> Table:
-    runs = [run for task in study.profile.tasks for run in study.evaluated_runs(task)]
+    runs = list(filter(study.is_evaluated, study.grid()))
     runs.sort(key=lambda run: (run.task, study.profile.runs.index(run.entry)))
     rows = [{"run": str(run), **study.summary(run)} for run in runs]
     table = pd.DataFrame(rows)[["run", "best_prompt", "best_step", "samples_used"]]

@@ -176,9 +176,6 @@ class Study:
         """The audit of each test output, row for row with its scores."""
         return self.saved(row, "audit").set_index("row")
 
-    def test_prompts(self, row: Run | Baseline) -> pd.Series:
-        return self.saved(row, "scores").query("split == 'test'")["prompt"]
-
     def scores(self, row: Run | Baseline, split: str, by: str = "row") -> pd.DataFrame:
         """The saved rewards of each output, with their product and average, indexed by `by`."""
         scores = self.saved(row, "scores").set_index(by)

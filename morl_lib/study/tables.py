@@ -9,7 +9,9 @@ from morl_lib.study.study import Baseline, Run, Study
 PRODUCT_SCALE = 1000  # the scale that fits the paper's product column; all else is on 0-100
 
 
-def scaled(means: pd.DataFrame) -> pd.DataFrame:
+def input_means(study: Study, row: Run | Baseline) -> pd.DataFrame:
+    """Each test input's mean rewards, product and average, on the scales of Table 1."""
+    means = study.scores(row, "test").groupby("row").mean()
     return (100 * means).assign(product=PRODUCT_SCALE * means["product"])
 
 
@@ -21,7 +23,7 @@ def table1(study: Study, task: str) -> pd.DataFrame:
 
 
 def summarise(study: Study, seeds: list[Run | Baseline]) -> dict[str, float]:
-    by_input = [scaled(study.scores(row, "test").groupby("row").mean()) for row in seeds]
+    by_input = [input_means(study, row) for row in seeds]
     by_seed = pd.DataFrame([means.mean() for means in by_input])
     summaries = [read_json(study.evaluation_path(row) / "evaluation.json") for row in seeds]
     if "corpus_bleu" in summaries[0]:
@@ -51,18 +53,16 @@ def show_table1(study: Study, task: str) -> Table:
         f"{sizes.test_samples} outputs, on 0–100; the product is 1000 × the expected product, with "
         "its standard error over inputs. Brackets give the range over seeds, if there are several."
     )
-    return Table(cells.reset_index(), caption + study.missing(task), number=1)
+    caption += study.missing(task)
+    return Table(cells.reset_index(), caption, number=1, numbers=table.reset_index())
 
 
 def table2(study: Study, task: str) -> pd.DataFrame:
     """The best and the median test output by product, from the first seed of each method."""
     names = list(study.profile.tasks[task].rewards)
-    first = {run.label: run for run in reversed(study.evaluated_runs(task))}
-    rows = pd.concat(
-        study.saved(run, "examples").assign(method=run.label)
-        for run in study.grid()
-        if run in first.values()
-    ).reset_index(drop=True)
+    first = [seeds[0] for seeds in study.groups(task).values() if isinstance(seeds[0], Run)]
+    examples = (study.saved(run, "examples").assign(method=run.label) for run in first)
+    rows = pd.concat(examples, ignore_index=True)
     texts = rows.filter(["prompt", "input", "reference", "output"]).map(quote)
     return pd.concat([rows[["method", "example"]], texts, 100 * rows[names]], axis=1)
 
