@@ -55,7 +55,8 @@ print(study.profile.note)
 # | published prompts | what the paper reached with 12 million outputs (style only) |
 # | copy the input | what doing nothing scores (style only) |
 #
-# The scores are saved, and are not computed again unless the settings change.
+# A row named `search-…` is [our own learner](../docs/learners.md), which has no part in the paper's
+# claims. The scores are saved, and are not computed again unless the settings change.
 
 # %% tags=["nbval-ignore-output"]
 evaluate(study)
@@ -74,10 +75,11 @@ for task in study.evaluated_tasks():
 # - **Copying is hard to beat**, since it keeps all the content. A prompt has transferred style
 #   only if its style column is high too.
 #
-# ## Is a gain more than luck?
+# ## Is a gain more than the luck of the inputs?
 #
 # Much of the noise comes from which inputs were drawn, and all rows share those. So we compare
 # each row with the baseline to beat, input by input. An interval that holds 1 decides nothing.
+# These leave out the luck of the seeds, which the claims and questions below add.
 
 # %%
 for task in study.evaluated_tasks():
@@ -98,9 +100,10 @@ for task in study.evaluated_tasks():
 # ## Do the paper's claims hold?
 #
 # Each claim comes down to a few comparisons. A difference has a 95% interval over both seeds and
-# inputs, so a study with one seed decides almost nothing. A claim is supported if the first is
-# higher in all of its comparisons, and contradicted if it is clearly lower in one. Either verdict
-# is about this profile's budget, and cannot refute what happens at the paper's.
+# inputs, unless its caption says otherwise, so a study with one seed decides almost nothing. A
+# claim is supported if the first is higher in all of its comparisons, and contradicted if it is
+# clearly lower in one. Either verdict is about this profile's budget, and cannot refute what
+# happens at the paper's.
 
 # %%
 display(*claims(study))

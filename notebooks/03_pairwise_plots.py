@@ -20,7 +20,7 @@
 # # 03. How do the methods trade one reward for another?
 #
 # The paper's Figures 1, 5 and 6, drawn from the scores that [02_evaluate](02_evaluate.ipynb)
-# saved. No model is loaded.
+# saved. No model is loaded. To see the published study, set `out = "../outputs/published"`.
 
 # %%
 from IPython.display import display
@@ -51,9 +51,10 @@ figures.pop("products")
 # %% [markdown]
 # ## Figure 1: one input, many outputs
 #
-# Each dot is one output for the first validation input. The pale staircase is what `hvi` rewards:
-# it depends on the outermost dots alone. The dark rectangle has the area that `product` rewards,
-# to which every dot contributes. Dots that hug an axis raise the average and leave both small.
+# Each dot is one output for the first validation input, on the first two rewards. The pale
+# staircase is their hypervolume: it depends on the outermost dots alone. The dark rectangle has the
+# area of their expected product, to which every dot contributes. Dots that hug an axis raise the
+# average and leave both small. `mgda` measures no volume, so it has no panel.
 
 # %%
 figures.pop("figure1", "With one reward there is no trade-off to draw.")
@@ -61,24 +62,17 @@ figures.pop("figure1", "With one reward there is no trade-off to draw.")
 # %% [markdown]
 # ## Figures 5 and 6: many inputs
 #
-# Each point is now one validation input under one prompt sampled from the policy, averaged over
-# its outputs. A balanced method fills the upper right. Objective collapse shows as points pressed
-# against an edge: high on one reward, and near zero on the other. If the profile has
+# Each small mark is now one validation input under one prompt sampled from the policy, averaged
+# over its outputs. A balanced method fills the upper right. Objective collapse shows as marks
+# pressed against an edge: high on one reward, and near zero on the other. If the profile has
 # `curve_points`, a last figure shows what each learner had reached as it drew its outputs.
 
 # %%
 display(*figures.values())
 
 # %% [markdown]
-# Sentiment depends mostly on the input, so expect its points to spread widely under every method.
-# Where the clouds overlap, their centres are easier to compare:
-
-# %%
-for task in study.evaluated_tasks():
-    for run in study.evaluated_runs(task):
-        means = study.scores(run, "figure").mean()[list(study.profile.tasks[task].rewards)]
-        print(f"{run!s:32}", *(f"{name} {value:.2f}" for name, value in means.items()), sep="   ")
-
-# %% [markdown]
+# The large marks are each method's centre. Where the clouds are far wider than the gaps between
+# their centres, the input matters more than the method.
+#
 # Numbers cannot say whether the outputs read well. [04_prompt_tables](04_prompt_tables.ipynb) shows
 # the text.

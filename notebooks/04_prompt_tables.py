@@ -20,7 +20,7 @@
 # # 04. What do the prompts and their outputs look like?
 #
 # The paper's Table 2, from the examples that [02_evaluate](02_evaluate.ipynb) saved. No model is
-# loaded.
+# loaded. To see the published study, set `out = "../outputs/published"`.
 
 # %%
 from IPython.display import display

@@ -24,6 +24,7 @@
 
 # %%
 from morl_lib.explore import Explorer
+from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
 from morl_lib.study.project import find_project
 
@@ -43,7 +44,8 @@ explorer
 #    the highest weighted product. Weights of 1 give the paper's product, and 0 ignores a reward.
 #
 #    $$\max\; \mathbb E \prod_j r_j^{w_j} \quad\text{such that}\quad \mathbb E\, r_j \ge f_j$$
-# 3. **Click a point**, or pick it from the list, to read its outputs.
+# 3. **Click a point**, or pick it from the list, to read its outputs. The runs under
+#    `published` come without their texts, so for this pick one that you made.
 # 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. If the
 #    run used functions of yours, give them again: `Explorer(folder, model=…, rewards={…})`.
 #
@@ -52,7 +54,8 @@ explorer
 # you quote it. The ranking on screen is also a table:
 
 # %%
-explorer.means.droplevel(1).head().round(2)
+best = explorer.means.head().rename(index=quote, level=1).reset_index(names=["from", "prompt"])
+Table(best, "The five best prompts, under the weights and floors above.", decimals=2)
 
 # %% [markdown]
 # [06_your_own_task](06_your_own_task.ipynb) makes a run from a file of your own.

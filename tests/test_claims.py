@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from morl_lib.study.checks import table3
 from morl_lib.study.claims import beside_paper, claims, shift, words
 from morl_lib.study.findings import Claim, Comparison
 from morl_lib.study.intervals import Estimate
@@ -47,6 +48,7 @@ def verdicts(study):
 def test_a_study_that_goes_as_the_paper_says_supports_it(tmp_path):
     study = plant(tmp_path, AS_CLAIMED)
     assert verdicts(study) == ["supported"] * 5
+    assert "Of 12 prompts on style, 12 hold “thou”." in claims(study)[4].caption
     assert beside_paper(study, "style").rows.set_index("method")["style"]["hvi"] == "40.0 / 67.9"
 
 
@@ -90,6 +92,22 @@ def test_the_gain_is_split_between_the_shortlist_and_learning(tmp_path):
 def test_leaving_out_the_best_output_moves_each_reward_by_a_known_share(method, percent):
     group = [[0.5, 0.5], [1, 1], [0.5, 0.5], [0.5, 0.5]]
     assert shift(np.array(group * 2), method, 4) == pytest.approx(percent)
+
+
+def test_the_luck_of_runs_cancels_between_two_measures_of_them():
+    runs = np.array([[1.0, 1.1], [5, 5.2], [9, 9.1]])
+    comparison = Comparison("style", "% moved", "hvi", "product")
+    assert comparison.of(runs + 1, runs).result == "undecided"
+    assert comparison.of(runs + 1, runs, paired=True).gap[:3] == pytest.approx((1, 1, 1))
+
+
+def test_a_reward_may_have_the_name_of_a_column_of_the_audit(tmp_path):
+    study = plant(tmp_path, AS_CLAIMED)
+    audit = pd.DataFrame({"row": range(40), "content": 1.0})
+    for scores in tmp_path.rglob("scores.parquet"):
+        audit.to_parquet(scores.with_name("audit.parquet"))
+    ratios = table3(study, "translation").set_index("method")["ratio"]
+    assert ratios["product"] == pytest.approx(0.5**3 / 0.3**3, rel=0.02)
 
 
 def test_words_are_found_where_tokens_meet_with_no_space():

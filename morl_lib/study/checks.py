@@ -21,8 +21,9 @@ def table3(study: Study, task: str) -> pd.DataFrame:
         judges[f"ratio with {SECOND}{doubted}"] = names
 
     def products(seeds: list[Any], names: list[str]) -> np.ndarray:
-        scores = [study.scores(row, "test").assign(**study.audit(row)) for row in seeds]
-        return pd.concat(scores)[names].prod(axis=1).groupby("row").mean().to_numpy()
+        seconds = pd.concat(study.audit(row).filter(like=SECOND) for row in seeds)
+        scores = pd.concat(study.scores(row, "test") for row in seeds).assign(**seconds)
+        return scores[names].prod(axis=1).groupby("row").mean().to_numpy()
 
     rows = []
     for label, seeds in study.groups(task).items():

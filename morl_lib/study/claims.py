@@ -1,6 +1,7 @@
 """The paper's Table 1 and its five claims, judged from saved scores alone."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
 
@@ -9,7 +10,7 @@ import pandas as pd
 import torch
 
 from morl_lib.methods import METHODS
-from morl_lib.show.text import Table
+from morl_lib.show.text import Table, quote
 from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
 from morl_lib.study.intervals import Estimate
 from morl_lib.study.study import Run, Study
@@ -77,7 +78,9 @@ def collapse(study: Study) -> Claim:
     return Claim(
         "2. average reaches the highest average on style by sacrificing an objective, and "
         "collapses on translation too.",
-        "The weakest objective is the lowest of a test input's mean rewards, averaged over inputs.",
+        "The weakest objective is the lowest of a test input's mean rewards, averaged over inputs. "
+        f"Outputs for each input: {study.profile.evaluation.test_samples}. With few of them it is "
+        "lower than it would be with the paper's 128.",
         [compare(study, "style", "average", "average", m) for m in others("average")]
         + [compare(study, t, WEAKEST, m, "average") for t in TASKS for m in others("average")],
     )
@@ -106,14 +109,14 @@ def outliers(study: Study) -> Claim:
             for other in others("hvi"):
                 measure, decisive = f"% moved, {size} outputs", size == sizes[-1]
                 comparison = Comparison(task, measure, "hvi", other, decisive=decisive)
-                comparisons.append(comparison.of(moved["hvi"], moved[other]))
+                comparisons.append(comparison.of(moved["hvi"], moved[other], paired=True))
     return Claim(
         "4. hvi is sensitive to one outlying output.",
         "How far each method's reward moves when the output with the highest product is left out. "
         f"Every run's prompt wrote {samples} outputs for each of "
         f"{study.profile.evaluation.volume_inputs} validation inputs, and these are cut into "
         "groups. Intervals are over inputs and all the runs, whatever their method. The "
-        "largest groups decide the verdict.",
+        "largest groups decide the verdict, and those marked * do not.",
         comparisons or [Comparison("both", "% moved", "hvi", "the others")],
     )
 
@@ -131,15 +134,28 @@ def shared_words(study: Study) -> Claim:
         "5. The methods' best prompts share tokens.",
         "Of the pairs of best prompts that differ in both method and seed, the percentage with a "
         "word in common, whatever its case. Chance is the same for prompts of the untrained "
-        "policy, and the interval is from 2,000 such draws.",
+        "policy, and the interval is from 2,000 such draws. Tokens that join in lower case count "
+        f"as one word, so some sharing is missed. {' '.join(commonest(study, t) for t in TASKS)}",
         [against_chance(study, task) for task in TASKS],
     )
 
 
+def best_words(study: Study, task: str) -> dict[Run, set[str]]:
+    runs = [run for run in study.evaluated_runs(task) if run.label in METHODS]
+    return {run: words(study.summary(run)["best_prompt"]) for run in runs}
+
+
+def commonest(study: Study, task: str) -> str:
+    prompts = best_words(study, task).values()
+    counts = Counter(word for prompt in prompts for word in sorted(prompt)).most_common(4)
+    shared = ", ".join(f"{count} hold {quote(word)}" for word, count in counts if count > 1)
+    return f"Of {len(prompts)} prompts on {task}, {shared or 'no two share a word'}."
+
+
 def against_chance(study: Study, task: str) -> Comparison:
     """Runs with the same seed start on the same prompts, so they are not paired."""
-    runs = [run for run in study.evaluated_runs(task) if run.label in METHODS]
-    pairs = list(unrelated(runs))
+    best = best_words(study, task)
+    pairs = list(unrelated(list(best)))
     comparison = Comparison(task, "% of pairs", "learned", "chance")
     if not pairs or not (untrained := study.groups(task).get("untrained policy")):
         return comparison
@@ -147,9 +163,9 @@ def against_chance(study: Study, task: str) -> Comparison:
     def sharing(prompts: list[set[str]]) -> float:
         return 100 * sum(bool(prompts[i] & prompts[j]) for i, j in pairs) / len(pairs)
 
-    learned = sharing([words(study.summary(run)["best_prompt"]) for run in runs])
+    learned = sharing(list(best.values()))
     pool = [words(p) for row in untrained for p in study.scores(row, "test", by="prompt").index]
-    draws = np.random.default_rng(0).integers(len(pool), size=(2000, len(runs)))
+    draws = np.random.default_rng(0).integers(len(pool), size=(2000, len(best)))
     chance = np.array([sharing([pool[i] for i in draw]) for draw in draws])
     low, high = learned - np.quantile(chance, [0.975, 0.025])
     gap = Estimate(learned - chance.mean(), low, high, np.mean(chance <= learned).item())

@@ -34,11 +34,14 @@ class Comparison(NamedTuple):
             return "not measured"
         return "higher" if self.gap.low > 0 else "lower" if self.gap.high < 0 else "undecided"
 
-    def of(self, first: np.ndarray, second: np.ndarray) -> "Comparison":
-        """Fill in the figures, from values in the shapes that `difference` takes."""
+    def of(self, first: np.ndarray, second: np.ndarray, paired: bool = False) -> "Comparison":
+        """Fill in the figures, from values in the shapes that `difference` takes.
+
+        They are `paired` if both are measures of the same runs, whose luck then cancels.
+        """
         if not (first.size and second.size):
             return self
-        gap = difference(first, second)
+        gap = difference(first - second, 0 * first[0]) if paired else difference(first, second)
         return self._replace(first_value=first.mean(), second_value=second.mean(), gap=gap)
 
 
@@ -91,7 +94,10 @@ class Finding:
             gap = each.gap.text("+.1f", " to ")
             return [f"{each.first}, {first:.1f}", f"{each.second}, {second:.1f}", gap]
 
-        rows = [[each.task, each.measure, *cells(each), each.result] for each in self.comparisons]
+        rows = [
+            [each.task, each.measure, *cells(each), each.result + " *" * (not each.decisive)]
+            for each in self.comparisons
+        ]
         columns = ["task", "measure", "first", "second", "difference", "the first is"]
         return Table(pd.DataFrame(rows, columns=columns), self.caption)
 

@@ -42,6 +42,9 @@ def products(study: Study) -> Figure:
             axis.barh(place, np.mean(seeds), 0.7, color=style["color"], alpha=0.35, lw=0)
             if rows[0].seed is not None:
                 axis.scatter(seeds, [place] * len(seeds), 24, lw=0, **style)
+            end = (max(seeds), place)
+            axis.annotate(f"{np.mean(seeds):.1f}", end, (6, -3), textcoords="offset points", size=9)
+        axis.margins(x=0.12)
         axis.set_yticks(range(len(groups)), list(groups))
         axis.set(title=task, xlabel="1000 × expected product", ylim=(most - 0.4, -0.6))
     return figure
@@ -59,17 +62,20 @@ def pairwise(study: Study, task: str) -> Figure:
         content, second, sentiment = names
         pairs = [(content, sentiment), (sentiment, second), (content, second)]
     title = (
-        f"{task.capitalize()}, profile {study.profile.name}: each point is the mean of "
-        f"{sizes.figure_samples} outputs for one validation input and one sampled prompt"
+        f"{task.capitalize()}, profile {study.profile.name}: a small mark is the mean of "
+        f"{sizes.figure_samples} outputs for one validation input, and a large one that of all"
     )
     figure, axes = panels(len(pairs), title)
     styles = looks(study)
     for axis, (x, y) in zip(axes, pairs, strict=True):
         for label, seeds in points.items():
             means = pd.concat(seeds)
-            axis.scatter(means[x], means[y], 22, alpha=0.65, lw=0, **styles[label])
+            axis.scatter(means[x], means[y], 12, alpha=0.5, lw=0, **styles[label])
+            centre = means[x].mean(), means[y].mean()
+            axis.scatter(*centre, 70, edgecolor="black", zorder=3, **styles[label])
         axis.set(xlabel=x, ylabel=y, xlim=UNIT, ylim=UNIT)
-    figure.legend(axes[0].collections, list(points), loc="outside lower center", ncols=len(points))
+    centres = axes[0].collections[1::2]
+    figure.legend(centres, list(points), loc="outside lower center", ncols=len(points))
     return figure
 
 

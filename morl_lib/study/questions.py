@@ -42,7 +42,8 @@ def shortlist_or_learning(study: Study) -> Finding:
     return Finding(
         "How much of the gain is the shortlist's, and how much is learning?",
         f"{PRODUCT} The untrained policy writes random prompts from the shortlist, if there is "
-        "one. Its gain over no prompt is the shortlist's, and a method's gain over it is learned.",
+        "one. Its gain over no prompt is what such tokens give unchosen. A method's gain over it "
+        "is what training and the choice of a checkpoint add.",
         comparisons,
     )
 
