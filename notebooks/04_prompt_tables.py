@@ -23,6 +23,8 @@
 # loaded. To see the published study, set `out = "../outputs/published"`.
 
 # %%
+from os.path import relpath
+
 from IPython.display import display
 
 from morl_lib.study.notebook import check_parameters
@@ -66,4 +68,4 @@ for task in study.evaluated_tasks():
 # `morl report DIR` does the same from a terminal.
 
 # %% tags=["nbval-ignore-output"]
-print(write_report(study))
+print(relpath(write_report(study)))
