@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
             return "not measured"
         return "higher" if self.gap.low > 0 else "lower" if self.gap.high < 0 else "undecided"
 
-    def of(self, first: np.ndarray, second: np.ndarray, paired: bool = False) -> "Comparison":
+    def of(self, first: np.ndarray, second: np.ndarray, *, paired: bool = False) -> "Comparison":
         """Fill in the figures, from values in the shapes that `difference` takes.
 
         They are `paired` if both are measures of the same runs, whose luck then cancels.
