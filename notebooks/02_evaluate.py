@@ -21,6 +21,7 @@
 #
 # This is the paper's Table 1, with baselines. It scores each run that
 # [01_train](01_train.ipynb) has finished, and says which of the grid's runs are missing.
+# To see the published study, set `out = "../outputs/published"` and `saved_only = True`.
 
 # %%
 from IPython.display import display
@@ -37,10 +38,13 @@ from morl_lib.study.tables import show_table1
 profile = "quick"  # quick, cpu, paper, or the path of a params file
 out = None  # the study's folder; by default outputs/<profile>
 overrides = []  # changes to the profile, as for `morl study --set`
+saved_only = False  # True shows the scores that the folder has, and loads no model
 
 # %%
 check_parameters()
 study = Study.open(profile, out, overrides)
+if saved_only:
+    study = Study.evaluated(study.folder)
 print(study.profile.note)
 
 # %% [markdown]
@@ -59,7 +63,8 @@ print(study.profile.note)
 # claims. The scores are saved, and are not computed again unless the settings change.
 
 # %% tags=["nbval-ignore-output"]
-evaluate(study)
+if not saved_only:
+    evaluate(study)
 
 # %%
 for task in study.evaluated_tasks():

@@ -19,7 +19,7 @@ from morl_lib.store.runs import load_outputs
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
-from morl_lib.study.tables import table1
+from morl_lib.study.tables import show_table1, table1
 
 SMALL = ["--set", "runs=[{method: product}]", "--set", "seeds=[0, 1]"]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -182,6 +182,18 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
     assert len(files) == 20
     for path in files:
         assert (tmp_path / "copy" / path.name).read_bytes() == path.read_bytes(), path.name
+
+
+def test_notebook_02_shows_saved_scores_without_the_studys_params(finished, tmp_path):
+    left_out = shutil.ignore_patterns("texts.parquet", "*.safetensors", "resume")
+    copy = shutil.copytree(finished[0], tmp_path / "copy", ignore=left_out)
+    before = {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
+    parameters = {"out": str(copy), "saved_only": True}
+    shown = papermill.execute_notebook(NOTEBOOKS[2], None, parameters, cwd=ROOT / "notebooks")
+    outputs = [output for cell in shown.cells for output in cell.get("outputs", [])]
+    pages = [output.get("data", {}).get("text/html") for output in outputs]
+    assert show_table1(Study.evaluated(copy), "style")._repr_html_() in pages
+    assert {path: path.stat().st_mtime_ns for path in copy.rglob("*")} == before
 
 
 def test_an_interrupted_evaluation_gives_no_table_of_mixed_rows(finished, tmp_path, monkeypatch):
