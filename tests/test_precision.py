@@ -7,6 +7,7 @@ from morl_lib.engine import pretrained
 from morl_lib.engine.int8 import Int8Linear
 from morl_lib.search.likelihood import Likelihood
 from morl_lib.store.provenance import provenance
+from morl_lib.study import stand_in
 from morl_lib.study.profile import load_profile
 from morl_lib.words import Words
 
@@ -33,6 +34,20 @@ def test_precision_follows_the_hardware(cpu, asked, used, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
     monkeypatch.setattr(pretrained, "can_pack", lambda *_: True)
     assert pretrained.resolve_precision(asked, GPT2) == used
+
+
+@pytest.mark.parametrize(("asked", "same"), [("float32", True), ("auto", False)])
+def test_a_float32_stand_in_learns_the_same_on_a_processor_with_bfloat16(
+    asked, same, tiny, monkeypatch
+):
+    settings = {"label": "modern", "corpus": "style-sample", "pairs": 16, "precision": asked}
+    options, heads = stand_in.StandIn(model=tiny("encoder"), **settings), []
+    tokenizer, (_, pairs, _) = pretrained.load_tokenizer(options.model), stand_in.recipe(options)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for cpu in (AMD, AMD | {"avx512_bf16": True}):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", cpu.copy)
+        heads.append(stand_in.fine_tune(options, tokenizer, pairs).classifier.dense.weight)
+    assert torch.equal(*heads) == same
 
 
 def test_an_architecture_that_cannot_be_packed_is_not_said_to_run_in_int8(monkeypatch):

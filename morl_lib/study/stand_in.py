@@ -91,7 +91,7 @@ def fine_tune(options: StandIn, tokenizer: Any, pairs: Dataset) -> Any:
     order = [batches[i] for _ in range(options.epochs) for i in rng.permutation(len(batches))]
     adam = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, total_iters=len(order))
-    mixed = pretrained.resolve_precision("auto") == "bfloat16"
+    mixed = options.precision != "float32" and pretrained.resolve_precision("auto") == "bfloat16"
     for batch in tqdm(order, desc="style classifier", unit="batch", leave=False):
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
             loss = model(**labelled(tokenizer, pairs[batch])).loss
