@@ -4,6 +4,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from conftest import ROOT
 from toys import INPUTS, echo, share_of
 
 from morl_lib import HFModel, Search, optimize, rewards
@@ -96,3 +97,9 @@ def test_a_run_that_validated_nothing_can_still_be_tried(tiny, tmp_path):
 def test_a_folder_without_runs_says_how_to_make_one(tmp_path):
     with pytest.raises(FileNotFoundError, match="morl study"):
         Explorer(tmp_path)
+
+
+def test_runs_are_grouped_by_the_options_that_they_set():
+    """Seed 0 of the searches does not list two model options that the others leave unset."""
+    tasks = Explorer(ROOT / "outputs/published/translation").tasks
+    assert [len(runs) for runs in tasks.values()] == [3, 12]

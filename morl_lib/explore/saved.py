@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -17,9 +18,8 @@ def find_runs(folder: Path) -> dict[str, list[str]]:
     for marker in sorted(folder.rglob("result.json")):
         if (path := marker.with_name("params.json")).is_file():
             params, run = read_json(path), marker.parent.relative_to(folder).as_posix()
-            key = digest(
-                [params[part] for part in ("model", "rewards", "template", "stop", "data")]
-            )
+            parts = ("model", "rewards", "template", "stop", "data")
+            key = digest([given(params[part]) for part in parts])
             label = labels.setdefault(key, f"{', '.join(params['rewards'])}, as in {run}")
             tasks.setdefault(label, []).append(run)
     if not tasks:
@@ -27,6 +27,13 @@ def find_runs(folder: Path) -> dict[str, list[str]]:
             f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
         )
     return tasks
+
+
+def given(settings: Any) -> Any:
+    """Without the options that are unset, which an older run may not list at all."""
+    if not isinstance(settings, dict):
+        return settings
+    return {name: given(value) for name, value in settings.items() if value is not None}
 
 
 def validated(runs: Mapping[str, Result]) -> pd.DataFrame:
