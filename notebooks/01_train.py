@@ -209,4 +209,4 @@ Table(rows.assign(product=1000 * checks["product"]), f"{caption} The product is 
 # %% [markdown]
 # The best of several validation scores flatters its prompt. [02_evaluate](02_evaluate.ipynb) scores
 # it afresh on test inputs, beside the baselines. It covers the profile's grid, so for a further
-# seed give it `overrides = ["seeds=[0, 1]"]`.
+# seed list them all, as in `overrides = ["seeds=[0, 1, 2, 3]"]`.

@@ -58,4 +58,11 @@ best = explorer.means.head().rename(index=quote, level=1).reset_index(names=["fr
 Table(best, "The five best prompts, under the weights and floors above.", decimals=2)
 
 # %% [markdown]
+# The panel needs a running kernel. Its plot is a plain figure, which a saved notebook keeps:
+
+# %% tags=["nbval-ignore-output"]
+# %matplotlib inline
+explorer.scatter.figure
+
+# %% [markdown]
 # [06_your_own_task](06_your_own_task.ipynb) makes a run from a file of your own.

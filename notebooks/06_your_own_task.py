@@ -104,7 +104,8 @@ Table(scores.assign(prompt=scores["prompt"].map(quote)), "Means on unseen inputs
 #
 # `export` writes the prompt, the template and the sampling settings as plain transformers code.
 # Read what it writes before you trust the scores: a prompt can please a reward in ways that you did
-# not intend.
+# not intend. Here flan-T5 may simply repeat the prompt and the review, since `faithful` pays in
+# full for a copy and `short` takes only about half away. The cure is a stricter reward.
 
 # %% tags=["nbval-ignore-output"]
 result.export(f"{out}/prompt.py")
