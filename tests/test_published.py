@@ -7,6 +7,7 @@ from conftest import ROOT
 
 from morl_lib.cli import main
 from morl_lib.study.profile import load_profile
+from morl_lib.study.report import precisions
 from morl_lib.study.study import Study
 
 PUBLISHED = ROOT / "outputs" / "published"
@@ -29,3 +30,9 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_params_file_is_the_one_that_was_published(name):
     assert Study.evaluated(STUDIES[name]).profile == load_profile(name)
+
+
+def test_the_report_names_the_rows_that_were_scored_in_another_precision():
+    common, odd = precisions(Study.evaluated(PUBLISHED)).items()
+    assert common[0] == "bfloat16"
+    assert odd == ("float32", ["translation/sql-average/seed2", "translation/sql-product/seed1"])

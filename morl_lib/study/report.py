@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import jinja2
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.store.storage import atomic, write_bytes
+from morl_lib.store.storage import atomic, read_json, write_bytes
 from morl_lib.study import checks, claims, plots, tables
 from morl_lib.study.findings import Finding
 from morl_lib.study.questions import questions
@@ -99,6 +100,17 @@ def prompts_table(study: Study) -> Table:
     return Table(table, caption + f" No prompt met the floors in {missed}." * bool(missed))
 
 
+def precisions(study: Study) -> dict[str, list[str]]:
+    """The rows of Table 1 by the precision that scored them, the commonest first."""
+    found: dict[str, list[str]] = {}
+    for task in study.evaluated_tasks():
+        for row in chain(*study.groups(task).values()):
+            made_by = read_json(study.evaluation_path(row) / "evaluation.json")["provenance"]
+            used = {model["precision"] for model in made_by["models"].values()}
+            found.setdefault(" and ".join(sorted(used)), []).append(str(row))
+    return dict(sorted(found.items(), key=lambda item: -len(item[1])))
+
+
 def write_report(study: Study) -> Path:
     """Rebuild every table and figure, and gather them in one self-contained page."""
     shown = write_tables(study) | {"prompts": [prompts_table(study)]}
@@ -116,6 +128,7 @@ def write_report(study: Study) -> Path:
         missing=[str(run) for run in study.grid() if not study.is_evaluated(run)],
         parts=shown | write_findings(study),
         images=images,
+        precisions=precisions(study),
         smaller=claims.follows_paper(study) and claims.PAPER_OUTPUTS // claims.budget(study),
     )
     path = study.folder / "report.html"
