@@ -75,7 +75,8 @@ def pairwise(study: Study, task: str) -> Figure:
             axis.scatter(*centre, 70, edgecolor="black", zorder=3, **styles[label])
         axis.set(xlabel=x, ylabel=y, xlim=UNIT, ylim=UNIT)
     centres = axes[0].collections[1::2]
-    figure.legend(centres, list(points), loc="outside lower center", ncols=len(points))
+    columns = min(len(points), 2 * len(axes), 6)  # more would not fit
+    figure.legend(centres, list(points), loc="outside lower center", ncols=columns)
     return figure
 
 
