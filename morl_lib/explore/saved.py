@@ -7,33 +7,28 @@ from typing import Any
 import pandas as pd
 
 from morl_lib.goal import Goal
+from morl_lib.settings import differences
 from morl_lib.store.runs import Result
-from morl_lib.store.storage import digest, read_json
+from morl_lib.store.storage import read_json
 
 
 def find_runs(folder: Path) -> dict[str, list[str]]:
     """The runs in and under `folder`. Those whose scores can be compared share a label."""
     tasks: dict[str, list[str]] = {}
-    labels: dict[str, str] = {}
+    settings: dict[str, dict[str, Any]] = {}  # of each label's first run
     for marker in sorted(folder.rglob("result.json")):
         if (path := marker.with_name("params.json")).is_file():
             params, run = read_json(path), marker.parent.relative_to(folder).as_posix()
-            parts = ("model", "rewards", "template", "stop", "data")
-            key = digest([given(params[part]) for part in parts])
-            label = labels.setdefault(key, f"{', '.join(params['rewards'])}, as in {run}")
+            own = {part: params[part] for part in ("model", "rewards", "template", "stop", "data")}
+            alike = (label for label, other in settings.items() if not any(differences(other, own)))
+            label = next(alike, f"{', '.join(params['rewards'])}, as in {run}")
+            settings.setdefault(label, own)
             tasks.setdefault(label, []).append(run)
     if not tasks:
         raise FileNotFoundError(
             f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
         )
     return tasks
-
-
-def given(settings: Any) -> Any:
-    """Without the options that are unset, which an older run may not list at all."""
-    if not isinstance(settings, dict):
-        return settings
-    return {name: given(value) for name, value in settings.items() if value is not None}
 
 
 def validated(runs: Mapping[str, Result]) -> pd.DataFrame:
