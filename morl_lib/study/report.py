@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.store.storage import atomic, read_json, write_bytes
+from morl_lib.store.storage import atomic, write_bytes
 from morl_lib.study import checks, claims, plots, tables
 from morl_lib.study.findings import Finding
 from morl_lib.study.questions import questions
@@ -105,7 +105,7 @@ def precisions(study: Study) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for task in study.evaluated_tasks():
         for row in chain(*study.groups(task).values()):
-            made_by = read_json(study.evaluation_path(row) / "evaluation.json")["provenance"]
+            made_by = study.evaluation_summary(row)["provenance"]
             used = {model["precision"] for model in made_by["models"].values()}
             found.setdefault(" and ".join(sorted(used)), []).append(str(row))
     return dict(sorted(found.items(), key=lambda item: -len(item[1])))

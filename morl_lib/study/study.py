@@ -146,6 +146,9 @@ class Study:
     def is_evaluated(self, row: Run | Baseline) -> bool:
         return (self.evaluation_path(row) / "evaluation.json").is_file()
 
+    def evaluation_summary(self, row: Run | Baseline) -> dict[str, Any]:
+        return dict(read_json(self.evaluation_path(row) / "evaluation.json"))
+
     def evaluated_runs(self, task: str) -> list[Run]:
         return [run for run in self.grid() if run.task == task and self.is_evaluated(run)]
 

@@ -3,7 +3,6 @@
 import pandas as pd
 
 from morl_lib.show.text import Table, quote
-from morl_lib.store.storage import read_json
 from morl_lib.study.study import Baseline, Run, Study
 
 PRODUCT_SCALE = 1000  # the scale that fits the paper's product column; all else is on 0-100
@@ -25,7 +24,7 @@ def table1(study: Study, task: str) -> pd.DataFrame:
 def summarise(study: Study, seeds: list[Run | Baseline]) -> dict[str, float]:
     by_input = [input_means(study, row) for row in seeds]
     by_seed = pd.DataFrame([means.mean() for means in by_input])
-    summaries = [read_json(study.evaluation_path(row) / "evaluation.json") for row in seeds]
+    summaries = [study.evaluation_summary(row) for row in seeds]
     if "corpus_bleu" in summaries[0]:
         by_seed["corpus BLEU"] = [summary["corpus_bleu"] for summary in summaries]
     return {
