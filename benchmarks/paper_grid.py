@@ -7,8 +7,8 @@ import pandas as pd
 from random_models import build
 
 from morl_lib import load_run
-from morl_lib.study.grid import run_study
-from morl_lib.study.profile import load_profile
+from morl_lib.profiles.profile import load_profile
+from morl_lib.runner.grid import run_study
 
 WARM_UP = 3  # steps that are not timed
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from morl_lib.store import runs
-from morl_lib.store.checkpoints import Checkpoints
+from morl_lib.run import training
+from morl_lib.run.checkpoints import Checkpoints
+from morl_lib.run.training import Training
 from morl_lib.study.study import Study
-from morl_lib.training import Training
 
 seconds: dict[str, list[float]] = defaultdict(list)
 
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", help="keep the run in this study folder")
     args = parser.parse_args()
-    for owner, name in [(Training, "note"), (Training, "save"), (runs, "save_run")]:
+    for owner, name in [(Training, "note"), (Training, "save"), (training, "save_run")]:
         setattr(owner, name, timed(getattr(owner, name)))
 
     with tempfile.TemporaryDirectory() as scratch:

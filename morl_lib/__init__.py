@@ -2,13 +2,17 @@
 
 from morl_lib import rewards
 from morl_lib.api import optimize, score
+from morl_lib.base import moved
 from morl_lib.files import DataFile
 from morl_lib.goal import tchebycheff
+from morl_lib.learning.shortlist import Shortlist
 from morl_lib.models import HFModel
+from morl_lib.run.folder import load_run
+from morl_lib.run.result import Result
 from morl_lib.search import Search
-from morl_lib.shortlist import Shortlist
 from morl_lib.sql import SQL
-from morl_lib.store.runs import Result, load_run
+
+moved.install()
 
 __all__ = [
     "SQL",

@@ -1,6 +1,5 @@
 """Learn a prompt, or score some."""
 
-import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,17 +11,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from morl_lib.base.settings import check_choice, check_integer
+from morl_lib.base.storage import locked
 from morl_lib.data import as_table, cross, split
 from morl_lib.goal import Goal, Method
-from morl_lib.job import Job
+from morl_lib.learning.job import Job
 from morl_lib.models import HFModel, ModelFunction
 from morl_lib.rewards import BuiltIn, Reward
+from morl_lib.run.folder import load_run
+from morl_lib.run.result import FINISHED, Result
+from morl_lib.run.training import LEARNERS, Callback, Learner, Training
 from morl_lib.search import Search
-from morl_lib.settings import check_choice
-from morl_lib.store import runs
-from morl_lib.store.storage import locked
 from morl_lib.task import Stop, Task, objectives
-from morl_lib.training import LEARNERS, Callback, Learner, Training
 
 Model = str | os.PathLike[str] | HFModel | ModelFunction
 
@@ -48,7 +48,7 @@ def optimize(
     overwrite: bool = False,
     checkpoint_seconds: float = 30,
     callback: Callback | None = None,
-) -> runs.Result:
+) -> Result:
     """Learn a prompt that steers a frozen model toward all of `rewards`.
 
     Interrupted, it returns the best so far. An error carries the work so far as its `result`.
@@ -83,7 +83,12 @@ def optimize(
     tables = split(read(data)) if validation is None else (read(data), read(validation))
     starts = list(dict.fromkeys(texts("starting_prompts", starting_prompts)))
     job = Job(
-        task, *tables, goal, starts, whole("max_samples", max_samples, 0), whole("seed", seed, 0)
+        task,
+        *tables,
+        goal,
+        starts,
+        check_integer("max_samples", max_samples, 0),
+        check_integer("seed", seed, 0),
     )
     folder = None if out is None else Path(out)
     training = Training(job, make_learner(learner, method), folder)
@@ -98,11 +103,11 @@ def optimize(
             stacklevel=2,
         )
     if folder and status == "finished":
-        result = runs.load_run(folder)
+        result = load_run(folder)
     else:
         with locked(folder) if folder else nullcontext():
             result = training.run(checkpoint_seconds, callback, overwrite)
-    if result.stop_reason != runs.FINISHED:
+    if result.stop_reason != FINISHED:
         warnings.warn("Interrupted: this is the best prompt so far.", stacklevel=2)
     elif not result.floors_met:
         warnings.warn(f"No prompt met the floors {floors}; this came nearest.", stacklevel=2)
@@ -130,7 +135,7 @@ def score(
         raise ValueError("`prompts` must hold at least one string.")
     task = make_task(model, rewards, template, stop)
     table = as_table(data, input_column, reference_column)
-    samples, seed = whole("samples", samples, 1), whole("seed", seed, 0)
+    samples, seed = check_integer("samples", samples, 1), check_integer("seed", seed, 0)
     task.prepare(table, prompts=prompts)
     scored = task.sample(cross(prompts, table), samples, seed, progress="scoring")
     position = np.arange(len(scored)) // (len(table) * samples)
@@ -158,9 +163,3 @@ def texts(name: str, given: Any) -> list[str]:
     if not all(isinstance(item, str) for item in items):
         raise ValueError(f"`{name}` must be strings, not {given!r:.80}.")
     return items
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return operator.index(value)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from morl_lib.api import whole
-from morl_lib.study.grid import run_study
-from morl_lib.study.kernel import NotebookError
-from morl_lib.study.project import init
+from morl_lib.base.settings import check_integer
+from morl_lib.profiles.project import init
+from morl_lib.runner.grid import run_study
+from morl_lib.runner.kernel import NotebookError
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
 from morl_lib.study.survey import forecast, select, survey
@@ -64,7 +64,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif args.dry_run:
             study = Study.open(args.profile, args.out, args.set)
             statuses, changes = survey(study, select(study, args.only))
-            print(forecast(study, statuses, whole("--jobs", args.jobs, 1)), *changes, sep="\n\n")
+            print(
+                forecast(study, statuses, check_integer("--jobs", args.jobs, 1)),
+                *changes,
+                sep="\n\n",
+            )
         else:
             study = run_study(
                 args.profile,
@@ -72,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 args.set,
                 only=args.only,
                 overwrite=args.overwrite,
-                jobs=whole("--jobs", args.jobs, 1),
+                jobs=check_integer("--jobs", args.jobs, 1),
                 scheduler=args.scheduler,
             )
             show(Study.evaluated(study.folder))

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from morl_lib import limits
+from morl_lib.base import limits
+from morl_lib.base.storage import digest
 from morl_lib.files import DataFile, folded, same_name
-from morl_lib.store.storage import digest
 
 MIN_ROWS = 8
 MOST_HELD_OUT = {"validation": 256, "test": 1024}
@@ -107,24 +106,6 @@ def references_of(table: pd.DataFrame) -> list[str] | None:
 
 def checksum(table: pd.DataFrame) -> str:
     return digest(table["input"].tolist(), references_of(table))
-
-
-class Turns:
-    """Positions in a table without end, shuffled anew for each pass, and a seed's other draws."""
-
-    def __init__(self, table: pd.DataFrame, seed: int) -> None:
-        self.rows, self.rng, self.left = len(table), np.random.default_rng(seed), np.arange(0)
-
-    def next(self) -> int:
-        order = self.left if len(self.left) else self.rng.permutation(self.rows)
-        self.left = order[1:]
-        return int(order[0])
-
-    def state(self) -> dict[str, Any]:
-        return {"rng": self.rng.bit_generator.state, "left": torch.from_numpy(self.left)}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.rng.bit_generator.state, self.left = state["rng"], state["left"].numpy()
 
 
 def cross(prompts: list[str], table: pd.DataFrame) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 from pydantic import Field, PositiveInt
 
-from morl_lib.settings import Settings, check_choice
+from morl_lib.base.settings import Settings, check_choice
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\0"  # in a file of one column, commas and the rest are text

@@ -10,8 +10,8 @@ import torch
 from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor
 
+from morl_lib.base.settings import Settings, check_choice, describe
 from morl_lib.methods import METHODS, weighted_tchebycheff
-from morl_lib.settings import Settings, check_choice, describe
 
 METHOD_NAMES = [*METHODS, "tchebycheff"]
 ROUNDING = 1e-9  # a mean that is this close to its floor meets it

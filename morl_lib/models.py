@@ -11,6 +11,7 @@ import transformers
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from morl_lib.base.settings import Settings
 from morl_lib.engine import sampler
 from morl_lib.engine.kernels import is_packed
 from morl_lib.engine.pretrained import (
@@ -22,7 +23,6 @@ from morl_lib.engine.pretrained import (
     tokenize,
     vocabulary,
 )
-from morl_lib.settings import Settings
 
 ModelFunction = Callable[[list[str]], Sequence[str]]
 

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from sacrebleu import metrics
 from torch import Tensor
 
+from morl_lib.base.settings import Settings, check_choice
 from morl_lib.engine.pretrained import (
     Precision,
     Tokens,
@@ -24,7 +25,6 @@ from morl_lib.engine.pretrained import (
     revision,
     tokenize,
 )
-from morl_lib.settings import Settings, check_choice
 
 __all__ = ["bertscore", "bleu", "chrf", "classifier", "length"]
 

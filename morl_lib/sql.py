@@ -13,17 +13,18 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
-from morl_lib import limits
-from morl_lib.data import Turns, cross
-from morl_lib.job import Batch, Entry, Job, Move, Plan, State
+from morl_lib.base import limits
+from morl_lib.base.settings import Settings
+from morl_lib.data import cross
+from morl_lib.learning.floors import LagrangeMultipliers
+from morl_lib.learning.job import Batch, Job, Move, Plan, Record, State
+from morl_lib.learning.order import InputOrder
+from morl_lib.learning.shortlist import Shortlist
+from morl_lib.learning.words import whole_words
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import min_norm_weights
 from morl_lib.policy import Policy, Rollout
-from morl_lib.prices import Prices
-from morl_lib.settings import Settings
-from morl_lib.shortlist import Shortlist
 from morl_lib.task import CHUNK, Task
-from morl_lib.words import whole_words
 
 
 class SQL(Settings):
@@ -111,7 +112,7 @@ class SQL(Settings):
             )
         return policy
 
-    def learn(self, job: Job, state: State | None, entries: list[Entry]) -> "Trainer":
+    def learn(self, job: Job, state: State | None, entries: list[Record]) -> "Trainer":
         if state is None:
             return Trainer(self, job, self.untrained_policy(job.task, job.train, job.seed))
         return Trainer(self, job, self.new_policy(job.seed)).restore(state)
@@ -120,9 +121,12 @@ class SQL(Settings):
 class Trainer:
     def __init__(self, options: SQL, job: Job, policy: Policy) -> None:
         self.options, self.job, self.policy = options, job, policy
-        self.updater, self.prices = Updater(policy, options), Prices(job.goal, options.best_of)
+        self.updater, self.multipliers = (
+            Updater(policy, options),
+            LagrangeMultipliers(job.goal, options.best_of),
+        )
         self.memory: deque[tuple[int, Rollout, Tensor]] = deque(maxlen=options.replay_capacity)
-        self.turns = Turns(job.train, job.seed)
+        self.order = InputOrder(job.train, job.seed)
 
     def moves(self, plan: Plan) -> Iterator[Move]:
         """Train the policy, and validate its greedy prompts at even intervals."""
@@ -135,20 +139,20 @@ class Trainer:
                 yield Move(partial(self.validate, step, plan), plan.validation_outputs > CHUNK)
 
     def train(self, step: int, validated: bool) -> Batch:
-        options, task, policy, rng = self.options, self.job.task, self.policy, self.turns.rng
-        example = self.job.train.iloc[[row := self.turns.next()]]
+        options, task, policy, rng = self.options, self.job.task, self.policy, self.order.rng
+        example = self.job.train.iloc[[row := self.order.next()]]
         rollout = policy.sample(example["input"].item(), options.prompts, options.top_k, rng)
         pairs, noise = cross(rollout.prompts, example), int(rng.integers(2**62))
         scored = task.sample(pairs, options.samples, noise, options.shared_noise)
         rewards = task.tensor(scored, options.samples).contiguous()  # as it will be if restored
-        self.prices.adjust(rewards)
-        loss = self.updater.update(rollout, self.prices.reward(rewards))
+        self.multipliers.adjust(rewards)
+        loss = self.updater.update(rollout, self.multipliers.reward(rewards))
 
         if options.replay:
             self.memory.append((row, rollout, rewards))
             for past in rng.integers(len(self.memory), size=options.replay):
                 _, old_rollout, old_rewards = self.memory[past]
-                self.updater.update(old_rollout, self.prices.reward(old_rewards))
+                self.updater.update(old_rollout, self.multipliers.reward(old_rewards))
         if options.shortlist:
             policy.admit(rollout.states, options.shortlist.growth)
         if validated:
@@ -159,14 +163,14 @@ class Trainer:
     def validate(self, step: int, plan: Plan) -> Batch:
         greedy = self.policy.greedy(self.job.validation["input"].tolist()[: plan.validation_rows])
         scored = self.job.validate(greedy, plan)
-        self.prices.aim(self.job.task.tensor(scored, plan.validation_samples))
+        self.multipliers.aim(self.job.task.tensor(scored, plan.validation_samples))
         return Batch("validation", step, scored, checkpoint=self.policy.checkpoint())
 
     def state(self) -> State:
         """The memory leaves out the frozen model's states: they are large, and can be redone."""
         return self.updater.state() | {
-            "turns": self.turns.state(),
-            "prices": [self.prices.prices.tolist(), self.prices.margins.tolist()],
+            "turns": self.order.state(),
+            "prices": [self.multipliers.values.tolist(), self.multipliers.margins.tolist()],
             "memory": [(row, rollout.actions, rewards) for row, rollout, rewards in self.memory],
         }
 
@@ -176,8 +180,8 @@ class Trainer:
 
     def restore(self, state: State) -> Self:
         self.updater.restore(state)
-        self.turns.restore(state["turns"])
-        self.prices.prices, self.prices.margins = np.array(state["prices"])
+        self.order.restore(state["turns"])
+        self.multipliers.values, self.multipliers.margins = np.array(state["prices"])
         for row, actions, rewards in state["memory"]:
             rollout = self.policy.repeat(self.job.train["input"].iloc[row], actions)
             self.memory.append((row, rollout, rewards))

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from morl_lib import limits
+from morl_lib.base import limits
+from morl_lib.base.settings import check_choice, describe
 from morl_lib.data import references_of
 from morl_lib.models import SENTENCE_END, HFModel, ModelFunction, call_function
 from morl_lib.rewards import BuiltIn, Reward
-from morl_lib.settings import check_choice, describe
 
 Stop = Literal["sentence"] | None
 

@@ -26,9 +26,9 @@
 # %%
 import pandas as pd
 
+from morl_lib.profiles.stand_in import StandIn
 from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
-from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Study
 
 # %% tags=["parameters"]

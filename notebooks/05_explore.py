@@ -24,9 +24,9 @@
 
 # %%
 from morl_lib.explore import Explorer
+from morl_lib.profiles.project import find_project
 from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
-from morl_lib.study.project import find_project
 
 # %% tags=["parameters"]
 out = None  # a run's folder, or any folder above some runs; by default outputs/

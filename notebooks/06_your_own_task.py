@@ -30,9 +30,9 @@ import pandas as pd
 
 from morl_lib import Search, Shortlist, optimize, rewards, score
 from morl_lib.data import as_table, split
+from morl_lib.profiles.project import find_project
 from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
-from morl_lib.study.project import find_project
 
 # %% tags=["parameters"]
 data = None  # a CSV, TSV, JSONL, Parquet, Excel or text file; by default reviews.csv

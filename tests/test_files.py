@@ -9,7 +9,8 @@ import pytest
 from datasets import Dataset
 from toys import echo, has
 
-from morl_lib import DataFile, limits, score
+from morl_lib import DataFile, score
+from morl_lib.base import limits
 from morl_lib.data import as_table
 
 INPUTS = ["NA", "007", "Yes, and; or | no", 'She said "hi"', "two\nlines", "café \u2028 🙂", "null"]

@@ -6,8 +6,8 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, Search, Shortlist, load_run, optimize, score, tchebycheff
 from morl_lib.goal import Goal
+from morl_lib.learning.floors import LagrangeMultipliers
 from morl_lib.methods import weighted_tchebycheff
-from morl_lib.prices import Prices
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
 
@@ -59,7 +59,7 @@ def test_floors_that_nothing_meets_are_reported(learn, tmp_path):
 
 def test_a_price_is_on_the_mean_and_not_on_each_input():
     """One prompt earns 1 and then 0, and the other 0.35 twice. Only the first meets the floor."""
-    prices = Prices(Goal(["a", "b"], "product", "product", {"a": 0.45}), best_of=1)
+    prices = LagrangeMultipliers(Goal(["a", "b"], "product", "product", {"a": 0.45}), best_of=1)
     inputs = torch.tensor([[[[a, 0]], [[0.35, 0]]] for a in (1, 0)], dtype=torch.float64)
     for rewards in inputs:
         prices.adjust(rewards)

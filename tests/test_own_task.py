@@ -13,10 +13,10 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, score
 from morl_lib.cli import main
-from morl_lib.show.export import as_code
+from morl_lib.learning.words import Words
+from morl_lib.run.export import as_code
 from morl_lib.study.study import Study
 from morl_lib.task import Task
-from morl_lib.words import Words
 
 AWKWARD = ' =$x_1$ <b>"{input}\\n\n\ufffd🙂'
 GPT2 = "distilbert/distilgpt2"

@@ -6,7 +6,7 @@ import pytest
 from conftest import ROOT
 
 from morl_lib.cli import main
-from morl_lib.study.profile import load_profile
+from morl_lib.profiles.profile import load_profile
 from morl_lib.study.report import precisions
 from morl_lib.study.study import Study
 

@@ -14,7 +14,7 @@ from kills import assert_same, torment
 from toys import INPUTS, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, sql
-from morl_lib.store.storage import locked
+from morl_lib.base.storage import locked
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Interrupted", "ignore:Using the", "ignore:No prompt"

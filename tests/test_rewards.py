@@ -12,8 +12,8 @@ from bert_score import BERTScorer, scorer
 from morl_lib import rewards
 from morl_lib.engine.kernels import can_pack
 from morl_lib.engine.pretrained import device, resolve_precision
-from morl_lib.study.corpora import PAIRS
-from morl_lib.study.stand_in import StandIn
+from morl_lib.profiles.corpora import PAIRS
+from morl_lib.profiles.stand_in import StandIn
 
 ENCODER = "distilbert/distilroberta-base"
 LARGE = pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)

@@ -13,13 +13,13 @@ from morl_lib.api import make_learner
 from morl_lib.data import as_table
 from morl_lib.engine.pretrained import device
 from morl_lib.goal import Goal
-from morl_lib.job import Job
+from morl_lib.learning.job import Job
+from morl_lib.learning.words import Words
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
 from morl_lib.search.pool import Pool
 from morl_lib.task import Task
-from morl_lib.words import Words
 
 
 @pytest.fixture
@@ -113,14 +113,14 @@ def test_the_archive_tells_a_good_prompt_from_an_easy_input():
     assert archive.estimate(["a", "b"])[0] == pytest.approx([0.6, 0.4], abs=0.01)
 
 
-def test_a_lucky_heat_is_not_credited_to_its_prompts():
+def test_a_lucky_rung_is_not_credited_to_its_prompts():
     archive = empty_archive()
     for scores in [{"a": 0.3, "b": 0.2, "c": 0.2}, *[{"b": 0.9, "c": 0.9}] * 5]:
-        archive.add(heat(scores, 4))
+        archive.add(rung(scores, 4))
     assert archive.ranked(["b", "c", "a"])[0] == "a"
 
 
-def heat(scores, rows):
+def rung(scores, rows):
     trials = [(prompt, row, r) for prompt, r in scores.items() for row in range(rows)]
     return pd.DataFrame(trials, columns=["prompt", "row", "r"])
 
@@ -128,16 +128,16 @@ def heat(scores, rows):
 def test_beating_weak_rivals_does_not_outrank_the_leaders():
     """These differ only in their order, so tokens explain nothing."""
     archive = empty_archive()
-    archive.add(heat({"abc": 0.6, "acb": 0.6, "bac": 0.5}, 100))
-    archive.add(heat({"abc": 0.6, "acb": 0.6}, 400))
-    archive.add(heat({"bac": 0.5, "bca": 0.1, "cab": 0.1, "cba": 0.1}, 100))
+    archive.add(rung({"abc": 0.6, "acb": 0.6, "bac": 0.5}, 100))
+    archive.add(rung({"abc": 0.6, "acb": 0.6}, 400))
+    archive.add(rung({"bac": 0.5, "bca": 0.1, "cab": 0.1, "cba": 0.1}, 100))
     assert archive.ranked(["bac", "abc", "acb"])[2] == "bac"
 
 
 def test_one_input_is_enough_to_learn_from():
     archive = empty_archive()
     for _ in range(6):
-        archive.add(heat({"ab": 0.7, "ac": 0.7, "bc": 0.2}, 1))
+        archive.add(rung({"ab": 0.7, "ac": 0.7, "bc": 0.2}, 1))
     with_a, with_b = archive.estimate(["az", "bz"])[0]
     assert with_a - with_b == pytest.approx(0.5, abs=0.02)
 
@@ -283,7 +283,7 @@ def test_a_words_neighbours_mean_much_the_same(castles):
 
 def test_an_untried_word_inherits_from_its_neighbours(castles):
     archive = empty_archive(Fitter(castles[0]))
-    archive.add(heat({" castle": 0.9, " apple": 0.1, " seven": 0.1}, 8))
+    archive.add(rung({" castle": 0.9, " apple": 0.1, " seven": 0.1}, 8))
     archive.admit(archive.pool.words.tokens(" eight banana fortress"))
     assert archive.ranked([" eight", " banana", " fortress"])[0] == " fortress"
 

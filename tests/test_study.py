@@ -15,7 +15,7 @@ from conftest import ROOT
 from morl_lib import load_run
 from morl_lib.cli import main
 from morl_lib.engine import pretrained
-from morl_lib.store.runs import load_outputs
+from morl_lib.run.folder import load_outputs
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
@@ -144,7 +144,7 @@ def test_a_stand_in_with_other_weights_has_its_rows_scored_again(finished, tmp_p
     changed = {name: 2 * tensor for name, tensor in weights.items()}
     safetensors.torch.save_file(changed, other / "model.safetensors", {"format": "pt"})
     before = {task: table1(study, task) for task in study.profile.tasks}
-    monkeypatch.setattr("morl_lib.study.stand_in.trained_folder", lambda _: other)
+    monkeypatch.setattr("morl_lib.profiles.stand_in.trained_folder", lambda _: other)
     evaluate(study)
     assert (table1(study, "style")["style"] != before["style"]["style"]).all()
     assert table1(study, "translation").equals(before["translation"])

@@ -41,7 +41,7 @@ class Branches:
         """Logits `[branches, vocabulary]`. `self.branch` says which are whose."""
         first, logits = self.cache is None, self.read()
         if first:
-            make_room(self.cache, len(self.branch), self.steps)
+            preallocate(self.cache, len(self.branch), self.steps)
         return logits
 
     def read(self) -> Tensor:
@@ -65,8 +65,8 @@ class Branches:
     def grow(self, tokens: Tensor, going: Tensor) -> None:
         """Give each row its token, and keep the rows that `going` lists."""
         children, child = (self.branch * SPAN + tokens)[going].unique(return_inverse=True)
-        seats = seat(children // SPAN)
-        self.branch, children = seats[child], children[seats.argsort()]
+        rows = assign_cache_rows(children // SPAN)
+        self.branch, children = rows[child], children[rows.argsort()]
         parents, tokens = children // SPAN, children[:, None] % SPAN
         if self.cache is None:  # a model without one reads everything again
             self.unread = torch.cat([self.unread[parents], tokens], dim=1)
@@ -83,25 +83,25 @@ class Branches:
             self.encoded = type(self.encoded)(last_hidden_state=self.encoded[0][parents])
 
 
-def seat(parents: Tensor) -> Tensor:
+def assign_cache_rows(parents: Tensor) -> Tensor:
     """A row for each child. A first child keeps its parent's, and the others fill the gaps."""
     stays = (parents.diff(prepend=parents[:1] - 1) > 0) & (parents < len(parents))
     free = torch.ones_like(stays).index_fill(0, parents[stays], False)
     return parents.masked_scatter(~stays, free.nonzero())
 
 
-def make_room(cache: Any, rows: int, steps: int) -> None:
+def preallocate(cache: Any, rows: int, steps: int) -> None:
     """Other kinds of layer, such as sliding windows, keep their own slower ways."""
     if isinstance(cache, EncoderDecoderCache):
-        make_room(cache.self_attention_cache, rows, steps)
-        make_room(cache.cross_attention_cache, rows, 0)
+        preallocate(cache.self_attention_cache, rows, steps)
+        preallocate(cache.cross_attention_cache, rows, 0)
     elif isinstance(cache, DynamicCache):
         for index, layer in enumerate(cache.layers):
             if type(layer) is DynamicLayer:
-                cache.layers[index] = RoomyLayer(layer, rows, steps)
+                cache.layers[index] = PreallocatedLayer(layer, rows, steps)
 
 
-class RoomyLayer(DynamicLayer):
+class PreallocatedLayer(DynamicLayer):
     """One layer's keys and values `[branches, heads, tokens, width]`, changed in place.
 
     The stock layer copies itself twice a step: to reorder its rows, and to add a token.
@@ -109,35 +109,35 @@ class RoomyLayer(DynamicLayer):
 
     def __init__(self, layer: Any, rows: int, steps: int) -> None:
         vars(self).update(vars(layer))
-        self.rooms = []
+        self.buffers = []
         for states in (layer.keys, layer.values):
             branches, heads, tokens, width = states.shape
-            self.rooms.append(states.new_empty(rows, heads, tokens + steps, width))
-            self.rooms[-1][:branches, :, :tokens] = states
+            self.buffers.append(states.new_empty(rows, heads, tokens + steps, width))
+            self.buffers[-1][:branches, :, :tokens] = states
         self.expose(branches, tokens)
 
     def expose(self, branches: int, tokens: int) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = (room[:branches, :, :tokens] for room in self.rooms)
+        self.keys, self.values = (buffer[:branches, :, :tokens] for buffer in self.buffers)
         return self.keys, self.values
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
         tokens = self.get_seq_length()
-        for room, states in zip(self.rooms, (key_states, value_states), strict=True):
-            room[: len(states), :, tokens : tokens + 1] = states
+        for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
+            buffer[: len(states), :, tokens : tokens + 1] = states
         return self.expose(len(key_states), tokens + 1)
 
     def reorder_cache(self, parents: Tensor) -> None:
-        tokens, (sources, targets) = self.get_seq_length(), moves(parents)
-        for room in self.rooms:
+        tokens, (sources, targets) = self.get_seq_length(), row_copies(parents)
+        for buffer in self.buffers:
             # torch copies one element at a time, so give it the widest that it has.
-            wide = room.view(torch.complex128) if room.shape[-1] % 8 == 0 else room
+            wide = buffer.view(torch.complex128) if buffer.shape[-1] % 8 == 0 else buffer
             wide[targets, :, :tokens] = wide[sources, :, :tokens]
         self.expose(len(parents), tokens)
 
 
 @lru_cache(maxsize=1)  # every layer asks, and `nonzero` waits for a GPU
-def moves(parents: Tensor) -> tuple[Tensor, Tensor]:
+def row_copies(parents: Tensor) -> tuple[Tensor, Tensor]:
     targets = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
     return parents[targets], targets

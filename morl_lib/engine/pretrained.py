@@ -14,9 +14,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from morl_lib.base.storage import digest
 from morl_lib.engine.int8 import quantise
 from morl_lib.engine.kernels import PACKABLE, accelerate, can_pack, centre_head
-from morl_lib.store.storage import digest
 
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 Tokens = tuple[int, ...]

@@ -18,8 +18,8 @@ from morl_lib.explore.trial import try_prompt
 from morl_lib.goal import Goal
 from morl_lib.models import ModelFunction
 from morl_lib.rewards import Reward
+from morl_lib.run.folder import load_run
 from morl_lib.show.text import NO_MATHS, Table, quote
-from morl_lib.store.runs import load_run
 from morl_lib.task import TEXT_COLUMNS
 
 SHOWN = 8  # outputs in a table

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from morl_lib.base.settings import differences
+from morl_lib.base.storage import read_json
 from morl_lib.goal import Goal
-from morl_lib.settings import differences
-from morl_lib.store.runs import Result
-from morl_lib.store.storage import read_json
+from morl_lib.run.result import Result
 
 
 def find_runs(folder: Path) -> dict[str, list[str]]:

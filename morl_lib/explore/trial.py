@@ -23,7 +23,7 @@ def try_prompt(
 
     A folder only names its functions, and opening one never imports them.
     """
-    from morl_lib.study.tasks import AnyReward, Function  # slow to import
+    from morl_lib.profiles.tasks import AnyReward, Function  # slow to import
 
     chosen = HFModel(**params["model"]) if "name" in params["model"] else model
     if chosen is None:

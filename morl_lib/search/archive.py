@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from morl_lib.job import Job
+from morl_lib.learning.job import Job
 from morl_lib.methods import hvi
 from morl_lib.search.effects import Effects, Fit
 from morl_lib.search.pool import Pool
@@ -35,8 +35,8 @@ class Archive:
         self.scored, self.noises = pd.DataFrame(), list[int]()
 
     def add(self, scored: pd.DataFrame) -> None:
-        """Add the outputs of one heat."""
-        # An input that comes up again has other noise, even in the same heat.
+        """Add the outputs of one rung."""
+        # An input that comes up again has other noise, even in the same rung.
         self.noises += (len(self.scored) + scored.groupby(["prompt", "row"]).cumcount()).tolist()
         self.scored = pd.concat([self.scored, scored], ignore_index=True)
         self.admit(self.pool.words.within(scored["prompt"].unique()))

@@ -102,7 +102,7 @@ class Effects:
         own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()
         return np.asarray(fit.level + self.pool.uses(prompts) @ fit.tokens + own)
 
-    def doubt(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
+    def sample_posterior(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
         """A draw from the posterior of the error in `fit.tokens`."""
         return np.asarray(self.whole.axes @ rng.normal(scale=fit.errors))
 

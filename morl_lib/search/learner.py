@@ -8,41 +8,23 @@ from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import Field, NonNegativeInt, PositiveInt
 
-from morl_lib import limits
-from morl_lib.data import Turns, cross
+from morl_lib.data import cross
 from morl_lib.goal import Method
-from morl_lib.job import Batch, Entry, Job, Move, Plan, State
+from morl_lib.learning.job import Batch, Job, Move, Plan, Record, State
+from morl_lib.learning.order import InputOrder
+from morl_lib.search.options import RUNGS, Options
 from morl_lib.search.proposer import Proposer, distinct
-from morl_lib.settings import Settings
-from morl_lib.shortlist import Shortlist
 from morl_lib.task import CHUNK
 
-HEATS = 3  # in a race; each has a quarter of the prompts of the last, on twice the inputs
 SMALLEST_RACE = 4  # trials for each candidate
 LEADERS = 6
 
 
-class Search(Settings):
-    """The learner's options. `docs/parameters.md` explains each."""
+class Search(Options):
+    """The learner, which takes the options in `docs/parameters.md`."""
 
     name: ClassVar[str] = "search"
-
-    prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
-    whole_words: bool = False
-    tokenizer: str = "distilbert/distilgpt2"
-    shortlist: Shortlist | None = Shortlist()
-
-    rounds: PositiveInt = 32
-    candidates: int = Field(64, ge=4 ** (HEATS - 1))
-    samples: PositiveInt | None = None
-    scouts: NonNegativeInt = 4
-    gradient_steps: NonNegativeInt = 40
-    auditions: NonNegativeInt = 768
-
-    finalists: PositiveInt = 6
-    validation_inputs: PositiveInt = 100
 
     def for_method(self, method: Method) -> Self:
         if method == "mgda":
@@ -80,11 +62,11 @@ class Search(Settings):
     def smallest_race(self) -> int:
         return SMALLEST_RACE * self.candidates * (self.samples or 1)
 
-    def learn(self, job: Job, state: State | None, entries: list[Entry]) -> "Searcher":
+    def learn(self, job: Job, state: State | None, entries: list[Record]) -> "Searcher":
         if state is None:
             return Searcher(self, job)
-        heats = [scored for scored, row in entries if row["split"] == "train"]
-        return Searcher(self, job, state["pool"]).restore(state, heats)
+        rungs = [scored for scored, row in entries if row["split"] == "train"]
+        return Searcher(self, job, state["pool"]).restore(state, rungs)
 
 
 @dataclass
@@ -93,7 +75,7 @@ class Standings:
 
     leaders: list[str]
     validated: list[str]
-    survivors: list[str]  # all that have reached a last heat
+    survivors: list[str]  # all that have reached a last rung
     field: list[str]  # those still in the race; after the last, the finalists still to validate
     left: int = 0  # outputs for the rest of the race
 
@@ -101,8 +83,8 @@ class Standings:
 class Searcher:
     def __init__(self, options: Search, job: Job, pool: Sequence[int] = ()) -> None:
         self.options, self.job, self.samples = options, job, options.samples or 1
-        self.turns = Turns(job.train, job.seed)
-        self.proposer = Proposer(options, job, self.turns.rng, pool)
+        self.order = InputOrder(job.train, job.seed)
+        self.proposer = Proposer(options, job, self.order.rng, pool)
         self.archive = self.proposer.archive
         self.now = Standings(job.starting_prompts, job.starting_prompts, [], [])
 
@@ -114,8 +96,8 @@ class Searcher:
             yield Move(partial(self.enter, step, plan, scouting), slow=scouting)
             # Until the end, only a starting prompt or an earlier plan's result is validated.
             leading = not (plan.after or (step == 1 and self.job.starting_prompts))
-            for heats_left in range(HEATS, 0, -1):
-                yield Move(partial(self.race, step, heats_left, leading), plan.step_outputs > CHUNK)
+            for rungs_left in range(RUNGS, 0, -1):
+                yield Move(partial(self.race, step, rungs_left, leading), plan.step_outputs > CHUNK)
         yield Move(partial(self.pick_finalists, plan.validations))
         for _ in range(plan.validations):
             yield Move(partial(self.validate, plan), plan.validation_outputs > CHUNK)
@@ -127,13 +109,13 @@ class Searcher:
             field = self.proposer.propose(self.now.leaders, scouting)
         self.now.field, self.now.left = field, plan.step_outputs
 
-    def race(self, step: int, heats_left: int, leading: bool) -> Batch:
+    def race(self, step: int, rungs_left: int, leading: bool) -> Batch:
         now, entrants = self.now, self.now.field
-        scored = self.heat(entrants, now.left * 2 ** (heats_left - 1) // (2**heats_left - 1))
+        scored = self.rung(entrants, now.left * 2 ** (rungs_left - 1) // (2**rungs_left - 1))
         self.archive.add(scored)
         now.left -= len(scored)
         now.field = self.archive.ranked(entrants)[: -(-len(entrants) // 4)]
-        if heats_left == 1:
+        if rungs_left == 1:
             now.survivors = self.archive.ranked(distinct(now.survivors, entrants))
             now.leaders = now.survivors[:LEADERS]
         return Batch("train", step, scored, leader=now.field[0] if leading else None)
@@ -153,13 +135,13 @@ class Searcher:
         self.now.validated = [*self.now.validated, prompt]
         return Batch("validation", plan.last, self.job.validate(prompt, plan))
 
-    def heat(self, field: list[str], outputs: int) -> pd.DataFrame:
+    def rung(self, field: list[str], outputs: int) -> pd.DataFrame:
         """Score every prompt on the same inputs, under the same noise."""
         count = outputs // (len(field) * self.samples)
-        inputs = self.job.train.iloc[[self.turns.next() for _ in range(count)]]
+        inputs = self.job.train.iloc[[self.order.next() for _ in range(count)]]
         # An input may come up twice, and its noise goes by `row`.
         pairs = cross(field, inputs.assign(row=range(count)))
-        scored = self.job.task.sample(pairs, self.samples, int(self.turns.rng.integers(2**62)))
+        scored = self.job.task.sample(pairs, self.samples, int(self.order.rng.integers(2**62)))
         return scored.assign(row=inputs["row"].to_numpy()[scored["row"]])
 
     def state(self) -> State:
@@ -167,7 +149,7 @@ class Searcher:
         scout = self.proposer.scout
         return {
             "standings": dict(vars(self.now)),
-            "turns": self.turns.state(),
+            "turns": self.order.state(),
             "pool": self.proposer.pool.tokens,
             "heard": sorted(scout.heard) if scout else [],
         }
@@ -175,11 +157,11 @@ class Searcher:
     def is_intact(self, state: State) -> bool:
         return True  # it shares nothing that changes
 
-    def restore(self, state: State, heats: list[pd.DataFrame]) -> Self:
+    def restore(self, state: State, rungs: list[pd.DataFrame]) -> Self:
         self.now = Standings(**state["standings"])
-        self.turns.restore(state["turns"])
+        self.order.restore(state["turns"])
         if self.proposer.scout:
             self.proposer.scout.heard = set(state["heard"])
-        for scored in heats:
+        for scored in rungs:
             self.archive.add(scored.drop(columns=["split", "step"]))
         return self

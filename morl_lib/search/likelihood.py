@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from morl_lib.engine.pretrained import batch_tokens, batches, pad
+from morl_lib.learning.words import Words
 from morl_lib.models import HFModel
-from morl_lib.words import Words
 
 Trial = tuple[Sequence[int], str, str]  # a prompt's tokens, an input and an output
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from morl_lib.learning.words import Words
 from morl_lib.search.fitting import Fitter
-from morl_lib.words import Words
 
 REPEATS = 0.5  # a token that is used n times has n to this power times its effect
 KINSHIP = 0.75  # how much of a token's effect its embedding is expected to explain

@@ -1,23 +1,20 @@
 """The prompts that enter a race."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.goal import Goal, tchebycheff
-from morl_lib.job import Job
+from morl_lib.learning.job import Job
+from morl_lib.learning.words import Words
 from morl_lib.models import HFModel
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
+from morl_lib.search.options import Options
 from morl_lib.search.pool import REPEATS, Pool
 from morl_lib.search.scout import Scout
-from morl_lib.words import Words
-
-if TYPE_CHECKING:
-    from morl_lib.search.learner import Search
 
 RANDOM_POOL = 256  # tokens to start from, if there is no shortlist
 SIDE_BETS = 8  # one bet in this many serves another trade-off, for the front
@@ -26,7 +23,7 @@ GROWTH = 3  # tokens that each source adds to the pool in a round
 
 class Proposer:
     def __init__(
-        self, options: "Search", job: Job, rng: np.random.Generator, pool: Sequence[int]
+        self, options: Options, job: Job, rng: np.random.Generator, pool: Sequence[int]
     ) -> None:
         self.options, self.rng, model = options, rng, job.task.model
         vocabulary = model.name if isinstance(model, HFModel) else options.tokenizer
@@ -82,7 +79,7 @@ class Proposer:
         effects, rewards, *_ = archive.beliefs
         bets = []
         for number in range(1, count + 1):
-            doubt = rng.uniform(0.3, 1) * effects.doubt(rewards, rng)
+            error = rng.uniform(0.3, 1) * effects.sample_posterior(rewards, rng)
             leader = leaders[rng.integers(len(leaders))]
             start = self.words.parent(leader, self.pool.tokens, rng)
             places = [self.pool.places.get(token, 0) for token in start]
@@ -90,7 +87,7 @@ class Proposer:
                 rewards, self.words.write([tokens[places].tolist()]) or [leader]
             )[0]
             goal = archive.goal if number % SIDE_BETS else self.other_goal()
-            bets.append(tokens[climb(places, means, rewards.tokens + doubt, goal, rng)].tolist())
+            bets.append(tokens[climb(places, means, rewards.tokens + error, goal, rng)].tolist())
         return self.words.write(bets)
 
     def other_goal(self) -> Goal:

@@ -1,1 +1,1 @@
-"""Results as tables, figures and code to copy."""
+"""Text and figures, as every table, page and notebook shows them."""

@@ -8,9 +8,9 @@ import torch
 
 from morl_lib.engine.pretrained import batch_tokens, batches, load_tokenizer, pad, tokenize
 from morl_lib.models import HFModel
+from morl_lib.profiles.corpora import letters
+from morl_lib.profiles.tasks import TaskSettings
 from morl_lib.rewards import MAX_TOKENS
-from morl_lib.study.corpora import letters
-from morl_lib.study.tasks import TaskSettings
 from morl_lib.task import Task
 
 FAULTS = ["blank", "copy", "repeats", "same"]

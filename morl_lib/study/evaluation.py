@@ -8,14 +8,15 @@ import pandas as pd
 from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
+from morl_lib.base.settings import describe
+from morl_lib.base.storage import digest, read_json, write_json
 from morl_lib.data import checksum, cross
 from morl_lib.engine.pretrained import revision
-from morl_lib.settings import describe
-from morl_lib.store import runs
-from morl_lib.store.provenance import provenance
-from morl_lib.store.storage import digest, read_json, write_json
+from morl_lib.profiles.stand_in import StandIn
+from morl_lib.run.folder import load_run, save_outputs, write_table
+from morl_lib.run.provenance import provenance
+from morl_lib.run.result import Result
 from morl_lib.study.audit import audit
-from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
 from morl_lib.task import objectives
@@ -65,7 +66,7 @@ def refresh(study: Study, row: Run | Baseline) -> None:
     checks = audit(outputs.query("split == 'test'"), settings, study.profile.evaluation.fluency)
     marker.unlink(missing_ok=True)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
-    runs.write_table(folder / "audit.parquet", checks)
+    write_table(folder / "audit.parquet", checks)
     summary = save(folder, outputs, list(settings.rewards))
     write_json(marker, {"key": key, **summary, "provenance": made_by})
 
@@ -96,7 +97,7 @@ def draw(
 
 def score_run(study: Study, run: Run) -> pd.DataFrame:
     """Greedy prompts for Table 1 and Figure 1, and a policy's sampled ones for Figures 5 and 6."""
-    sizes, result = study.profile.evaluation, runs.load_run(study.path(run))
+    sizes, result = study.profile.evaluation, load_run(study.path(run))
     test, validation = held_out(study, run.task), study.splits(run.task)["validation"]
     figure, volume = validation[: sizes.figure_inputs], validation[: sizes.volume_inputs]
     sampled, rng = result.prompt_for(figure), np.random.default_rng(run.seed)
@@ -114,7 +115,7 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
     return pd.concat(scored, ignore_index=True)
 
 
-def score_curve(study: Study, run: Run, result: runs.Result) -> pd.DataFrame:
+def score_curve(study: Study, run: Run, result: Result) -> pd.DataFrame:
     """The prompts that led during a run, and its result, under the noise of Table 1."""
     sizes, leaders = study.profile.evaluation, leaders_of(result)
     picks = np.linspace(0, len(leaders) - 1, sizes.curve_points + 1)[1:].round().astype(int)
@@ -123,12 +124,12 @@ def score_curve(study: Study, run: Run, result: runs.Result) -> pd.DataFrame:
     return leaders.merge(scored, on="prompt").assign(split="curve")
 
 
-def leaders_of(result: runs.Result) -> pd.DataFrame:
+def leaders_of(result: Result) -> pd.DataFrame:
     """The `prompt` that led after each number of `samples_used`."""
     history = result.history
     if result.params["learner"] == "sql":
         rows = history.query("split == 'validation' and step > 0")
-    else:  # a heat is logged under the prompt that led before it
+    else:  # a rung is logged under the prompt that led before it
         rows = history.assign(prompt=history["prompt"].shift(-1)).query("split == 'train'")
     end = pd.DataFrame({"samples_used": [result.samples_used], "prompt": [result.best_prompt]})
     return pd.concat([rows[end.columns][:-1], end])
@@ -151,11 +152,11 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
 
 def save(folder: Path, outputs: pd.DataFrame, names: list[str]) -> dict[str, float]:
     """Save the outputs, and apart from them whatever the tables need of their texts."""
-    runs.save_outputs(folder, outputs)
+    save_outputs(folder, outputs)
     test = outputs[outputs["split"] == "test"]
     ranked = objectives(test, names)["product"].sort_values(kind="stable").index
     examples = test.loc[[ranked[-1], ranked[len(ranked) // 2]]].assign(example=["best", "typical"])
-    runs.write_table(folder / "examples.parquet", examples)
+    write_table(folder / "examples.parquet", examples)
     if "reference" not in test:
         return {}
     return {"corpus_bleu": corpus_bleu(test["output"].tolist(), [test["reference"].tolist()]).score}

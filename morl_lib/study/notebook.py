@@ -7,7 +7,7 @@ import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
-from morl_lib.settings import check_choice
+from morl_lib.base.settings import check_choice
 from morl_lib.show.figures import learning_curves
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from morl_lib.models import HFModel
+from morl_lib.profiles.profile import Entry
 from morl_lib.study.findings import PRODUCT, Comparison, Finding, compare, measured
-from morl_lib.study.profile import Entry
 from morl_lib.study.study import Study
 
 

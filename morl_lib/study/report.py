@@ -10,9 +10,9 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
+from morl_lib.base.storage import atomic, write_bytes
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.store.storage import atomic, write_bytes
 from morl_lib.study import checks, claims, plots, tables
 from morl_lib.study.findings import Finding
 from morl_lib.study.questions import questions

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from morl_lib.api import optimize, whole
+from morl_lib.api import optimize
+from morl_lib.base.settings import check_choice, check_integer
+from morl_lib.base.storage import read_json
 from morl_lib.goal import METHOD_NAMES
-from morl_lib.job import Job
-from morl_lib.settings import check_choice
-from morl_lib.store.resume import Status
-from morl_lib.store.runs import Result, read_table
-from morl_lib.store.storage import read_json
-from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
-from morl_lib.study.project import find_project
-from morl_lib.study.tasks import TaskSettings
+from morl_lib.learning.job import Job
+from morl_lib.profiles.profile import Entry, Profile, load_profile, profile_path
+from morl_lib.profiles.project import find_project
+from morl_lib.profiles.tasks import TaskSettings
+from morl_lib.run.folder import read_table
+from morl_lib.run.result import Result
+from morl_lib.run.resume import Status
+from morl_lib.run.training import LEARNERS, Callback, Training
 from morl_lib.task import objectives
-from morl_lib.training import LEARNERS, Callback, Training
 
 
 class Run(NamedTuple):
@@ -101,7 +102,7 @@ class Study:
         listed = {entry.label: entry for entry in self.profile.runs if entry.learner == learner}
         check_choice("method", method, dict.fromkeys([*METHOD_NAMES, *listed]))
         plain = Entry(method=method, learner=learner) if method in METHOD_NAMES else listed[method]
-        return Run(task, listed.get(plain.label, plain), whole("seed", seed, 0))
+        return Run(task, listed.get(plain.label, plain), check_integer("seed", seed, 0))
 
     def path(self, run: Run) -> Path:
         return self.folder / str(run)

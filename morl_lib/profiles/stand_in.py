@@ -11,11 +11,11 @@ from datasets import Dataset
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from tqdm.auto import tqdm
 
+from morl_lib.base.settings import check_choice
+from morl_lib.base.storage import atomic, cache_folder, digest, locked, read_json, write_json
 from morl_lib.engine import pretrained
+from morl_lib.profiles.corpora import PAIRS
 from morl_lib.rewards import Classifier
-from morl_lib.settings import check_choice
-from morl_lib.store.storage import atomic, cache_folder, digest, locked, read_json, write_json
-from morl_lib.study.corpora import PAIRS
 
 LABELS = ["modern", "shakespearean"]
 BATCH_PAIRS = 8

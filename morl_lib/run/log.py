@@ -6,15 +6,15 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.job import Batch, Entry, Job, State
-from morl_lib.store import runs
+from morl_lib.learning.job import Batch, Job, Record, State
+from morl_lib.run.result import FINISHED, Result
 from morl_lib.task import objectives
 
 
 class Log:
     def __init__(self, job: Job) -> None:
         self.job, self.start = job, time.monotonic()
-        self.entries: list[Entry] = []
+        self.entries: list[Record] = []
         self.best: tuple[int, Batch] | None = None  # each with its place in `entries`
         self.leading: tuple[int, Batch] | None = None
 
@@ -56,7 +56,7 @@ class Log:
         )
         return {"entries": len(self.entries), "best": best, "leading": leading}
 
-    def restore(self, state: State, entries: list[Entry]) -> None:
+    def restore(self, state: State, entries: list[Record]) -> None:
         def held(place: int, checkpoint: Any, leader: str | None) -> tuple[int, Batch]:
             scored, row = entries[place]
             return place, Batch(row["split"], row["step"], scored, row["loss"], checkpoint, leader)
@@ -64,13 +64,13 @@ class Log:
         self.entries, self.start = entries, self.start - entries[-1][1]["seconds"]
         self.best, self.leading = (state[k] and held(*state[k]) for k in ("best", "leading"))
 
-    def result(self, stop_reason: str, params: Any, made_by: Any) -> runs.Result:
+    def result(self, stop_reason: str, params: Any, made_by: Any) -> Result:
         """The best validated prompt or, for a run that stopped early, the learner's leader."""
-        chosen = self.best if stop_reason == runs.FINISHED else self.leading or self.best
+        chosen = self.best if stop_reason == FINISHED else self.leading or self.best
         assert chosen is not None  # every learner starts with a leader and ends on a validation
         best = chosen[1]
         prompts = best.scored["prompt"] if best.leader is None else [best.leader]
-        return runs.Result(
+        return Result(
             best_prompt=statistics.mode(prompts),
             best_step=best.step,
             floors_met=self.rank(best)[0] == 0 if chosen is self.best else not self.job.goal.floors,

@@ -7,14 +7,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from morl_lib.store import resume
-from morl_lib.store.runs import is_finished
-from morl_lib.store.storage import locked
-from morl_lib.study.kernel import NotebookError
-from morl_lib.study.project import find_project
+from morl_lib.base.storage import locked
+from morl_lib.profiles.project import find_project
+from morl_lib.run import resume
+from morl_lib.run.folder import is_finished
+from morl_lib.runner.kernel import NotebookError
+from morl_lib.runner.workers import Call, Cluster, Machine
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import select, survey
-from morl_lib.study.workers import Call, Cluster, Machine
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
 Workers = Machine | Cluster

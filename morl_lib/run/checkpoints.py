@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from morl_lib.job import Entry, State
-from morl_lib.store.storage import write_bytes
+from morl_lib.base.storage import write_bytes
+from morl_lib.learning.job import Record, State
 
 KEPT = 2  # states: the newest, and one to fall back on
 
@@ -32,7 +32,7 @@ class Checkpoints:
     def states(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]*.safetensors"))
 
-    def save(self, state: State, entries: list[Entry]) -> None:
+    def save(self, state: State, entries: list[Record]) -> None:
         """Write the state last: until it is there, nothing points to the new part."""
         self.number, part = self.number + 1, self.last_part
         if new := entries[self.saved_entries :]:
@@ -47,7 +47,7 @@ class Checkpoints:
         while len(self.kept) > KEPT:
             self.kept.pop(0).unlink(missing_ok=True)
 
-    def load(self) -> tuple[State, list[Entry]] | None:
+    def load(self) -> tuple[State, list[Record]] | None:
         """The newest checkpoint that is whole, or None if none was ever saved."""
         faults = []
         for path in reversed(self.states()):
@@ -77,8 +77,8 @@ class Checkpoints:
                 path.unlink()
         self.kept = self.states()
 
-    def read_parts(self, name: str | None) -> list[Entry]:
-        entries: list[Entry] = []
+    def read_parts(self, name: str | None) -> list[Record]:
+        entries: list[Record] = []
         while name:
             table = pd.read_parquet(io.BytesIO(self.read(name)))
             name, rows, end = table.attrs.pop("previous"), table.attrs.pop("history"), len(table)

@@ -12,7 +12,7 @@ import datasets
 import pooch
 from datasets import Dataset, DatasetDict
 
-from morl_lib.store.storage import cache_folder
+from morl_lib.base.storage import cache_folder
 
 datasets.disable_progress_bars()
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from morl_lib.base.settings import differences
+from morl_lib.base.storage import SCRATCH, read_json, write_json
+from morl_lib.run.checkpoints import Checkpoints
+from morl_lib.run.folder import DATA_FILES, is_finished, read_versioned
 from morl_lib.search import Search
-from morl_lib.settings import differences
 from morl_lib.sql import SQL
-from morl_lib.store import runs
-from morl_lib.store.checkpoints import Checkpoints
-from morl_lib.store.storage import SCRATCH, read_json, write_json
 
 Status = Literal["new", "partial", "finished"]
 PROGRESS = "resume/progress.json"
@@ -26,7 +26,7 @@ def status(folder: Path, params: dict[str, Any], made_by: dict[str, Any]) -> Sta
     """Raises `FileExistsError`, with the differences, if the folder holds work on another run."""
     if not holds_run(folder):
         return "new"
-    saved = runs.read_versioned(folder / "params.json")
+    saved = read_versioned(folder / "params.json")
     for learner in (SQL, Search):
         if learner.name in saved:  # an option that is newer than the run has its default
             saved[learner.name] = learner(**saved[learner.name]).model_dump(mode="json")
@@ -40,7 +40,7 @@ def status(folder: Path, params: dict[str, Any], made_by: dict[str, Any]) -> Sta
     check_models(folder, made_by, "revision")
     if larger and not resumable:
         refuse(folder, ["max_samples is larger, but the folder `resume` is gone"])
-    return "finished" if runs.is_finished(folder) and not larger else "partial"
+    return "finished" if is_finished(folder) and not larger else "partial"
 
 
 def check_models(folder: Path, made_by: dict[str, Any], part: str) -> None:
@@ -75,7 +75,7 @@ def claim(folder: Path, params: dict[str, Any], afresh: bool) -> None:
         shutil.rmtree(scratch)
     if afresh:
         clear(folder)
-    elif runs.is_finished(folder):  # under a smaller budget; it stays open to read
+    elif is_finished(folder):  # under a smaller budget; it stays open to read
         summary = read_json(folder / "result.json")
         write_json(folder / "result.json", summary | {"stop_reason": "interrupted"})
     write_json(folder / "params.json", params)
@@ -86,7 +86,7 @@ def clear(folder: Path) -> None:
     (folder / "result.json").unlink(missing_ok=True)
     for state in Checkpoints(folder).states():  # so that a kill leaves none without parts
         state.unlink()
-    for name in runs.DATA_FILES:
+    for name in DATA_FILES:
         (folder / name).unlink(missing_ok=True)
     for name in ("resume", "evaluation"):
         if (folder / name).exists():

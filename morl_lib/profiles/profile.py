@@ -14,14 +14,14 @@ from pydantic import (
     model_validator,
 )
 
+from morl_lib.base.settings import Settings, check_choice, one_of
 from morl_lib.goal import METHOD_NAMES, Goal, tchebycheff
 from morl_lib.models import HFModel
+from morl_lib.profiles.project import find_project
+from morl_lib.profiles.tasks import FolderName, TaskSettings
+from morl_lib.run.training import LEARNERS
 from morl_lib.search import Search
-from morl_lib.settings import Settings, check_choice, one_of
 from morl_lib.sql import SQL
-from morl_lib.study.project import find_project
-from morl_lib.study.tasks import FolderName, TaskSettings
-from morl_lib.training import LEARNERS
 
 
 class Entry(Settings):

@@ -11,14 +11,16 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from morl_lib.job import Batch, Job, Move, Plan, State
+from morl_lib.base.storage import write_json
+from morl_lib.learning.job import Batch, Job, Move, Plan, State
+from morl_lib.run import resume
+from morl_lib.run.checkpoints import Checkpoints
+from morl_lib.run.folder import FORMAT_VERSION, load_run, save_run
+from morl_lib.run.log import Log
+from morl_lib.run.provenance import provenance
+from morl_lib.run.result import FINISHED, Result
 from morl_lib.search import Search
 from morl_lib.sql import SQL
-from morl_lib.store import resume, runs
-from morl_lib.store.checkpoints import Checkpoints
-from morl_lib.store.log import Log
-from morl_lib.store.provenance import provenance
-from morl_lib.store.storage import write_json
 
 Callback = Callable[[pd.DataFrame], None]
 Learner = SQL | Search
@@ -33,7 +35,7 @@ class Training:
         learner.plan(job.max_samples, len(job.validation), len(job.starting_prompts))  # or raise
         job.task.check_references(job.train, job.validation)
         options = {"learner": learner.name, learner.name: learner.model_dump(mode="json")}
-        self.params: dict[str, Any] = {"format_version": runs.FORMAT_VERSION}
+        self.params: dict[str, Any] = {"format_version": FORMAT_VERSION}
         self.params |= job.describe() | options
         policy = learner.policy if isinstance(learner, SQL) else None
         self.made_by = provenance(job.task, policy, self.params["data"])
@@ -43,11 +45,11 @@ class Training:
             return "new"
         return resume.status(self.folder, self.params, self.made_by)
 
-    def run(self, seconds: float, callback: Callback | None, overwrite: bool) -> runs.Result:
+    def run(self, seconds: float, callback: Callback | None, overwrite: bool) -> Result:
         """Train to the end of the budget, and save every so many `seconds`."""
         status = "new" if overwrite else self.status()
         if self.folder and status == "finished":  # by the process that had the lock
-            return runs.load_run(self.folder)
+            return load_run(self.folder)
         if self.folder and status == "partial":  # precision depends on the machine that trains
             resume.check_models(self.folder, self.made_by, "precision")
         self.start(afresh=status == "new")
@@ -68,7 +70,7 @@ class Training:
                         bar.update(len(batch.scored))
                         if callback:
                             callback(log.history())
-            return self.finish(runs.FINISHED)
+            return self.finish(FINISHED)
         except KeyboardInterrupt:
             if not log.entries:
                 raise
@@ -142,12 +144,12 @@ class Training:
         if self.folder:
             with suppress(OSError):  # the disk may be the error
                 self.save()
-                runs.save_run(self.folder, result)
+                save_run(self.folder, result)
                 error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")
 
-    def finish(self, stop_reason: str) -> runs.Result:
+    def finish(self, stop_reason: str) -> Result:
         self.save()
         result = self.log.result(stop_reason, self.params, self.made_by)
         if self.folder:
-            runs.save_run(self.folder, result)
+            save_run(self.folder, result)
         return result

@@ -12,7 +12,7 @@ from morl_lib.goal import Goal
 from morl_lib.task import Task
 
 State = dict[str, Any]  # tensors, and what JSON can hold
-Entry = tuple[pd.DataFrame, dict[Any, Any]]  # a batch's outputs, and its row of the history
+Record = tuple[pd.DataFrame, dict[Any, Any]]  # a batch's outputs, and its row of the history
 
 
 class Plan(NamedTuple):

@@ -12,7 +12,7 @@ def as_code(prompt: str, params: dict[str, Any]) -> str:
     """For a run's `params`. If its model was a function, the code only fills the template."""
     model = HFModel(**params["model"]) if "name" in params["model"] else None
     local = model and Path(model.name).is_dir()
-    loader = jinja2.PackageLoader("morl_lib.show", ".")
+    loader = jinja2.PackageLoader("morl_lib.run", ".")
     environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     environment.filters["literal"] = ascii  # an editor cannot spoil it, and nothing in it hides
     return environment.get_template("export.py.jinja").render(

@@ -14,7 +14,7 @@ from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient.exceptions import DeadKernelError
 
-from morl_lib.store.storage import locked
+from morl_lib.base.storage import locked
 
 GRACE = 10  # seconds for an interrupted notebook to save its work
 

@@ -17,14 +17,14 @@ from pydantic import (
     model_validator,
 )
 
+from morl_lib.base.settings import Settings, check_choice, one_of
 from morl_lib.data import as_table, split
 from morl_lib.engine.pretrained import Precision
 from morl_lib.files import DataFile
 from morl_lib.models import HFModel
+from morl_lib.profiles.corpora import CORPORA, SPLITS
+from morl_lib.profiles.stand_in import StandIn
 from morl_lib.rewards import BLEU, BERTScore, ChrF, Classifier, Length
-from morl_lib.settings import Settings, check_choice, one_of
-from morl_lib.study.corpora import CORPORA, SPLITS
-from morl_lib.study.stand_in import StandIn
 from morl_lib.task import Stop, Task
 
 

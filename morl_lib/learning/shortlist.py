@@ -13,11 +13,11 @@ import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
 from tqdm.auto import tqdm
 
+from morl_lib.base.settings import Settings, describe
+from morl_lib.base.storage import atomic, cache_folder, digest
 from morl_lib.data import checksum, references_of
 from morl_lib.engine.pretrained import vocabulary
 from morl_lib.rewards import BERTScore, BuiltIn, Classifier
-from morl_lib.settings import Settings, describe
-from morl_lib.store.storage import atomic, cache_folder, digest
 from morl_lib.task import CHUNK, Task
 
 

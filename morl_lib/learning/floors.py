@@ -9,18 +9,18 @@ from morl_lib.goal import Goal
 RATE = 0.3
 
 
-class Prices:
-    """A reward's price rises while the policy's mean is below its floor, and falls while above.
+class LagrangeMultipliers:
+    """A multiplier rises while the policy's mean is below its floor, and falls while above.
 
-    Rewards are `[prompts, samples, objectives]`. Without floors every price stays at 0.
+    Rewards are `[prompts, samples, objectives]`. Without floors every multiplier stays at 0.
     """
 
     def __init__(self, goal: Goal, best_of: int) -> None:
         self.goal, self.best_of = goal, best_of
-        self.prices, self.margins = np.zeros((2, len(goal.names)))
+        self.values, self.margins = np.zeros((2, len(goal.names)))
 
     def adjust(self, rewards: Tensor) -> None:
-        self.prices = (self.prices + RATE * (self.gaps(rewards) + self.margins)).clip(min=0)
+        self.values = (self.values + RATE * (self.gaps(rewards) + self.margins)).clip(min=0)
 
     def aim(self, greedy_rewards: Tensor) -> None:
         """The greedy prompt may miss a floor that the policy meets. If so, aim that much higher."""
@@ -30,7 +30,7 @@ class Prices:
         return self.goal.gaps(rewards.mean((0, 1)).numpy())
 
     def reward(self, rewards: Tensor) -> Tensor:
-        """The method's reward, or each of MGDA's, plus the rewards at their prices."""
-        bonus = rewards.mean(1) @ torch.from_numpy(self.prices)
+        """The method's reward, or each of MGDA's, plus the rewards times their multipliers."""
+        bonus = rewards.mean(1) @ torch.from_numpy(self.values)
         reward = self.goal.reward(rewards, self.best_of)
         return reward + (bonus if reward.ndim == 1 else bonus[:, None])

@@ -1,6 +1,5 @@
-"""A run's result, and the folder that stores it. `docs/runs.md` gives the format."""
+"""What a run found: its best prompt, its front and its policy."""
 
-import io
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -8,23 +7,19 @@ from typing import Any
 
 import moocore
 import pandas as pd
-import safetensors.torch
 import torch
 from torch import Tensor
 
+from morl_lib.base.storage import write_bytes
 from morl_lib.data import as_table
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
-from morl_lib.show.export import as_code
+from morl_lib.run.export import as_code
+from morl_lib.show.text import quote
 from morl_lib.sql import SQL
-from morl_lib.store.storage import read_json, reading, write_bytes, write_json
-from morl_lib.task import TEXT_COLUMNS
 
-FORMAT_VERSION = 1
 FINISHED = "max_samples"  # any other `stop_reason` is "interrupted" or "error"
-SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
-SUMMARY += ["provenance"]
-DATA_FILES = ["history.parquet", "scores.parquet", "texts.parquet", "checkpoint.safetensors"]
+ENDINGS = {"interrupted": " It was interrupted.", "error": " It stopped on an error."}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,70 +109,10 @@ class Result:
     def _repr_html_(self) -> str:
         from morl_lib.show.display import summary  # matplotlib is slow to import
 
-        return summary(self)
-
-
-def is_finished(folder: Path) -> bool:
-    path = folder / "result.json"
-    return path.is_file() and read_json(path).get("stop_reason", FINISHED) == FINISHED
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(
-            f"{path.parent} is in format {version}, and this version reads {FORMAT_VERSION}. "
-            "Open it with the version that made it, or a later one."
+        caption = (
+            f"Best prompt: {quote(self.best_prompt)}, from {self.samples_used:,} outputs in "
+            f"{self.seconds / 60:.1f} minutes.{ENDINGS.get(self.stop_reason, '')}"
         )
-    return dict(content)
-
-
-def load_run(folder: str | PathLike[str]) -> Result:
-    """Open a run, without loading a model."""
-    folder = Path(folder)
-    if not (folder / "result.json").is_file():
-        hint = " Run it again to go on from its checkpoint." * (folder / "resume").is_dir()
-        raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.{hint}")
-    summary = read_versioned(folder / "result.json")
-    with reading(folder / "checkpoint.safetensors") as path:
-        checkpoint = safetensors.torch.load(path.read_bytes()) if path.exists() else None
-    return Result(
-        **{name: summary[name] for name in SUMMARY},
-        history=read_table(folder / "history.parquet"),
-        outputs=load_outputs(folder),
-        params=read_json(folder / "params.json"),
-        checkpoint=checkpoint,
-    )
-
-
-def save_run(folder: Path, result: Result) -> None:
-    """Remove `result.json` first and write it last: it marks the other files as one whole."""
-    for name in ("result.json", "checkpoint.safetensors"):
-        (folder / name).unlink(missing_ok=True)
-    write_table(folder / "history.parquet", result.history)
-    if result.checkpoint:
-        write_bytes(folder / "checkpoint.safetensors", safetensors.torch.save(result.checkpoint))
-    save_outputs(folder, result.outputs)
-    summary = {name: getattr(result, name) for name in SUMMARY}
-    write_json(folder / "result.json", {"format_version": FORMAT_VERSION, **summary})
-
-
-def save_outputs(folder: Path, outputs: pd.DataFrame) -> None:
-    """Keep the texts apart, so that scores can be shared without the corpus."""
-    texts = outputs.filter(TEXT_COLUMNS)
-    write_table(folder / "texts.parquet", texts)
-    write_table(folder / "scores.parquet", outputs.drop(columns=texts.columns))
-
-
-def load_outputs(folder: Path) -> pd.DataFrame:
-    scores, texts = read_table(folder / "scores.parquet"), folder / "texts.parquet"
-    return scores.join(read_table(texts)) if texts.exists() else scores
-
-
-def read_table(path: Path) -> pd.DataFrame:
-    with reading(path):
-        return pd.read_parquet(io.BytesIO(path.read_bytes()))
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    write_bytes(path, table.to_parquet(index=False, compression="zstd"))
+        if not self.floors_met:
+            caption += " It is not known to meet the floors."
+        return summary(caption, self.history, self.front, list(self.params["rewards"]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from morl_lib.study.kernel import GRACE, Kernel
+from morl_lib.runner.kernel import GRACE, Kernel
 
 
 class Call(NamedTuple):

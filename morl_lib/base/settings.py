@@ -1,6 +1,7 @@
 """Options that are checked when they are made, and saved with a run."""
 
 import difflib
+import operator
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -54,3 +55,9 @@ def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
             yield from differences(saved.get(key), given.get(key), f"{path}.{key}".lstrip("."))
     elif saved != given:
         yield f"{path}: saved {saved!r}, now {given!r}"
+
+
+def check_integer(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return operator.index(value)

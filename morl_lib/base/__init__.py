@@ -1,0 +1,1 @@
+"""Atomic files, checked settings and limits. Everything else may import these."""

@@ -1,0 +1,1 @@
+"""What learners share: their protocol, the job, trials, the shortlist and floors."""

@@ -1,0 +1,1 @@
+"""Params files, and the corpora and stand-in classifiers that they name."""

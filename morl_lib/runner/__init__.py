@@ -1,0 +1,1 @@
+"""Runs a study's notebooks through papermill, on this machine or a cluster."""
