@@ -147,7 +147,7 @@ def test_an_unfinished_or_newer_run_is_refused(learn, tmp_path):
         ({"rewards": {"product": len}}, "cannot be named 'product'"),
         ({"rewards": {"b": rewards.bleu()}}, "'b' needs a `reference` column"),
         ({"data": INPUTS[:7]}, "8 distinct inputs, not 7"),
-        ({"data": [*INPUTS, None]}, "row 12 is None"),
+        ({"data": [*INPUTS, b"a"]}, "row 12 is b'a', not text"),
         ({"data": {"text": INPUTS}}, r"no column 'input'.*\['text'\]"),
     ],
 )

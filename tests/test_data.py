@@ -1,0 +1,383 @@
+"""Data as it is published or held in Python gives the table that a clean TSV would."""
+
+import csv
+import gzip
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from datasets import ClassLabel, Dataset, DatasetDict
+
+from morl_lib.base import limits
+from morl_lib.base.storage import digest
+from morl_lib.data import REFERENCE_LIST, as_table, checksum, references_of
+from morl_lib.files import DataFile
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+# More than ten, so that sorting the rows' numbers as text would show.
+CLEAN = pd.DataFrame({"input": ["NA", "007", *"abcdefghij"], "reference": [*"klmnopqrstu", "é"]})
+RECORDS = CLEAN.to_dict("records")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, text):
+    Path(name).write_text(text, encoding="utf-8")
+    return name
+
+
+def rows(data, *names, **options):
+    return as_table(data, *names, **options).drop(columns="row").to_numpy().tolist()
+
+
+def workbook(*cells):
+    book = openpyxl.Workbook()
+    for row in cells:
+        book.active.append(row)
+    book.save("book.xlsx")
+    return "book.xlsx"
+
+
+def save_stream(frame, name):
+    Dataset.from_pandas(frame).save_to_disk("saved")
+    next(Path("saved").glob("*.arrow")).rename(name)
+
+
+def save_lines(frame, name):
+    frame.to_json(name, orient="records", lines=True)
+
+
+def save_zip(frame, name):
+    with zipfile.ZipFile(name, "w") as archive:
+        archive.writestr("rows.csv", frame.to_csv())
+
+
+WRITERS = {
+    **{f"a.csv{end}": pd.DataFrame.to_csv for end in ("", ".gz", ".bz2", ".xz", ".zip")},
+    **dict.fromkeys(["a.jsonl", "a.ndjson", "a.jsonl.gz", "lines.json"], save_lines),
+    **dict.fromkeys(["a.json", "a.json.gz"], pd.DataFrame.to_json),
+    **dict.fromkeys(["a.feather", "a.arrow"], pd.DataFrame.to_feather),
+    **dict.fromkeys(["a.parquet", "a.parquet.gzip"], pd.DataFrame.to_parquet),
+    "array.jsonl": lambda frame, name: frame.to_json(name, orient="records", indent=2),
+    "a.txt": lambda frame, name: frame.to_csv(name, sep="\t", index=False),
+    "a.dat": lambda frame, name: frame.to_csv(name, index=False),
+    "a.xlsx": pd.DataFrame.to_excel,
+    "a.zip": save_zip,
+    "stream.arrow": save_stream,
+    "dataset": lambda frame, name: Dataset.from_pandas(frame).save_to_disk(name),
+    "splits": lambda frame, name: DatasetDict(a=Dataset.from_pandas(frame)).save_to_disk(name),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_format_reads_from_the_home_folder_and_has_the_limit(name, tmp_path, monkeypatch):
+    WRITERS[name](CLEAN, name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(limits, "ROWS", 12)
+    assert as_table(f"~/{name}").equals(as_table(CLEAN))
+    monkeypatch.setattr(limits, "ROWS", 11)
+    with pytest.raises(ValueError, match="the limit is 11"):
+        DataFile(name).read("input")
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.csv", "input"), ("a.jsonl", "1"), ("a.de", "a")])
+def test_a_long_file_is_refused_before_its_end_is_read(name, line, monkeypatch):
+    Path(name).write_bytes(f"{line}\n".encode() + b"1\n" * 50_000 + b"\xff")
+    monkeypatch.setattr(limits, "ROWS", 100)
+    with pytest.raises(ValueError, match="the limit is 100"):
+        as_table(name)
+
+
+LAYOUTS = {
+    **{
+        orient: json.loads(CLEAN.to_json(orient=orient))
+        for orient in ("records", "columns", "index", "split", "table")
+    },
+    "lists": CLEAN.to_dict("list"),
+    "under a key": {"version": 2, "tags": ["a"], "authors": [{"name": "A"}], "data": RECORDS},
+    "lists under a key": {"data": CLEAN.to_dict("list")},
+    "numbered": {"metadata": {"input": "English"}, "examples": dict(enumerate(RECORDS, 1))},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_json_in_any_layout(layout):
+    assert as_table(write("a.json", json.dumps(LAYOUTS[layout]))).equals(as_table(CLEAN))
+
+
+def test_json_of_one_row_or_of_strings():
+    assert rows(write("a.json", '{"input": "a", "reference": ["b"]}')) == [["a", "b"]]
+    assert rows(write("a.json", '["a", 1.50]')) == [["a"], ["1.50"]]
+
+
+def test_splits_are_not_guessed_between():
+    splits = {"train": [{"input": "a"}], "test": [{"input": "b"}]}
+    write("a.json", json.dumps(splits))
+    datasets = DatasetDict({name: Dataset.from_list(part) for name, part in splits.items()})
+    datasets.save_to_disk("saved")
+    for data, way_out in [("a.json", "field="), ("saved", "split="), (datasets, r"data\['train")]:
+        with pytest.raises(ValueError, match=rf"\['train', 'test'\].*{way_out}"):
+            as_table(data)
+    assert rows(DataFile("a.json", field="test")) == [["b"]]
+    assert rows(DataFile("saved", split="test")) == [["b"]]
+    with pytest.raises(ValueError, match="`split` does not apply"):
+        as_table(DataFile("a.json", split="test"))
+
+
+def test_containers():
+    dataset = Dataset.from_pandas(CLEAN)
+    for data in (
+        CLEAN.to_dict(),
+        CLEAN.to_dict("index"),
+        CLEAN.to_dict("series"),
+        CLEAN.to_records(),
+        DatasetDict(train=dataset),
+        dataset.to_iterable_dataset(),
+        {"input": dataset["input"], "reference": iter(CLEAN["reference"])},
+    ):
+        assert as_table(data).equals(as_table(CLEAN))
+    texts = np.array(["a", "b"])
+    for data in (texts, texts[:, None], pd.Series(texts, [5, 3], name="text")):
+        assert rows(data) == [["a"], ["b"]]
+    assert rows(CLEAN.to_numpy(), 1, 0)[0] == ["k", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "texts"),
+    [
+        (pd.Series([0, 1]), ["0", "1"]),
+        (pd.Series([0.0, 1.0]), ["0", "1"]),
+        (pd.Series([0.1, 1.0], dtype="float32"), ["0.1", "1.0"]),
+        (pd.Series([True, False]), ["True", "False"]),
+        (pd.Series([0, 1], dtype="category"), ["0", "1"]),
+        (pd.Series([0, 1], dtype="Int8"), ["0", "1"]),
+        (pd.Series(pd.to_datetime(["2024-01-02", "2024-03-04"])), ["2024-01-02", "2024-03-04"]),
+    ],
+)
+def test_labels_become_text(labels, texts):
+    frame = pd.DataFrame({"input": labels, "reference": labels, "more": labels})
+    frame.to_parquet("a.parquet")
+    for data in (frame, "a.parquet", Dataset.from_pandas(frame)):
+        assert rows(data, columns=["more"]) == [[text] * 3 for text in texts]
+
+
+def test_a_class_label_is_its_number():
+    dataset = Dataset.from_dict({"input": ["a", "b", "c"], "label": [1, None, 0]})
+    dataset = dataset.cast_column("label", ClassLabel(names=["bad", "good"]))
+    with pytest.warns(UserWarning, match="reference in row 1 is missing"):
+        assert rows(dataset, "input", "label") == [["a", "1"], ["c", "0"]]
+
+
+def test_a_nested_column_goes_by_a_dotted_name():
+    dataset = Dataset.from_list([{"translation": {"de": "ja", "en": "yes"}}])
+    assert rows(dataset, "translation.de", "translation.en") == [["ja", "yes"]]
+    with pytest.raises(ValueError, match=r"columns are \['translation.de', 'translation.en'\]"):
+        as_table(dataset)
+
+
+@pytest.mark.parametrize("name", ["sentiment.test.0", "train.de", "inputs", "train.de.gz"])
+def test_any_other_suffix_is_one_input_a_line(name):
+    text = b'Input, then "output"\n\nreview\n'
+    Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+    for column in ("input", "review"):
+        assert rows(name, column) == [['Input, then "output"'], ["review"]]
+
+
+def test_a_text_file_with_a_header_is_a_table():
+    write("a.txt", 'Title\t\nid\tReview\n1\t"Good, ""very"""\n')
+    assert rows("a.txt", "review") == [['Good, "very"']]
+    assert rows(write("b.txt", "review\nGood, very\n"), "review") == [["Good, very"]]
+    with pytest.raises(ValueError, match="no header with a column 'reveiw'"):
+        as_table(write("c.txt", "id\treview\n1\tGood\n"), "reveiw")
+    with pytest.warns(UserWarning, match="whole lines are the inputs.*input_column"):
+        assert rows("c.txt") == rows(DataFile("c.txt", format="lines"))
+
+
+@pytest.mark.parametrize("name", ["absent.csv", "absent.de", "~nobody here", "a text " * 99])
+def test_a_missing_file_is_named(name):
+    with pytest.raises(FileNotFoundError, match=f"no file '{name[:12]}.*put them in a list"):
+        as_table(name)
+
+
+def test_a_folder_must_come_from_datasets(tmp_path):
+    with pytest.raises(ValueError, match=r"is a folder.*save_to_disk"):
+        as_table(tmp_path)
+
+
+def test_several_references():
+    data = {"input": [*"abc"], "reference": [["x", " ", "y"], ["z"], ["w", None]]}
+    table = as_table(data)
+    assert table["reference"].tolist() == ["x", "z", "w"]
+    table.to_parquet("a.parquet")
+    for again in (table, pd.read_parquet("a.parquet"), Dataset.from_dict(data), "a.parquet"):
+        assert as_table(again).equals(table)
+    assert references_of(pd.read_parquet("a.parquet")) == [["x", "y"], ["z"], ["w"]]
+    assert rows(table[1:]) == [["b", "z", ["z"]], ["c", "w", ["w"]]]
+    assert references_of(as_table(table.assign(reference="v"))) == [["v"]] * 3
+    assert list(as_table(table, reference_column=None)) == ["row", "input"]
+    assert REFERENCE_LIST not in as_table({"input": ["a"], "reference": [["x"]]})
+
+
+def test_further_columns():
+    data = {"text": ["a", "b"], "Topic": [None, 3], "options": [["x", ""], [1]], "row": [7, 8]}
+    table = as_table(data, "text", columns=["topic", "options"])
+    assert table.to_dict("list") == {
+        "row": [0, 1],
+        "input": ["a", "b"],
+        "topic": ["", "3"],
+        "options": [["x", ""], ["1"]],
+    }
+    assert as_table(table, columns=["input", "topic", "options"]).equals(table)
+    with pytest.raises(ValueError, match=r"no column 'tone'.*\['text', 'Topic', 'options', 'row'"):
+        as_table(data, "text", columns=["tone"])
+    with pytest.raises(ValueError, match="cannot be named 'row'"):
+        as_table(data, "text", columns=["row"])
+
+
+def test_the_checksum_covers_all_but_row_and_keeps_its_values():
+    assert checksum(as_table(["a"])) == digest(["a"], None)
+    plain = as_table({"input": ["a"], "reference": ["x"]})
+    assert checksum(plain) == checksum(plain.assign(row=9)) == digest(["a"], ["x"])
+    tables = [plain, plain.assign(topic="s"), plain.assign(topic="t"), plain.assign(tone=[["t"]])]
+    tables += [as_table({"input": ["a"], "reference": [["x", other]]}) for other in "yz"]
+    assert len(set(map(checksum, tables))) == len(tables)
+    for table in tables:
+        table.to_parquet("a.parquet")
+        assert checksum(pd.read_parquet("a.parquet")) == checksum(table)
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def test_chats():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    for content in ("a\nb", parts):
+        records = [{"messages": chat(("user", content), ("assistant", content))}]
+        write("a.jsonl", json.dumps(records[0]))
+        write("a.json", json.dumps(records[0]))
+        for data in ("a.jsonl", "a.json", pd.DataFrame(records), Dataset.from_list(records)):
+            assert rows(data) == rows(data, "messages") == [["a\nb", "a\nb"]]
+    mixed = [{"messages": chat(("user", parts), ("assistant", "c"))}]
+    assert rows(Dataset.from_list(mixed, on_mixed_types="use_json")) == [["a\nb", "c"]]
+    assert rows([{"messages": chat(("user", "a"))}]) == [["a"]]
+    turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
+    assert rows([{"conversations": turns}]) == [["a", "b"]]
+    pair = {"prompt": chat(("user", "a")), "completion": chat(("assistant", "b"))}
+    assert rows([pair], "prompt", "completion") == [["a", "b"]]
+
+
+def test_what_a_chat_holds_besides_one_exchange_is_reported():
+    exchange = chat(("user", "a"), ("assistant", "b"))
+    data = {"messages": [exchange, chat(("system", "Be brief.")) + exchange]}
+    with pytest.warns(UserWarning, match="system turn in row 1 is not part of the input"):
+        assert rows(data) == [["a", "b"]] * 2
+    assert rows(data, columns=["system"]) == [["a", "b", ""], ["a", "b", "Be brief."]]
+    picture = chat(("user", [{"type": "image"}]), ("assistant", "b"))
+    with pytest.warns(UserWarning, match="row 1 is a chat, but not one.*row 2 has a part"):
+        assert rows({"messages": [exchange, exchange * 2, picture]}) == [["a", "b"]]
+
+
+def test_parallel_files_stay_aligned():
+    source, target = write("a.de", "eins\n\n\nvier\n\n"), write("a.en", "one\n\nthree\nfour")
+    for data in (
+        DataFile(source, references=target),
+        {"input": Path(source), "reference": Path(target)},
+    ):
+        with pytest.warns(UserWarning, match="input in line 3 is empty"):
+            assert rows(data) == [["eins", "one"], ["vier", "four"]]
+    several = DataFile(target, references=[target, write("b.en", "1\n\n\n4\n")])
+    assert references_of(as_table(several, "a", "b")) == [["one", "1"], ["three"], ["four", "4"]]
+    with pytest.raises(ValueError, match=r"a\.de has 5 and c\.en has 2"):
+        as_table(DataFile(source, references=write("c.en", "one\nfour\n")))
+
+
+def test_a_list_of_files_is_not_taken_for_texts():
+    for names in (["source.txt", "target.txt"], [write("a.de", "ja"), write("a.en", "yes")]):
+        with pytest.warns(UserWarning, match="inputs are the names.*references="):
+            as_table(names)
+        with pytest.raises(ValueError, match=r"list of files.*references="):
+            as_table([Path(name) for name in names])
+    assert len(as_table(["Open notes.txt", "a.txt"])) == 2
+
+
+def test_beside_resolves_every_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    file = DataFile("a.de", references=["~/a.en", "b.en"]).beside("~/task")
+    assert file.path == tmp_path / "task/a.de"
+    assert file.references == (tmp_path / "a.en", tmp_path / "task/b.en")
+    assert DataFile.model_validate(file.model_dump(mode="json")) == file
+    assert DataFile("a.de", references="a.en").beside("b").references == tmp_path / "b/a.en"
+
+
+@pytest.mark.parametrize(
+    ("data", "place"),
+    [
+        (("a.csv", 'id,input\n1,"a"\n\n2,\n3,b\n'), "line 4 is empty"),
+        (("a.jsonl", '"a"\n\n{"input": null}\n"b"'), "line 3 is missing"),
+        (("a.json", '{"7": {"input": "a"}, "8": {}, "9": {"input": "b"}}'), "row '8' is missing"),
+        (["a", " ", "b"], "row 1 is empty"),
+        (pd.Series(["a", pd.NA, "b"], dtype="string"), "row 1 is missing"),
+    ],
+)
+def test_a_row_with_no_input_is_left_out(data, place):
+    with pytest.warns(UserWarning, match=f"input in {place}. That leaves out 1 of 3 rows"):
+        table = as_table(write(*data) if isinstance(data, tuple) else data)
+    assert table.equals(as_table(["a", "b"]))
+
+
+def test_a_row_with_no_reference_is_left_out():
+    data = {"input": [*"abcd"], "reference": ["x", "", [], None]}
+    with pytest.warns(UserWarning, match="row 1, row 2 is empty.*row 3 is missing.*column=None"):
+        assert rows(data) == [["a", "x"]]
+
+
+def test_errors_and_formulas_in_a_workbook_are_named():
+    book = workbook(["input"], ["a"], ["#N/A"], [], ["b"], ["=A2"])
+    with pytest.warns(UserWarning, match="row 3 holds an error.*row 6 is a formula.*2 of 4"):
+        assert rows(book) == [["a"], ["b"]]
+    header = [None, "input", "reference", "topic"]
+    book = workbook([], header, [None, "a", "#REF!", "s"], [None, "b", "x", "=1"], [None, *"cyt"])
+    assert rows(book, reference_column=None) == [["a"], ["b"], ["c"]]
+    with pytest.warns(UserWarning, match="reference in row 3 holds an.*'topic' in row 4 is a form"):
+        assert rows(book, columns=["topic"]) == [["c", "y", "t"]]
+
+
+def test_blank_rows_are_named_where_errors_cannot_be_told_from_them(monkeypatch):
+    book = workbook(["input"], ["a"], ["#N/A"], ["b"])
+    monkeypatch.setattr(openpyxl, "load_workbook", lambda *_, **__: zipfile.ZipFile("absent"))
+    with pytest.warns(UserWarning, match="row 3 is empty or holds an error"):
+        assert rows(book) == [["a"], ["b"]]
+
+
+def test_two_stray_quotes_do_not_join_rows_unremarked():
+    text = 'input\n"Great\nfine\n15"\n'
+    with pytest.raises(ValueError, match=r"join rows at line 2.*quotes=False.*quotes=True"):
+        as_table(write("a.tsv", text))
+    assert rows(DataFile("a.tsv", quotes=False)) == [['"Great'], ["fine"], ['15"']]
+    assert rows(DataFile("a.tsv", quotes=True)) == [["Great\nfine\n15"]]
+    assert rows(write("a.tsv", text + '"a ""b"""\n')) == [["Great\nfine\n15"], ['a "b"']]
+    assert rows(write("a.tsv", 'input\n"Great\nfine\n')) == [['"Great'], ["fine"]]
+    for content in (text, 'id,input\n1,"Great\n2,fine\n3,15"\n'):
+        with pytest.warns(UserWarning, match="join rows at line 2"):
+            assert len(as_table(write("a.csv", content))) == 1
+    assert rows(write("a.csv", 'id,input\n1,"two\nlines"\n')) == [["two\nlines"]]
+
+
+def test_a_huge_cell_matters_only_where_it_is_used():
+    before = csv.field_size_limit()
+    write("a.csv", f"page,input\n{'x' * 200_000},a\n")
+    assert rows("a.csv") == [["a"]]
+    with pytest.raises(ValueError, match="line 2 has 200,000 characters"):
+        as_table("a.csv", "page")
+    with pytest.raises(ValueError, match="stray quote"):
+        as_table(write("a.csv", 'input\n"a\n'))
+    assert csv.field_size_limit() == before < 200_000
