@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from morl_lib.base.storage import digest
-from morl_lib.files.cells import NoValue, check_count, is_list, listed, same_name
+from morl_lib.files.cells import EMPTY, MISSING, NoValue, check_count, is_list, listed, same_name
 from morl_lib.files.chats import CHAT_COLUMNS, exchange, is_chat, reply
-from morl_lib.files.columns import EMPTY, MISSING, Cell, as_texts, find_column, matching
+from morl_lib.files.columns import Cell, as_texts, find_column, matching
 from morl_lib.files.frames import IN_MEMORY, as_frame, warn_of_file_names
 
 MIN_ROWS = 8

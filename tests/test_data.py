@@ -17,7 +17,7 @@ from morl_lib.base.storage import digest
 from morl_lib.data import REFERENCE_LIST, as_table, checksum, references_of
 from morl_lib.files import DataFile
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::ResourceWarning")
 
 # More than ten, so that sorting the rows' numbers as text would show.
 CLEAN = pd.DataFrame({"input": ["NA", "007", *"abcdefghij"], "reference": [*"klmnopqrstu", "é"]})
@@ -139,6 +139,7 @@ def test_containers():
         CLEAN.to_dict("index"),
         CLEAN.to_dict("series"),
         CLEAN.to_records(),
+        CLEAN.assign(columns="a", data=[["b"]] * 12, by=[{"role": "c"}] * 12).to_dict("list"),
         DatasetDict(train=dataset),
         dataset.to_iterable_dataset(),
         {"input": dataset["input"], "reference": iter(CLEAN["reference"])},
@@ -167,6 +168,7 @@ def test_labels_become_text(labels, texts):
     frame.to_parquet("a.parquet")
     for data in (frame, "a.parquet", Dataset.from_pandas(frame)):
         assert rows(data, columns=["more"]) == [[text] * 3 for text in texts]
+    assert rows(labels) == [[text] for text in texts]
 
 
 def test_a_class_label_is_its_number():
@@ -284,6 +286,8 @@ def test_what_a_chat_holds_besides_one_exchange_is_reported():
     picture = chat(("user", [{"type": "image"}]), ("assistant", "b"))
     with pytest.warns(UserWarning, match="row 1 is a chat, but not one.*row 2 has a part"):
         assert rows({"messages": [exchange, exchange * 2, picture]}) == [["a", "b"]]
+    with pytest.warns(UserWarning, match="input in row 1 is missing"):
+        assert rows({"messages": [exchange, [{"role": "user"}, exchange[1]]]}) == [["a", "b"]]
 
 
 def test_parallel_files_stay_aligned():
@@ -322,6 +326,7 @@ def test_beside_resolves_every_path(tmp_path, monkeypatch):
     ("data", "place"),
     [
         (("a.csv", 'id,input\n1,"a"\n\n2,\n3,b\n'), "line 4 is empty"),
+        (("a.csv", 'input\na\n\n""\nb\n'), "line 4 is empty"),
         (("a.jsonl", '"a"\n\n{"input": null}\n"b"'), "line 3 is missing"),
         (("a.json", '{"7": {"input": "a"}, "8": {}, "9": {"input": "b"}}'), "row '8' is missing"),
         (["a", " ", "b"], "row 1 is empty"),

@@ -20,6 +20,9 @@ class NoValue:
     why: str  # completes "the input in row 3 ..."
 
 
+MISSING, EMPTY = NoValue("is missing"), NoValue("is empty")
+
+
 def folded(name: object) -> str:
     """What two spellings of a column's name share."""
     return str(name).removeprefix("\ufeff").strip().casefold()

@@ -15,11 +15,7 @@ def is_chat(cell: Any) -> bool:
 
 
 def is_turn(turn: Any) -> bool:
-    if not isinstance(turn, Mapping):
-        return False
-    if "from" in turn and "value" in turn:
-        return True
-    return "role" in turn and ("content" in turn or turn["role"] == "assistant")
+    return isinstance(turn, Mapping) and ("role" in turn or ("from" in turn and "value" in turn))
 
 
 def exchange(chat: Any) -> dict[str, Any]:
@@ -41,7 +37,7 @@ def reply(cell: Any) -> Any:
 
 
 def role_of(turn: Mapping[str, Any]) -> str:
-    role = str(turn.get("role", turn.get("from"))).lower()
+    role = str(turn.get("role", turn.get("from"))).strip().lower()
     return ROLES.get(role, role)
 
 
@@ -49,7 +45,7 @@ def content_of(turn: Mapping[str, Any]) -> Any:
     content = turn.get("content", turn.get("value"))
     if not is_list(content):
         return content
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in content]
     if not all(isinstance(text, str) for text in texts):
         return NoValue("has a part that is not text")
     return "\n".join(texts)

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.base import limits
-from morl_lib.files.cells import NoValue, is_list, same_name
+from morl_lib.files.cells import EMPTY, MISSING, NoValue, is_list, same_name
 from morl_lib.files.records import PAST_THE_END
 
-MISSING, EMPTY = NoValue("is missing"), NoValue("is empty")
 SCALARS = (int, float, np.number, np.bool_, Decimal, datetime.date, datetime.time)
 
 Cell = str | list[str] | NoValue

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.files.cells import check_stream, listed, names
+from morl_lib.files.cells import EMPTY, check_stream, listed, names
 from morl_lib.files.headers import (
     HEADER_WITHIN,
     Rows,
@@ -56,7 +56,11 @@ def read_delimited(file: Source, column: str, commas: bool = True) -> pd.DataFra
         if seldom_quoted:
             raise ValueError(advice)
         warnings.warn(advice, stacklevel=2)
-    return without_empty_rows(under_header(file, rows, "line"))
+    table = under_header(file, rows, "line")
+    if quotes and table.shape[1] == 1:  # writers tell a blank cell from an empty line so
+        blank = [n for n, row in rows.items() if row == [""] and lines[n - first].strip() == '""']
+        table.loc[[f"line {number}" for number in blank]] = EMPTY
+    return without_empty_rows(table)
 
 
 def parse(
@@ -102,7 +106,7 @@ def cells(line: str, separator: str) -> list[str]:
 
 
 def reader(lines: Iterable[str], separator: str, quotes: bool = True, strict: bool = False) -> Any:
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     return csv.reader(
         lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict
     )

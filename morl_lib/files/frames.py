@@ -39,6 +39,8 @@ def as_frame(data: Any, input_column: str, reference_column: str) -> tuple[pd.Da
             data = data.to_pandas()
     if isinstance(data, np.ndarray) and data.ndim == 2 and data.shape[1] == 1:
         data = data[:, 0]
+    if isinstance(data, pd.Series) and data.dtype != object:
+        data = data.to_frame(input_column)
     if isinstance(data, np.ndarray) and (data.ndim == 2 or data.dtype.names is not None):
         data = pd.DataFrame(data)
     if isinstance(data, pd.DataFrame):

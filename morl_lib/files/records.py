@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from morl_lib.base import limits
-from morl_lib.files.cells import check_count, names, numbered, same_name
-from morl_lib.files.chats import is_chat
+from morl_lib.files.cells import check_count, folded, names, numbered, same_name
+from morl_lib.files.chats import CHAT_COLUMNS, is_chat
 
 PAST_THE_END = object()  # pads a column that is shorter than another
 
@@ -23,12 +23,12 @@ def from_rows(rows: Iterable[Any], column: str, source: object) -> pd.DataFrame:
 
 def from_mapping(data: Mapping[Any, Any], column: str, source: object) -> pd.DataFrame:
     """Columns by name, rows by key, or one row."""
-    if isinstance(data.get("columns"), list) and isinstance(data.get("data"), list):
+    inputs = [cells for name, cells in data.items() if same_name(name, column)]
+    if not inputs and isinstance(data.get("columns"), list) and isinstance(data.get("data"), list):
         check_count(len(data["data"]), source)
         if all(isinstance(row, list) for row in data["data"]):
             return numbered(pd.DataFrame(data["data"], columns=data["columns"], dtype=object))
-    inputs = [cells for name, cells in data.items() if same_name(name, column)]
-    if any(map(is_chat, data.values())) or not all(isinstance(c, list | Mapping) for c in inputs):
+    if is_one_row(data, column):
         return from_rows([data], column, source)
     lists = {name: cells for name, cells in data.items() if isinstance(cells, list)}
     if lists and not any(isinstance(cells, Mapping) for cells in inputs):
@@ -45,6 +45,13 @@ def from_mapping(data: Mapping[Any, Any], column: str, source: object) -> pd.Dat
     return table.set_axis([f"row {key!r}" for key in dicts])
 
 
+def is_one_row(data: Mapping[Any, Any], column: str) -> bool:
+    """Whether it holds one input or one chat, and not a column of them."""
+    if inputs := [cell for name, cell in data.items() if same_name(name, column)]:
+        return any(is_chat(cell) or not isinstance(cell, list | Mapping) for cell in inputs)
+    return any(is_chat(cell) for name, cell in data.items() if folded(name) in CHAT_COLUMNS)
+
+
 def from_columns(columns: Mapping[Any, Sequence[Any]], source: object) -> pd.DataFrame:
     count = max(map(len, columns.values()))
     check_count(count, source)
@@ -59,7 +66,7 @@ def fields_with_rows(data: Mapping[Any, Any], column: str) -> list[Any]:
     """The keys under which there is a whole table: those with `column`, if any has it."""
     if any(same_name(key, column) and not holds_rows(data[key]) for key in data):
         return []
-    if any(map(is_chat, data.values())):
+    if is_one_row(data, column):
         return []
     found = {}
     for key, value in data.items():

@@ -57,8 +57,11 @@ class Source(Settings):
         """The lines one by one, unpacked as pandas unpacks a file of this name."""
         path = self.location()
         try:
-            with get_handle(path, "rb", compression="infer", is_text=False) as opened:
-                for number, line in enumerate(io.TextIOWrapper(opened.handle, self.encoding)):
+            with (
+                get_handle(path, "rb", compression="infer", is_text=False) as opened,
+                io.TextIOWrapper(opened.handle, self.encoding) as text,
+            ):
+                for number, line in enumerate(text):
                     if "\0" in line:
                         raise UnicodeError("it holds zero bytes")
                     yield line.removeprefix("\ufeff") if number == 0 else line
