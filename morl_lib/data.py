@@ -14,6 +14,7 @@ from morl_lib.files.columns import Cell, as_texts, find_column, matching
 from morl_lib.files.frames import IN_MEMORY, as_frame, warn_of_file_names
 
 MIN_ROWS = 8
+MOST_LABELS = 20
 MOST_HELD_OUT = {"validation": 256, "test": 1024}
 REFERENCE_LIST = "reference_list"
 OWN_COLUMNS = ("row", "input", "reference", REFERENCE_LIST)
@@ -24,13 +25,14 @@ def as_table(
     input_column: str = "input",
     reference_column: str | None = "reference",
     columns: Iterable[str] = (),
+    every_row: bool = False,
 ) -> pd.DataFrame:
     """Read a file, a list of strings, or a DataFrame, Dataset or dict.
 
     Only the default `reference_column` may be absent, and None leaves the references out.
     If a row has several, `reference` holds the first, and `REFERENCE_LIST` all of each row's.
     `columns` names further columns to keep, as text. A row with no input or no reference is left
-    out with a warning, and `row` counts those that remain.
+    out with a warning, and `row` counts those that remain; with `every_row` it is an error.
     """
     further = further_columns(columns, input_column, reference_column)
     reference_name = "reference" if reference_column is None else reference_column
@@ -49,7 +51,7 @@ def as_table(
         texts = as_texts(find_column(frame, name, source, ""), repr(name), source)
         cells[name] = ["" if text in (EMPTY, MISSING) else text for text in texts]
 
-    kept = usable_rows(cells, frame.index.tolist(), source)
+    kept = usable_rows(cells, frame.index.tolist(), source, every_row)
     if source == IN_MEMORY:
         warn_of_file_names(kept["input"])
     if "reference" in kept:
@@ -131,7 +133,7 @@ def has_reference_list(frame: pd.DataFrame, reference_column: str) -> bool:
 
 
 def usable_rows(
-    cells: dict[str, list[Cell]], places: list[str], source: str
+    cells: dict[str, list[Cell]], places: list[str], source: str, every_row: bool
 ) -> dict[str, list[Any]]:
     """The columns without the rows in which a cell has no value."""
     faults, left_out = defaultdict(list), set()
@@ -144,6 +146,8 @@ def usable_rows(
     if left_out:
         causes = [f"the {role} in {listed(rows)} {why}" for (role, why), rows in faults.items()]
         message = f"In {source}, {'; '.join(causes)}."
+        if every_row:
+            raise ValueError(message)
         if len(left_out) == len(places):
             message += " No rows remain."
         else:
@@ -159,16 +163,53 @@ def usable_rows(
     }
 
 
-def split(table: pd.DataFrame, name: str = "validation") -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Hold out a quarter of the distinct inputs, the same for every seed."""
+def split(
+    table: pd.DataFrame, name: str = "validation", balanced: bool = False
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Hold out a quarter of the distinct inputs, the same for every seed.
+
+    If `balanced`, and the references are a few labels, that is a quarter of each label's.
+    """
     distinct = table["input"].drop_duplicates()
     if len(distinct) < MIN_ROWS:
         raise ValueError(
             f"Splitting off {name} rows takes {MIN_ROWS} distinct inputs, not {len(distinct)}. "
             f"Add more, or give `{name}` rows of their own."
         )
-    held_out = distinct.sample(min(len(distinct) // 4, MOST_HELD_OUT[name]), random_state=0)
+    count = min(len(distinct) // 4, MOST_HELD_OUT[name])
+    if balanced and has_labels(table):
+        labels = table["reference"][distinct.index].sample(frac=1, random_state=0)
+        groups = labels.groupby(labels)
+        # Rows are taken from each label at its own pace. Each gives one early, and keeps one.
+        turn, size = groups.cumcount(), groups.transform("size")
+        pace = ((turn + 0.5) / size).where(turn > 0, 0).where(turn < size - 1, 1)
+        held_out = distinct[pace.sort_values(kind="stable").index[:count]]
+    else:
+        held_out = distinct.sample(count, random_state=0)
     return table[~table["input"].isin(held_out)], table.loc[held_out.index]
+
+
+def has_labels(table: pd.DataFrame) -> bool:
+    """Whether the references are a few texts that each serve several inputs."""
+    if "reference" not in table:
+        return False
+    return 1 < table["reference"].nunique() <= min(MOST_LABELS, table["input"].nunique() / 4)
+
+
+def warn_of_imbalance(train: pd.DataFrame, validation: pd.DataFrame) -> None:
+    """If a label has under half of its share of the rows on either side."""
+    if not has_labels(whole := pd.concat([train, validation])):
+        return
+    shares = whole["reference"].value_counts(normalize=True)
+    for name, side in {"training": train, "validation": validation}.items():
+        counts = side["reference"].value_counts().reindex(shares.index, fill_value=0)
+        if scarce := counts[counts < shares * len(side) / 2].to_dict():
+            warnings.warn(
+                f"The split is not balanced: the {len(side)} {name} rows have too few of some "
+                f"labels, {scarce}, so their scores can mislead. Give `validation` rows that "
+                "hold every label, or use the learner `compose`, which splits label by label.",
+                stacklevel=3,
+            )
 
 
 def references_of(table: pd.DataFrame) -> list[str] | list[list[str]] | None:

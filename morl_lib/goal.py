@@ -1,34 +1,39 @@
 """What a run is after: a method that combines the rewards, and floors under their means."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor
 
-from morl_lib.base.settings import Settings, check_choice, describe
-from morl_lib.methods import METHODS, weighted_tchebycheff
+from morl_lib import methods
+from morl_lib.base.describe import describe, name_of
+from morl_lib.base.settings import Settings, check_choice
+from morl_lib.methods import ByGradients
 
-METHOD_NAMES = [*METHODS, "tchebycheff"]
 ROUNDING = 1e-9  # a mean that is this close to its floor meets it
 
 
 class Tchebycheff(Settings):
-    weights: dict[str, NonNegativeFloat] | list[NonNegativeFloat]
+    weights: dict[str, NonNegativeFloat] | list[NonNegativeFloat] | None = None  # None is equal
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
-        if not any(self.weights.values() if isinstance(self.weights, dict) else self.weights):
+        given = self.weights
+        if given is not None and not any(given.values() if isinstance(given, dict) else given):
             raise ValueError("At least one weight must be above 0.")
         return self
 
     def ordered(self, names: list[str]) -> list[float]:
         """The weight of each reward in `names`."""
-        given = self.weights
+        given = [1.0] * len(names) if self.weights is None else self.weights
         for name in given if isinstance(given, dict) else []:
             check_choice("reward in the weights", name, names)
         if len(given) != len(names):
@@ -44,7 +49,62 @@ def tchebycheff(weights: Mapping[str, float] | Iterable[float]) -> Tchebycheff:
     return Tchebycheff(weights=dict(weights) if isinstance(weights, Mapping) else list(weights))
 
 
-Method = str | Tchebycheff
+Method = str | Tchebycheff | ByGradients | Callable[..., Any]
+
+NAMED: dict[str, Method] = {
+    "average": methods.average,
+    "product": methods.product,
+    "hvi": methods.hvi,
+    "mgda": methods.by_gradients(methods.min_norm_gradient),
+    "tchebycheff": Tchebycheff(),
+}
+METHOD_NAMES = list(NAMED)
+# These value each prompt apart from the others, so one call may hold many inputs.
+SEPARABLE = (methods.average, methods.product, methods.hvi)
+
+
+def resolve(method: Method, what: str = "method") -> Any:
+    """What a method's name stands for. Any other method is itself."""
+    if callable(method) or isinstance(method, Tchebycheff | ByGradients):
+        return method
+    check_choice(what, method, NAMED)
+    return NAMED[method]
+
+
+def default_choice(method: Method) -> Method:
+    """A method chooses its own result, unless it gives no number to choose by."""
+    return "product" if isinstance(resolve(method), ByGradients) else method
+
+
+def describe_method(method: Method) -> Any:
+    if isinstance(method, ByGradients):
+        return {"by_gradients": describe(method.combine)}
+    return method if isinstance(method, str) else describe(method)
+
+
+def checked(function: Callable[..., Any], given: Tensor, size: int, **options: Any) -> Tensor:
+    """What a user's method returns for `given`, if that is `size` finite numbers."""
+    name = name_of(function)
+    try:
+        returned = function(given.clone(), **options)
+    except Exception as error:
+        error.add_note(f"This came from the method {name!r}, for a shape of {list(given.shape)}.")
+        raise
+    try:
+        values = torch.as_tensor(returned).detach().to(given)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"The method {name!r} returned {returned!r:.80}, not numbers.") from None
+    if values.shape != (size,):
+        raise ValueError(
+            f"The method {name!r} must return the shape [{size}] for {list(given.shape)}, "
+            f"but returned {list(values.shape)}."
+        )
+    if not values.isfinite().all():
+        raise ValueError(
+            f"The method {name!r} returned NaN or an infinity, for a shape of {list(given.shape)}. "
+            "It must allow for rewards of 0, and for one prompt or one sample."
+        )
+    return values
 
 
 @dataclass(frozen=True)
@@ -55,12 +115,15 @@ class Goal:
     floors: Mapping[str, float]
 
     def __post_init__(self) -> None:
-        one_number = [name for name in METHOD_NAMES if name != "mgda"]
-        for what, choices in (("method", METHOD_NAMES), ("choose_by", one_number)):
-            if isinstance(given := getattr(self, what), Tchebycheff):
+        for what in ("method", "choose_by"):
+            if isinstance(given := resolve(getattr(self, what), what), Tchebycheff):
                 given.ordered(self.names)
-            else:
-                check_choice(what, given, choices)
+        if isinstance(resolve(self.choose_by), ByGradients):
+            choices = [name for name in NAMED if default_choice(name) == name]
+            raise ValueError(
+                f"Unknown choose_by {self.choose_by!r:.80}: it needs one number for a prompt. "
+                f"Give a function, or choose from: {', '.join(choices)}."
+            )
         if not isinstance(self.floors, Mapping):
             raise ValueError(f"`floors` must map rewards' names to numbers, not {self.floors!r}.")
         for name, floor in self.floors.items():
@@ -69,36 +132,88 @@ class Goal:
                 raise ValueError(f"The floor of {name!r} must be in [0, 1], not {floor!r}.")
 
     def describe(self) -> dict[str, Any]:
-        methods = {"method": self.method, "choose_by": self.choose_by}
         return {
-            **{key: m if isinstance(m, str) else describe(m) for key, m in methods.items()},
+            "method": describe_method(self.method),
+            "choose_by": describe_method(self.choose_by),
             "floors": {name: float(floor) for name, floor in self.floors.items()},
         }
 
+    @cached_property
+    def combiner(self) -> Callable[[Tensor], Tensor] | None:
+        """From gradients `[objectives, size]` to `[size]`, if the method combines those."""
+        if not isinstance(method := resolve(self.method), ByGradients):
+            return None
+        return lambda gradients: checked(method.combine, gradients, gradients.shape[1])
+
+    @property
+    def samples(self) -> int:
+        """The fewest outputs for a prompt and an input that the method makes sense of."""
+        return int(getattr(resolve(self.method), "samples", 1))
+
+    def check_one_number(self, learner: str) -> None:
+        if self.combiner:
+            name = self.method if isinstance(self.method, str) else "by_gradients"
+            raise ValueError(
+                f"`{learner}` needs one number for a prompt. For {name}, use learner='sql'."
+            )
+
     def reward(self, rewards: Tensor, best_of: int = 1) -> Tensor:
-        """What a learner climbs, for rewards `[prompts, samples, objectives]`."""
+        """What a learner climbs, for one input's rewards `[prompts, samples, objectives]`."""
         return self.combine(self.method, rewards, best_of)
 
-    def guess(self, means: np.ndarray) -> np.ndarray:
-        """The values of prompts whose every output had the rewards `[prompts, objectives]`."""
-        return self.reward(torch.from_numpy(means.clip(0, 1))[:, None]).numpy()
+    def values(self, rewards: Tensor, inputs: Any, method: Method | None = None) -> Tensor:
+        """The same for rewards `[trials, samples, objectives]`, with a label for each's input."""
+        method = self.method if method is None else method
+        if isinstance(function := resolve(method), Tchebycheff) or function in SEPARABLE:
+            return self.combine(method, rewards, 1)
+        values = rewards.new_empty(len(rewards))
+        for trials in pd.Series(inputs).groupby(np.asarray(inputs)).indices.values():
+            values[trials] = self.combine(method, rewards[trials], 1)
+        return values
 
-    def rank(self, rewards: Tensor) -> tuple[float, float]:
-        """Orders prompts by their rewards `[inputs, samples, objectives]`: floors come first."""
-        shortfall = self.shortfall(rewards.mean((0, 1)).numpy())
-        return -float(shortfall), self.combine(self.choose_by, rewards, 1).mean().item()
+    def guess(self, means: np.ndarray, samples: int = 1) -> np.ndarray:
+        """The values of prompts whose every output had the rewards `[prompts, objectives]`."""
+        rewards = torch.from_numpy(means.clip(0, 1))[:, None]
+        if resolve(self.method) not in SEPARABLE:  # it may need several, as for a spread
+            rewards = rewards.expand(-1, samples, -1)
+        return self.reward(rewards).numpy()
+
+    def choice_values(self, rewards: Tensor) -> Tensor:
+        """`[prompts, inputs]` under `choose_by`, for `[prompts, inputs, samples, objectives]`."""
+        prompts, inputs = rewards.shape[:2]
+        labels = np.tile(np.arange(inputs), prompts)
+        return self.values(rewards.flatten(0, 1), labels, self.choose_by).view(prompts, inputs)
+
+    def ranks(self, rewards: Tensor) -> list[tuple[float, float, float]]:
+        """Keys that order prompts by their rewards `[prompts, inputs, samples, objectives]`.
+
+        Floors come first. The mean reward settles ties, such as products of 0, so that the best
+        is not dominated.
+        """
+        return [
+            (
+                -float(self.shortfall(own.mean((0, 1)).numpy())),
+                values.mean().item(),
+                own.mean().item(),
+            )
+            for own, values in zip(rewards, self.choice_values(rewards), strict=True)
+        ]
 
     def order(self, values: np.ndarray, means: np.ndarray) -> np.ndarray:
         """Indices, best first: by the floors under `means`, and then by `values`."""
         return np.lexsort([-values, self.shortfall(means)])
 
     def combine(self, method: Method, rewards: Tensor, best_of: int) -> Tensor:
-        if method == "tchebycheff":
-            method = tchebycheff([1] * len(self.names))
-        if isinstance(method, str):
-            return METHODS[method](rewards, best_of)
-        weights = rewards.new_tensor(method.ordered(self.names))
-        return weighted_tchebycheff(rewards, weights, best_of)
+        if isinstance(function := resolve(method), ByGradients):
+            return methods.mgda(rewards, best_of)
+        if isinstance(function, Tchebycheff):
+            weights = rewards.new_tensor(function.ordered(self.names))
+            return methods.weighted_tchebycheff(rewards, weights, best_of)
+        if best_of == 1:
+            return checked(function, rewards, len(rewards))
+        if "best_of" not in inspect.signature(function).parameters:
+            raise ValueError(f"The method {name_of(function)!r} takes no `best_of`. Leave it at 1.")
+        return checked(function, rewards, len(rewards), best_of=best_of)
 
     def gaps(self, means: np.ndarray) -> np.ndarray:
         """Each floor less its reward's mean, for means `[..., objectives]`."""

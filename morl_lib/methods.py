@@ -1,12 +1,29 @@
-"""Ways to combine rewards. Each takes `[prompts, samples, objectives]`, on 0-1."""
+"""Ways to combine rewards.
+
+A method is a function from one input's rewards `[prompts, samples, objectives]`, on 0-1, to
+`[prompts]`. Or it is `by_gradients(fn)`, and combines the gradients of a loss for each objective.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import moocore
 import numpy as np
 import torch
 from scipy.optimize import nnls
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ByGradients:
+    combine: Callable[[Tensor], Tensor]
+
+
+def by_gradients(combine: Callable[[Tensor], Tensor]) -> ByGradients:
+    """The method that steps along `combine(gradients)`, from `[objectives, size]` to `[size]`."""
+    if not callable(combine):
+        raise TypeError(f"by_gradients takes a function, not {combine!r:.80}.")
+    return ByGradients(combine)
 
 
 def expectation(values: Tensor, best_of: int = 1) -> Tensor:
@@ -36,10 +53,13 @@ def hvi(rewards: Tensor, best_of: int = 1) -> Tensor:
     return rewards.new_tensor([moocore.hypervolume(c, ref=origin, maximise=True) for c in clouds])
 
 
+vars(hvi)["samples"] = 4  # for a learner that would take one, whose volume is only its product
+
+
 def mgda(rewards: Tensor, best_of: int = 1) -> Tensor:
     """Algorithm 2, lines 9-11: each objective keeps its own reward, `[prompts, objectives]`.
 
-    `min_norm_weights` combines the gradients of their losses.
+    `min_norm_gradient` combines the gradients of their losses.
     """
     return expectation(rewards, best_of)
 
@@ -49,12 +69,22 @@ def min_norm_weights(gradients: Tensor) -> Tensor:
 
     Solved exactly: if u ≥ 0 minimises |Σ u_i g_i|² + (Σ u_i - 1)², then λ = u / Σ u_i.
     """
-    pieces = (piece.double() for piece in gradients.split(2**16, dim=1))  # each fits a CPU's cache
-    gram = torch.stack([piece @ piece.T for piece in pieces]).sum(0).numpy(force=True)
+    gram = inner_products(gradients)
     values, vectors = np.linalg.eigh(gram / (gram.max() or 1))
     root = np.sqrt(values.clip(min=0))[:, None] * vectors.T  # root.T @ root is the Gram matrix
     u, _ = nnls(np.vstack([root, np.ones(len(gram))]), np.append(np.zeros(len(gram)), 1))
     return torch.from_numpy(u / u.sum()).to(gradients)
+
+
+def min_norm_gradient(gradients: Tensor) -> Tensor:
+    """Algorithm 2, line 12: Σ λ_i g_i, the shortest mixture of the gradients, `[size]`."""
+    return min_norm_weights(gradients) @ gradients
+
+
+def inner_products(rows: Tensor) -> np.ndarray:
+    """The Gram matrix of `[rows, size]`, in float64."""
+    pieces = (piece.double() for piece in rows.split(2**16, dim=1))  # each fits a CPU's cache
+    return torch.stack([piece @ piece.T for piece in pieces]).sum(0).numpy(force=True)
 
 
 def weighted_tchebycheff(rewards: Tensor, weights: Tensor, best_of: int = 1) -> Tensor:
@@ -66,6 +96,7 @@ def weighted_tchebycheff(rewards: Tensor, weights: Tensor, best_of: int = 1) -> 
     return expectation(1 - 0.95 * gaps.amax(-1) - 0.05 * gaps.mean(-1), best_of)
 
 
+# The reward that each of the paper's methods gives a prompt.
 METHODS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "average": average,
     "product": product,

@@ -9,7 +9,15 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from morl_lib.engine.pretrained import Tokens, device, forward, load_model, load_tokenizer
+from morl_lib.engine.pretrained import (
+    Tokens,
+    device,
+    forward,
+    is_masked,
+    load_model,
+    load_tokenizer,
+    special_tokens,
+)
 
 LOGIT_BIAS = -10
 
@@ -21,14 +29,18 @@ class Rollout(NamedTuple):
 
 
 class Policy:
-    """Writes prompts from `tokens`: the whole vocabulary, unless a shortlist narrows it.
+    """Writes prompts from `tokens`: all but the special ones, unless a shortlist narrows them.
 
     It stays in float32, because at the start the logits differ by less than bfloat16 can show.
     """
 
+    top_k: int | None = None  # of the tokens that it samples from
+
     def __init__(
         self, name: str, length: int, hidden: int, conditioned: bool, repeats: bool, seed: int
     ) -> None:
+        if is_masked(name):
+            raise ValueError(f"A policy needs a causal model, and {name} is a masked one.")
         model = load_model(transformers.AutoModelForCausalLM, name, "float32")
         # The head's own weights may be packed, and unpacking copies them.
         tied = getattr(model.config, "tie_word_embeddings", False)
@@ -36,15 +48,17 @@ class Policy:
         self.backbone, self.head = model.base_model, head.weight.to_dense()
         self.tokenizer = load_tokenizer(name)
         self.length, self.conditioned, self.repeats = length, conditioned, repeats
-        self.allowed = self.tokens = torch.arange(len(self.tokenizer), device=device())
+        ordinary = np.delete(np.arange(len(self.tokenizer)), special_tokens(self.tokenizer))
+        self.allowed = self.tokens = torch.from_numpy(ordinary).to(device())
 
         width, generator = self.head.shape[1], torch.Generator().manual_seed(seed)
-        first, second = nn.Linear(width, hidden), nn.Linear(hidden, width)
+        linear = partial(nn.utils.skip_init, nn.Linear, dtype=torch.float32)  # draws no numbers
+        first, second = linear(width, hidden), linear(hidden, width)
         for layer in (first, second):
             nn.init.xavier_uniform_(layer.weight, gain=1e-4, generator=generator)
             nn.init.constant_(layer.bias, -1e-4)
         self.mlp = nn.Sequential(first, nn.ReLU(), second).to(device())
-        self.scale = torch.ones(width, device=device())
+        self.scale = self.head.new_ones(width)
 
     @property
     def tokens(self) -> Tensor:

@@ -13,29 +13,32 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from morl_lib.base import limits
-from morl_lib.base.settings import check_choice, describe
-from morl_lib.data import references_of
-from morl_lib.models import SENTENCE_END, HFModel, ModelFunction, call_function
-from morl_lib.rewards import BuiltIn, Reward
+from morl_lib.base.describe import describe
+from morl_lib.base.settings import check_choice
+from morl_lib.data import REFERENCE_LIST, references_of
+from morl_lib.engine.source import Pretrained
+from morl_lib.models import STOPS, Model, Replies, as_model
+from morl_lib.rewards.builtin import BuiltIn, Reward, each, extras
 
-Stop = Literal["sentence"] | None
+Stop = Literal["sentence", "line"] | None
 
 TEXT_COLUMNS = ["input", "reference", "output"]
 RESERVED = {*TEXT_COLUMNS, "split", "step", "row", "prompt", "product", "average", "loss"}
-RESERVED |= {"samples_used", "seconds"}
+RESERVED |= {"samples_used", "seconds", REFERENCE_LIST}
 CHUNK = 1024  # outputs drawn and scored at a time
 
 
 @dataclass(frozen=True)
 class Task:
-    model: HFModel | ModelFunction
+    model: Model
     rewards: Mapping[str, Reward]
     template: str = "{prompt} {input}"
     stop: Stop = None
+    columns: Sequence[str] = ()
+    """More of the data, for the rewards and the template."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, HFModel) and not callable(self.model):
-            raise TypeError(f"The model must be a name or a function, not {self.model!r:.80}.")
+        object.__setattr__(self, "model", as_model(self.model))
         if not isinstance(self.rewards, Mapping) or not self.rewards:
             raise ValueError("`rewards` must map at least one name to a function.")
         if len(self.rewards) > limits.OBJECTIVES:
@@ -49,15 +52,24 @@ class Task:
             if field not in self.template:
                 raise ValueError(f"The template {self.template!r} has no {field}.")
         if self.stop is not None:
-            check_choice("stop", self.stop, ["sentence"])
+            check_choice("stop", self.stop, STOPS)
+        for name in self.columns:
+            if name in {*RESERVED, *self.rewards, "prompts", "probabilities"}:
+                raise ValueError(f"The name {name!r} in `columns` is taken. Rename that column.")
 
     def describe(self) -> dict[str, Any]:
         return {
-            "model": describe(self.model),
+            "model": self.model.describe(),
             "rewards": {name: describe(reward) for name, reward in self.rewards.items()},
             "template": self.template,
             "stop": self.stop,
-        }
+        } | ({"columns": list(self.columns)} if self.columns else {})
+
+    def pretrained(self) -> dict[str, Pretrained]:
+        """The parts that rest on a pretrained model, by their names in a run's provenance."""
+        parts = {f"reward:{name}": reward for name, reward in self.rewards.items()}
+        named = {"task": self.model.pretrained(), **parts}
+        return {name: part for name, part in named.items() if isinstance(part, Pretrained)}
 
     def check_references(self, *tables: pd.DataFrame) -> None:
         have = {"reference" in table for table in tables}
@@ -70,17 +82,38 @@ class Task:
                     "If it has another name, give `reference_column`."
                 )
 
+    def check_extras(self) -> None:
+        offered = ["prompts", *self.columns]
+        if self.model.label_names():
+            offered.append("probabilities")
+        for name, reward in self.rewards.items():
+            if missing := [extra for extra in extras(reward) if extra not in offered]:
+                raise ValueError(
+                    f"The reward {name!r} asks for `{missing[0]}`, but the task offers {offered}. "
+                    "`probabilities` needs an HFModel with `labels`, and a column of the data must "
+                    "be listed in `columns`."
+                )
+
+    def check_labels(self, table: pd.DataFrame) -> None:
+        labels = self.model.label_names()
+        for row, right in zip(table["row"], references_of(table) or [], strict=False):
+            if labels and (wrong := [text for text in each(right) if text.strip() not in labels]):
+                raise ValueError(
+                    f"The reference {wrong[0]!r:.80} in row {row} is none of the labels {labels}."
+                )
+
     def prepare(self, *tables: pd.DataFrame, prompts: Sequence[str] = ("",)) -> None:
         """Check the tables against the task, and then load every model, so faults show early."""
         self.check_references(*tables)
-        if isinstance(model := self.model, HFModel):
+        self.check_extras()
+        if model := self.model.pretrained():
             longest = max(prompts, key=lambda prompt: len(model.prefixes([prompt])[0]))
             for table in tables:
+                self.check_labels(table)
                 inputs, rows = table["input"].tolist(), table["row"]
                 names = [f"{t[:30]!r}… in row {row}" for t, row in zip(inputs, rows, strict=True)]
-                prefixes = model.prefixes([self.fill(longest, text) for text in inputs])
-                model.check_context(prefixes, model.limits(inputs), names)
-            model.load()
+                model.check_length(self.texts(table.assign(prompt=longest)), inputs, names)
+        self.model.load()
         for reward in self.rewards.values():
             if isinstance(reward, BuiltIn):
                 reward.load()
@@ -102,45 +135,70 @@ class Task:
         table = pairs.iloc[pair].reset_index(drop=True)
         keys = zip(table["row"] if shared_noise else pair, draw, strict=True)
         seeds = [zlib.crc32(f"{seed}/{row}/{j}".encode()) for row, j in keys]
-        scored = []
+        scored, known = [], dict[str, dict[str, Any]]()
         quiet = progress is None or len(table) <= CHUNK
         with tqdm(desc=progress, total=len(table), unit="output", disable=quiet) as bar:
             for start in range(0, len(table), CHUNK):
                 chunk = table[start : start + CHUNK]
-                outputs = self.generate(chunk, seeds[start : start + CHUNK])
-                scored.append(self.judge(chunk.assign(output=outputs)))
+                replies = self.reply(chunk, seeds[start : start + CHUNK], known)
+                outputs = chunk.assign(output=replies["output"])
+                scored.append(self.judge(outputs, replies.get("probabilities")))
                 bar.update(len(chunk))
         return pd.concat(scored)
 
+    def reply(
+        self, pairs: pd.DataFrame, seeds: list[int], known: dict[str, dict[str, Any]]
+    ) -> Replies:
+        """The model's answers. A greedy model is asked once for a text, and `known` holds those."""
+        texts, inputs = self.texts(pairs), pairs["input"].tolist()
+        if not self.model.is_greedy():
+            return self.ask(texts, inputs, seeds)
+        if new := {text: of for text, of in zip(texts, inputs, strict=True) if text not in known}:
+            replies = self.ask(list(new), list(new.values()), seeds[: len(new)])
+            for i, text in enumerate(new):
+                known[text] = {name: values[i] for name, values in replies.items()}
+        return {name: [known[text][name] for text in texts] for name in known[texts[0]]}
+
+    def ask(self, texts: list[str], inputs: list[str], seeds: list[int]) -> Replies:
+        stop = STOPS[self.stop] if self.stop and not self.model.label_names() else None
+        replies = self.model.reply(texts, inputs, seeds, stop)
+        outputs = [text.strip() for text in replies["output"]]
+        if stop:
+            outputs = [stop.split(text, maxsplit=1)[0].strip() for text in outputs]
+        return replies | {"output": outputs}
+
     def generate(self, pairs: pd.DataFrame, seeds: list[int]) -> list[str]:
-        inputs = pairs["input"].tolist()
-        texts = [self.fill(*pair) for pair in zip(pairs["prompt"], inputs, strict=True)]
-        stop = SENTENCE_END if self.stop else None
-        if isinstance(self.model, HFModel):
-            outputs = self.model.generate(texts, inputs, seeds, stop)
-        else:
-            outputs = call_function(self.model, texts)
-        return [(stop.split(text, maxsplit=1)[0] if stop else text).strip() for text in outputs]
+        return self.reply(pairs, seeds, {})["output"]
+
+    def texts(self, pairs: pd.DataFrame) -> list[str]:
+        """What the model reads for each row."""
+        template, names = self.model.adapt(self.template), ["prompt", "input", *self.columns]
+        rows = zip(*(pairs[name].tolist() for name in names), strict=True)
+        return [fill(template, dict(zip(names, row, strict=True))) for row in rows]
 
     def fill(self, prompt: str, text: str) -> str:
-        """The template, filled in one pass, so that braces anywhere else stay as they are."""
-        fields = {"{prompt}": prompt, "{input}": text}
-        return re.sub(r"\{prompt\}|\{input\}", lambda field: fields[field[0]], self.template)
+        return fill(self.template, {"prompt": prompt, "input": text})
 
-    def judge(self, outputs: pd.DataFrame) -> pd.DataFrame:
-        """Add a column for each reward to a table of inputs and outputs."""
-        return outputs.assign(**{name: self.reward(name, outputs) for name in self.rewards})
+    def judge(self, outputs: pd.DataFrame, probabilities: Any = None) -> pd.DataFrame:
+        """Add a column for each reward to a table of outputs, and drop what only rewards read."""
+        scores = {name: self.reward(name, outputs, probabilities) for name in self.rewards}
+        return outputs.drop(columns=[REFERENCE_LIST, *self.columns], errors="ignore").assign(
+            **scores
+        )
 
-    def reward(self, name: str, table: pd.DataFrame) -> np.ndarray:
+    def reward(self, name: str, table: pd.DataFrame, probabilities: Any = None) -> np.ndarray:
         """One reward's scores, checked so that nothing but numbers in [0, 1] reaches a learner."""
-        outputs = table["output"].tolist()
+        reward, outputs, more = self.rewards[name], table["output"].tolist(), {}
+        for extra in extras(reward):
+            column = "prompt" if extra == "prompts" else extra
+            more[extra] = probabilities if extra == "probabilities" else table[column].tolist()
         try:
-            values = self.rewards[name](outputs, table["input"].tolist(), references_of(table))
+            values = reward(list(outputs), table["input"].tolist(), references_of(table), **more)
         except Exception as error:
             error.add_note(f"This came from the reward {name!r}.")
             raise
         try:
-            scores = np.array(values, dtype=float)
+            scores = np.array(untracked(values), dtype=float)
         except (TypeError, ValueError):
             raise ValueError(
                 f"The reward {name!r} returned {values!r:.80}, not numbers, "
@@ -165,7 +223,30 @@ class Task:
         return rewards.reshape(-1, samples, len(self.rewards))
 
 
+def fill(template: str, fields: Mapping[str, Any]) -> str:
+    """Filled in one pass, so that braces anywhere else stay as they are. A list has commas."""
+
+    def text(field: re.Match[str]) -> str:
+        return ", ".join(each(fields[field[1]])) if field[1] in fields else field[0]
+
+    return re.sub(r"\{([^{}]+)\}", text, template)
+
+
+def untracked(values: Any) -> Any:
+    """Tensors as plain numbers, whatever their type, device or gradient."""
+    if isinstance(values, list | tuple):
+        return [value.tolist() if isinstance(value, Tensor) else value for value in values]
+    return values.tolist() if isinstance(values, Tensor) else values
+
+
 def objectives(scored: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     """Each output's rewards, with their product and their average."""
     rewards = scored[names]
     return rewards.assign(product=rewards.prod(axis=1), average=rewards.mean(axis=1))
+
+
+def mean_scores(prompts: list[str], scored: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """A row for each prompt, of outputs that come prompt by prompt."""
+    position = np.arange(len(scored)) // (len(scored) // len(prompts))
+    means = objectives(scored, names).groupby(position).mean()
+    return pd.DataFrame({"prompt": prompts}).join(means)

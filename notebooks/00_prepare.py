@@ -24,6 +24,8 @@
 # token shortlists. Both are cached, so only the first visit takes minutes.
 
 # %%
+from dataclasses import replace
+
 import pandas as pd
 
 from morl_lib.profiles.stand_in import StandIn
@@ -69,8 +71,10 @@ for task, settings in tasks.items():
     settings.task().prepare(*study.splits(task).values())
     settings.training_task().prepare(*study.splits(task).values())
     settings.transferred().task().prepare(study.splits(task)["test"])
-    for reward in settings.second_opinions.values():
-        reward(["A first call loads the model."], ["An input."], ["A reference."])
+    if settings.second_opinions:
+        replace(settings.task(), rewards=settings.second_opinions).prepare(
+            study.splits(task)["test"][:1]
+        )
 
 # %%
 for task, settings in tasks.items():
@@ -92,7 +96,10 @@ for task, settings in tasks.items():
 task, settings = next(iter(tasks.items()))
 example = study.splits(task)["train"].iloc[[0, 0, 0]]
 outputs = [example["input"].iloc[0], "Thou art most fair, and I do love thee well.", ""]
-scored = settings.task().judge(example.assign(output=outputs))
+if settings.task().model.label_names():  # a classifier's outputs are its own labels
+    scored = settings.task().sample(example[:1].assign(prompt=""), samples=1, seed=0)
+else:
+    scored = settings.task().judge(example.assign(prompt="", output=outputs))
 rows = pd.concat([scored[["output"]].map(quote), 100 * scored[list(settings.rewards)]], axis=1)
 Table(rows, f"Rewards of the {task} task, profile {study.profile.name}.")
 
@@ -105,11 +112,10 @@ Table(rows, f"Rewards of the {task} task, profile {study.profile.name}.")
 # tokens join during training. The `paper` profile has no shortlist.
 
 # %% tags=["nbval-ignore-output"]
-sql = study.profile.sql
 policies = {
-    task: sql.untrained_policy(settings.training_task(), study.splits(task)["train"], seed=0)
-    for task, settings in tasks.items()
-    if study.profile.has_policies  # a search builds its own
+    task: study.untrained_policy(task, seed=0)
+    for task in tasks
+    if study.profile.has_policies  # other learners build their own
 }
 
 # %%

@@ -42,9 +42,9 @@ profile = "quick"  # quick, cpu, paper, or the path of a params file
 out = None  # the study's folder; by default outputs/<profile>
 overrides = []  # changes to the profile, as for `morl study --set`
 task = "style"  # style, translation, or a task of your own params file
-method = "product"  # average, product, hvi, mgda or tchebycheff
+method = "product"  # average, product, hvi, mgda, tchebycheff, a row's name, or module:function
 seed = 0
-learner = "sql"  # sql, the paper's, or search
+learner = "sql"  # sql (the paper's), search, compose, or module:function
 overwrite = False  # True deletes the run, and starts it again
 
 # %%
@@ -105,11 +105,11 @@ min_norm_weights(gradients).numpy().round(3)  # the weaker gradient gets the gre
 # learns. This one is a throwaway, and its step is smaller than a real one.
 
 # %% tags=["nbval-ignore-output"]
-sql = study.profile.learner(run.entry) if run.entry.learner == "sql" else study.profile.sql
+sql = study.profile.sql
 train = study.splits(task)["train"]
 scorer = study.profile.tasks[task].training_task()
 scorer.prepare(train)
-policy = sql.untrained_policy(scorer, train, seed)
+policy = study.untrained_policy(task, seed)
 
 # %% [markdown]
 # **1. Sample prompts** for one input $x$: $\;z_1 \dots z_k \sim \pi_\theta$. The policy's logits
@@ -138,7 +138,8 @@ Table(rows, "Two outputs for each prompt, with rewards on 0–100.")
 # $$r = a\,\frac{R - \operatorname{mean} R}{\operatorname{std} R} + b$$
 
 # %%
-reward = run.entry.goal(names).reward(scorer.tensor(scored, samples=2))
+goal = run.entry.goal(names)
+reward = goal.reward(scorer.tensor(scored, samples=2))
 shaped = shape_reward(reward, sql.reward_scale, sql.reward_shift)
 shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt and reward
 
@@ -154,7 +155,7 @@ shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt a
 # toward its reward.
 
 # %%
-updater = Updater(policy, sql)
+updater = Updater(policy, sql, goal.combiner)
 q, target_q = policy.q_along(rollout), policy.q_along(rollout, updater.target)
 losses = [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped.reshape(4, -1).T]
 [round(loss.item()) for loss in losses]  # one loss; with mgda, one for each reward
@@ -183,12 +184,12 @@ Table(moved, "Each prompt's shaped reward, and its log-probability before and af
 # %% [markdown]
 # ## The whole run
 #
-# `study.train` hands the profile's settings to `morl_lib.optimize`, which repeats that step until
+# `study.train` is `morl_lib.optimize` with the profile's settings. It repeats that step until
 # the budget of outputs is spent. Now and then it scores the greedy prompt on validation inputs,
 # and it keeps the checkpoint with the best product. A run that was stopped goes on from where it
 # was saved, and one that is finished is only opened.
 #
-# With `learner = "search"` the run has no policy. It [races prompts](../docs/learners.md) instead,
+# With any other `learner` the run has no policy. It [races prompts](../docs/learners.md) instead,
 # and validates its finalists at the end.
 
 # %% tags=["nbval-ignore-output"]

@@ -30,6 +30,7 @@ from morl_lib.study.checks import show_table3, show_table4
 from morl_lib.study.claims import claims
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.notebook import check_parameters
+from morl_lib.study.pairs import pairs
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 from morl_lib.study.tables import show_table1
@@ -121,6 +122,14 @@ display(*claims(study))
 
 # %%
 display(*questions(study))
+
+# %% [markdown]
+# ## Which rows differ?
+#
+# Every row against every other one, whatever its method or learner.
+
+# %%
+display(*pairs(study))
 
 # %% [markdown]
 # [03_pairwise_plots](03_pairwise_plots.ipynb) shows the trade-offs behind these means.

@@ -54,7 +54,7 @@ figures.pop("products")
 # Each dot is one output for the first validation input, on the first two rewards. The pale
 # staircase is their hypervolume: it depends on the outermost dots alone. The dark rectangle has the
 # area of their expected product, to which every dot contributes. Dots that hug an axis raise the
-# average and leave both small. `mgda` measures no volume, so it has no panel.
+# average and leave both small.
 
 # %%
 figures.pop("figure1", "With one reward there is no trade-off to draw.")

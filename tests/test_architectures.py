@@ -2,13 +2,15 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
+from conftest import skip_without
 from tiny_models import IDS
 
 from morl_lib import HFModel
-from morl_lib.engine import pretrained
+from morl_lib.engine import pretrained, stems
 from morl_lib.engine.sampler import sample
 
 VOCABULARY = 40
@@ -30,6 +32,12 @@ ARCHITECTURES = {
     "bloom": DECODER,
     "falcon": DECODER,
     "llama": GROUPED,
+    "gemma": GROUPED,
+    "mistral": GROUPED | {"sliding_window": None},
+    "olmo2": GROUPED,
+    "phi": GROUPED,
+    "qwen2": GROUPED,
+    "qwen3": GROUPED,
     "gemma2": GROUPED | {"sliding_window": 4},
     "mixtral": GROUPED | {"num_local_experts": 3},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
@@ -95,6 +103,7 @@ def test_greedy_outputs_equal_those_of_generate(saved):
     ("precision", "share"), [("float32", 1), ("bfloat16", 0.85), ("int8", 0.8)]
 )
 def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share, monkeypatch):
+    skip_without(precision, saved[1])
     text = SimpleNamespace(input_ids=torch.arange(3, 33)[None])  # what int8 is calibrated on
     monkeypatch.setattr(pretrained, "load_tokenizer", lambda _: lambda *_, **__: text)
     (model, folder), prefixes, limits = saved, PREFIXES * 6, [8, 3, 6, 5, 1, 7] * 4
@@ -105,3 +114,19 @@ def test_branches_that_split_and_end_keep_their_own_context(saved, precision, sh
     assert list(map(len, outputs)) == limits
     assert len(set(map(tuple, outputs))) > 12
     assert sum(allowed) >= share * len(allowed)
+
+
+def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
+    (model, folder), rng = saved, np.random.default_rng(0)
+    openings = [tuple(rng.integers(3, VOCABULARY, size).tolist()) for size in (0, 20, 31)]
+    prefixes = [opening + rest for opening in openings for rest in PREFIXES]
+    limits, read = [8, 3, 6, 5] * 3, []
+    embedding = HFModel(folder, precision="float32").load().get_input_embeddings()
+    with embedding.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel())):
+        shared = draw(folder, "float32", prefixes, limits, top_k=3)
+        tokens = sum(read)
+        monkeypatch.setattr(stems, "SHARING", set())
+        assert draw(folder, "float32", prefixes, limits, top_k=3) == shared
+    monkeypatch.undo()
+    assert (tokens < (sum(read) - tokens) / 2) == (model.config.model_type in stems.SHARING)
+    assert set(ARCHITECTURES) > stems.SHARING

@@ -4,7 +4,8 @@ import torch
 
 from morl_lib import HFModel
 from morl_lib.engine.pretrained import load_tokenizer
-from morl_lib.study.audit import faults, surprise
+from morl_lib.rewards.language import surprise
+from morl_lib.run.audit import faults
 
 
 def test_each_fault_is_found_and_no_other():

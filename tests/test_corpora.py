@@ -6,7 +6,7 @@ from itertools import combinations
 import pooch
 import pytest
 
-from morl_lib.profiles import corpora
+from morl_lib.profiles import corpora, downloads
 
 NAME = "shakespeare/dev.tsv"
 
@@ -47,11 +47,11 @@ def test_translations_are_aligned():
 def test_a_missing_or_altered_file_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("MORL_DATA_DIR", str(tmp_path))
     with pytest.raises(FileNotFoundError, match=r"dev\.tsv is missing\. Copy it from https"):
-        corpora.fetch(NAME)
+        downloads.fetch(NAME)
     (tmp_path / "shakespeare").mkdir()
     (tmp_path / NAME).write_text("text\tlabel\n")
     with pytest.raises(ValueError, match=r"dev\.tsv has the SHA-256 checksum \w+, not f3766b"):
-        corpora.fetch(NAME)
+        downloads.fetch(NAME)
 
 
 def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
@@ -63,14 +63,14 @@ def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setitem(corpora.FILES, NAME, (address, "0" * 64))
+        monkeypatch.setitem(downloads.FILES, NAME, (address, "0" * 64))
         with pytest.raises(ValueError, match="SHA256 hash of downloaded file"):
-            corpora.fetch(NAME)
-        monkeypatch.setitem(corpora.FILES, NAME, (address, pooch.file_hash(str(source))))
-        corpora.fetch(NAME)
+            downloads.fetch(NAME)
+        monkeypatch.setitem(downloads.FILES, NAME, (address, pooch.file_hash(str(source))))
+        downloads.fetch(NAME)
         source.unlink()
-        assert corpora.fetch(NAME).read_text() == "served"
-        monkeypatch.setitem(corpora.FILES, "absent.tsv", (address, "0" * 64))
+        assert downloads.fetch(NAME).read_text() == "served"
+        monkeypatch.setitem(downloads.FILES, "absent.tsv", (address, "0" * 64))
         with pytest.raises(OSError, match=r"Cannot download .*absent\.tsv.*MORL_DATA_DIR"):
-            corpora.fetch("absent.tsv")
+            downloads.fetch("absent.tsv")
         server.shutdown()

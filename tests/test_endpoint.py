@@ -65,33 +65,84 @@ def test_a_search_runs_on_a_real_server_and_saves_no_key(endpoint, served, tiny,
     assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "run").rglob("*.*"))
 
 
-def test_the_recipe_retries_keeps_order_and_bounds_its_requests(endpoint):
-    busy, counts, refused = [], [], []
-    odd = {"null": [{"message": {"content": None}}], "none": []}
+@pytest.fixture
+def serve():
+    """Starts a server that answers each request with `answer(request)`: a status and a body."""
+    servers = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            text, status = request["messages"][0]["content"], 200
-            busy.append(text)
-            counts.append(len(busy))
-            time.sleep(0.05)
-            busy.remove(text)
-            if text == "again" and not refused:
-                refused.append(status := 429)
-            self.send_response(status if KEY in self.headers["Authorization"] else 401)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            choices = odd.get(text, [{"message": {"content": text.upper()}}])
-            self.wfile.write(json.dumps({"choices": choices}).encode())
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                status, body = answer(request | {"text": request["messages"][0]["content"]})
+                self.send_response(status if KEY in self.headers["Authorization"] else 401)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(json.dumps(body).encode())
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            model = endpoint("any", f"http://127.0.0.1:{server.server_port}/v1", workers=3)
-            outputs = model(["again", "null", "none", *"aabcdef"])
-        finally:
-            server.shutdown()
+        return f"http://127.0.0.1:{server.server_port}/v1"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def says(content, finish_reason="stop"):
+    return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}
+
+
+def test_the_recipe_retries_keeps_order_and_bounds_its_requests(endpoint, serve):
+    def answer(request):
+        busy.append(text := request["text"])
+        counts.append(len(busy))
+        time.sleep(0.05)
+        busy.remove(text)
+        if text == "again" and not refused:
+            refused.append(text)
+            return 429, {}
+        return {"null": says(None), "none": (200, {"choices": []})}.get(text, says(text.upper()))
+
+    busy, counts, refused = [], [], []
+    outputs = endpoint("any", serve(answer), workers=3)(["again", "null", "none", *"aabcdef"])
     assert outputs == ["AGAIN", "", "", *"AABCDEF"]
-    assert refused == [429]
+    assert refused == ["again"]
     assert max(counts) <= 3
+
+
+def test_a_filtered_text_is_blank_and_the_other_name_for_the_limit_is_tried(endpoint, serve):
+    def answer(request):
+        if "max_tokens" in request:
+            return 400, {"error": {"message": "Unsupported parameter: 'max_tokens'"}}
+        if request["text"] == "rude":
+            return 400, {"error": {"message": "It was filtered", "code": "content_filter"}}
+        return says(str(request["max_completion_tokens"]))
+
+    with pytest.warns(UserWarning, match="'rude' counts as blank.*It was filtered"):
+        assert endpoint("any", serve(answer))(["rude", "a", "b"]) == ["", "60", "60"]
+
+
+@pytest.fixture
+def learn(tiny, tmp_path):
+    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=2)
+    options = {"rewards": {"short": rewards.length(3)}, "learner": learner, "out": tmp_path}
+    return lambda model, budget: optimize(INPUTS, model=model, max_samples=budget, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The output for")
+def test_replies_that_are_all_null_stop_the_run_early(endpoint, serve, learn):
+    asked = []
+    model = endpoint("any", serve(lambda request: asked.append(1) or says(None, "length")))
+    with pytest.raises(RuntimeError, match=r"only blank replies.*'length'.*max_tokens=60"):
+        learn(model, 12_000)
+    assert len(asked) < 200
+
+
+def test_another_model_behind_the_same_function_is_refused(endpoint, serve, learn):
+    address = serve(lambda request: says(request["model"]))
+    first = learn(endpoint("A", address), 72)
+    assert learn(endpoint("A", address, workers=2), 72).seconds == first.seconds
+    with pytest.raises(FileExistsError, match=r"model\.stands_for: saved 'A at .*, now 'B at"):
+        learn(endpoint("B", address), 72)

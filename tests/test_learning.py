@@ -11,7 +11,7 @@ from toys import INPUTS, echo, has, share_of
 import morl_lib
 from morl_lib import SQL, Shortlist, score
 from morl_lib.losses import shape_reward, soft_q_loss
-from morl_lib.methods import METHODS
+from morl_lib.methods import METHODS, min_norm_weights
 from morl_lib.sql import Updater
 
 optimize = partial(morl_lib.optimize, learner="sql")
@@ -109,14 +109,16 @@ def test_mgda_follows_the_gradient_of_the_mixed_reward(step):
         return parameters_to_vector(torch.autograd.grad(loss, updater.weights, retain_graph=True))
 
     losses = updater.losses(rollout, rewards)
-    combined = updater.combine(losses)
-    lambdas = torch.stack(torch.autograd.grad(combined, losses, retain_graph=True))
+    gradients = torch.stack(list(map(gradient, losses)))
+    lambdas, loss = min_norm_weights(gradients), updater.combine(losses)
+    combined = parameters_to_vector(weight.grad for weight in updater.weights)
     assert lambdas.sum().item() == pytest.approx(1)
-    assert gradient(combined).norm() < min(gradient(loss).norm() for loss in losses)
+    assert loss == pytest.approx((lambdas @ torch.stack(losses)).item(), rel=1e-4)
+    assert combined.norm() < gradients.norm(dim=1).min()
 
     q, target_q = (updater.policy.q_values(rollout.states, mlp) for mlp in (None, updater.target))
     mixed = soft_q_loss(q, target_q, rollout.actions, shape_reward(rewards).to(q) @ lambdas)
-    torch.testing.assert_close(gradient(combined), gradient(mixed), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(combined, gradient(mixed), rtol=1e-3, atol=1e-3)
 
 
 def test_mgda_skips_the_update_when_every_objective_is_constant(step):

@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 import torch
+from conftest import skip_without
 
 from morl_lib import HFModel
 from morl_lib.engine import pretrained
@@ -59,7 +60,7 @@ def test_training_precision_is_recorded_and_leaves_reported_scores_alone():
     settings = load_profile("tiny", "tasks.translation.training_precision=bfloat16")
     translation = settings.tasks["translation"]
     for task, used in [(translation.task(), "float32"), (translation.training_task(), "bfloat16")]:
-        models = provenance(task, None, {})["models"]
+        models = provenance(task.pretrained(), {})["models"]
         assert [model["precision"] for model in models.values()] == [used] * 3
 
 
@@ -85,7 +86,7 @@ def test_precisions_that_come_to_the_same_share_one_model(tiny, monkeypatch):
 
 
 def test_an_int8_model_gives_gradients_through_a_copy(tiny):
-    name = tiny("causal")
+    skip_without("int8", name := tiny("causal"))
     likelihood = Likelihood(HFModel(name, precision="int8"), "{prompt} {input}", Words(name, 2))
     targets = pd.DataFrame({"input": ["the dog"], "output": ["you and me"]})
     assert likelihood.gradient([300, 301], targets).norm(dim=1).min() > 0

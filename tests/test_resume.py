@@ -5,13 +5,12 @@ import json
 import shutil
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
 from kills import assert_same, torment
-from toys import INPUTS, share_of
+from toys import INPUTS, Counting, noisy, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, sql
 from morl_lib.base.storage import locked
@@ -19,24 +18,6 @@ from morl_lib.base.storage import locked
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Interrupted", "ignore:Using the", "ignore:No prompt"
 )
-
-
-class Counting:
-    """An echo that counts its outputs, and raises `fault` in place of one of its calls."""
-
-    def __init__(self, stop_at=None, fault=KeyboardInterrupt):
-        self.stop_at, self.fault, self.calls, self.drawn = stop_at, fault, 0, 0
-
-    def __call__(self, texts):
-        self.calls += 1
-        if self.calls == self.stop_at:
-            raise self.fault
-        self.drawn += len(texts)
-        return texts
-
-
-def noisy(outputs, inputs, references):
-    return [zlib.crc32(text.encode()) / 2**32 for text in outputs]
 
 
 @pytest.fixture(params=["sql", "search"])
@@ -81,7 +62,7 @@ def test_a_run_goes_on_after_an_error(learn, tmp_path):
 
 
 @pytest.mark.parametrize("learn", ["sql"], indirect=True)
-def test_an_interrupt_among_the_updates_saves_no_spoilt_state(learn, tmp_path, monkeypatch):
+def test_an_interrupt_among_the_updates_loses_only_its_batch(learn, tmp_path, monkeypatch):
     alone, update = learn(), sql.Updater.update
 
     def interrupted(self, *args):
@@ -91,8 +72,10 @@ def test_an_interrupt_among_the_updates_saves_no_spoilt_state(learn, tmp_path, m
 
     with monkeypatch.context() as patch:
         patch.setattr(sql.Updater, "update", interrupted)
-        assert learn(out=tmp_path, checkpoint_seconds=0).stop_reason == "interrupted"
-    assert_same(learn(out=tmp_path), alone)
+        stopped = learn(model=(first := Counting()), out=tmp_path)
+    assert stopped.stop_reason == "interrupted"
+    assert_same(learn(model=(second := Counting()), out=tmp_path), alone)
+    assert first.drawn + second.drawn == alone.samples_used + 8 * 4
 
 
 @pytest.mark.parametrize("learner", ["sql", "search"])

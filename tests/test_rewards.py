@@ -8,10 +8,11 @@ import sacrebleu
 import torch
 import transformers
 from bert_score import BERTScorer, scorer
+from conftest import skip_without
 
 from morl_lib import rewards
 from morl_lib.engine.kernels import can_pack
-from morl_lib.engine.pretrained import device, resolve_precision
+from morl_lib.engine.pretrained import device
 from morl_lib.profiles.corpora import PAIRS
 from morl_lib.profiles.stand_in import StandIn
 
@@ -109,8 +110,7 @@ def rewrites():
     ("precision", "within", "bias"), [("bfloat16", 0.01, 0.002), ("int8", 0.015, 0.015)]
 )
 def test_a_lower_precision_is_close_to_float32(model, precision, within, bias, rewrites):
-    if resolve_precision(precision, model) != precision:
-        pytest.skip(f"this hardware has no {precision}")
+    skip_without(precision, model)
     exact, rough = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", precision))
     errors = np.subtract(rough, exact)
     if precision == "int8" and "large" in model:
@@ -124,6 +124,7 @@ def test_a_lower_precision_is_close_to_float32(model, precision, within, bias, r
     ("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01), ("int8", 0.01)]
 )
 def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites):
+    skip_without(precision, model)
     reward, long = encoder_reward(model, precision), "What a long, long day. " * 5
     outputs, inputs = (texts[:8] for texts in rewrites)
     together = reward([*outputs, long, "", "No"], [*inputs, "No", long, long], None)[:8]

@@ -3,6 +3,7 @@ from collections import Counter
 import pandas as pd
 import pytest
 import torch
+from conftest import skip_without
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
@@ -56,6 +57,7 @@ def test_samples_follow_generate_and_a_wrong_top_k_does_not(tiny, kind):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("precision", "within"), [("bfloat16", 0.025), ("int8", 0.06)])
 def test_a_lower_precision_keeps_the_distribution(name, precision, within):
+    skip_without(precision, name)
     options = HFModel(name, precision=precision)
     ids = load_tokenizer(options.name)(f'"{TEXTS[1]}." "', return_tensors="pt").input_ids
 

@@ -43,7 +43,7 @@ def test_the_defaults_find_a_planted_prompt_in_a_function(method):
 
 
 def test_mgda_is_sent_to_sql(search):
-    assert make_learner(None, "mgda") == SQL()
+    assert make_learner(None, Goal(["a"], "mgda", "product", {}), []) == SQL()
     with pytest.raises(ValueError, match="For mgda, use learner='sql'"):
         search(method="mgda")
 

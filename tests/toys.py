@@ -1,5 +1,7 @@
 """Tasks whose best prompts are known. Their model returns what it reads."""
 
+import zlib
+
 INPUTS = [f"input {i}" for i in range(12)]
 
 
@@ -23,3 +25,21 @@ def share_of(*words):
         return [min(sum(word in words for word in text.split()) / 5, 1) for text in outputs]
 
     return reward
+
+
+class Counting:
+    """An echo that counts its outputs, and raises `fault` in place of one of its calls."""
+
+    def __init__(self, stop_at=None, fault=KeyboardInterrupt):
+        self.stop_at, self.fault, self.calls, self.drawn = stop_at, fault, 0, 0
+
+    def __call__(self, texts):
+        self.calls += 1
+        if self.calls == self.stop_at:
+            raise self.fault
+        self.drawn += len(texts)
+        return texts
+
+
+def noisy(outputs, inputs, references):
+    return [zlib.crc32(text.encode()) / 2**32 for text in outputs]

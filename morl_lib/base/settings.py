@@ -2,10 +2,18 @@
 
 import difflib
 import operator
-from collections.abc import Collection, Iterator, Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    model_validator,
+)
 
 
 class Settings(BaseModel):
@@ -17,11 +25,18 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_names(cls, given: Any) -> Any:
+    def _check_given(cls, given: Any) -> Any:
         if isinstance(given, Mapping):
             for name in given:
                 check_choice("parameter", name, cls.model_fields)
+            # Wherever a model's name may stand, so may the Path of its folder.
+            return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
         return given
+
+
+def if_given(default: Any = None, **limits: Any) -> Any:
+    """An option that is saved only if it is set, so that runs older than it are described alike."""
+    return Field(default, exclude_if=lambda value: value == default, **limits)
 
 
 def check_choice(what: str, given: object, choices: Collection[str]) -> None:
@@ -41,23 +56,23 @@ def one_of(what: str, choices: Collection[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-def describe(thing: object) -> Any:
-    """What a run saves of a model or reward: its options, or a function's qualified name."""
-    if isinstance(thing, Settings):
-        return thing.model_dump(mode="json")
-    return {"function": getattr(thing, "__qualname__", type(thing).__qualname__)}
-
-
-def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
-    """One line for each value that differs between two nested mappings."""
-    if isinstance(saved, dict) and isinstance(given, dict):
-        for key in saved | given:
-            yield from differences(saved.get(key), given.get(key), f"{path}.{key}".lstrip("."))
-    elif saved != given:
-        yield f"{path}: saved {saved!r}, now {given!r}"
-
-
 def check_integer(name: str, value: Any, least: int) -> int:
-    if not hasattr(value, "__index__") or value < least:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return operator.index(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """True or False, also from text such as "false", which papermill passes on as it is."""
+    try:
+        return value is not None and TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError(f"{name} must be True or False, not {value!r}.") from None
+
+
+def check_texts(what: str, given: Any) -> list[str]:
+    """Some strings, or one, as a list."""
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"{what} must be strings, not {given!r:.80}.")
+    return list(map(str, items))

@@ -17,9 +17,18 @@ from safetensors import SafetensorError
 SCRATCH = ".writing-"
 
 
+class DamagedFile(ValueError):
+    """A file of a run, a study or the cache is not as it was written."""
+
+
+def as_path(path: str | bytes | os.PathLike[Any]) -> Path:
+    """A path as a shell would take it, with `~` for the home folder."""
+    return Path(os.fsdecode(path)).expanduser()
+
+
 def cache_folder() -> Path:
     """Where corpora, word scores and stand-in classifiers are kept between runs."""
-    return Path(os.environ.get("MORL_CACHE_DIR") or platformdirs.user_cache_dir("morl-prompt"))
+    return as_path(os.environ.get("MORL_CACHE_DIR") or platformdirs.user_cache_dir("morl-prompt"))
 
 
 def digest(*values: Any) -> str:
@@ -68,11 +77,15 @@ def locked(folder: Path, name: str = ".lock", wait: float = 2) -> Iterator[None]
 
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
-    """Name the file if it cannot be parsed."""
+    """Name the file, and the way out, if it cannot be parsed."""
     try:
         yield path
     except (ValueError, SafetensorError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise DamagedFile(
+            f"{path} is damaged: {error}. Put back a copy, or run what made it again: a run is "
+            "rebuilt from its folder `resume`, and failing that `overwrite=True` or `--overwrite` "
+            "starts it anew."
+        ) from None
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -86,4 +99,6 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     with reading(path):
-        return json.loads(path.read_bytes())
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+        return content

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from morl_lib.engine.pretrained import Tokens, forward, pad
+from morl_lib.engine.stems import Stems
 
 SPAN = 2**32  # more than any vocabulary, so one number can hold a branch and a token
 
@@ -21,10 +23,22 @@ def paddable(model: Any) -> bool:
 
 
 class Branches:
-    """Row i starts on the branch of `prefixes[branch[i]]`, and may grow by `steps` tokens."""
+    """Row i starts on the branch of `prefixes[branch[i]]`, and may grow by `steps` tokens.
 
-    def __init__(self, model: Any, prefixes: Sequence[Tokens], branch: Tensor, steps: int) -> None:
+    With `stems`, prefix j follows the stem numbered `stem[j]`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prefixes: Sequence[Tokens],
+        branch: Tensor,
+        steps: int,
+        stems: Stems | None = None,
+        stem: Sequence[int] = (),
+    ) -> None:
         self.model, self.branch, self.steps = model, branch, steps
+        self.stems, self.stem = stems, branch.new_tensor(stem)
         self.paddable = paddable(model)
         self.cache: Any = None
         self.encoded: Any = None
@@ -55,9 +69,13 @@ class Branches:
             inputs = {"decoder_input_ids": self.unread, "encoder_outputs": self.encoded}
         if self.paddable:
             inputs["attention_mask"] = self.mask
-        # Given a strided slice of the states, torch copies the head's weights once for each row.
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, states: states[0].contiguous()):
+        with ExitStack() as stack:
+            if self.stems:
+                inputs["position_ids"] = positions + self.stems.lengths[self.stem, None]
+                inputs |= stack.enter_context(self.stems.attended(self.stem, self.mask, count))
+            # Given a strided slice of the states, torch copies the head's weights for each row.
+            head = self.model.get_output_embeddings()
+            stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].contiguous()))
             output, cache = forward(self.model, self.cache, **inputs)
         self.cache = cache if hasattr(cache, "reorder_cache") else None
         return output.logits[:, -1]
@@ -79,6 +97,8 @@ class Branches:
 
     def select(self, parents: Tensor) -> None:
         self.mask = self.mask[parents]
+        if self.stems:
+            self.stem = self.stem[parents]
         if self.encoded is not None:
             self.encoded = type(self.encoded)(last_hidden_state=self.encoded[0][parents])
 

@@ -1,7 +1,7 @@
 """Frozen transformers models: loaded once, on the best device, and fed in batches."""
 
-import hashlib
 import inspect
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -14,13 +14,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from morl_lib.base.storage import digest
 from morl_lib.engine.int8 import quantise
 from morl_lib.engine.kernels import PACKABLE, accelerate, can_pack, centre_head
 
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 Tokens = tuple[int, ...]
-MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
+FLOAT32_ONLY = {"xlnet"}  # some of their tensors stay in float32, whatever the weights are in
 
 
 def device() -> torch.device:
@@ -29,6 +28,10 @@ def device() -> torch.device:
 
 def resolve_precision(precision: Precision, model: str | None = None) -> str:
     """`auto` is bfloat16 where that beats float32. `int8` is `auto` where it cannot be had."""
+    if precision != "float32" and model and load_config(model).model_type in FLOAT32_ONLY:
+        if precision == "bfloat16":
+            raise ValueError(f"{model} cannot run in bfloat16. Give it `precision='float32'`.")
+        return "float32"
     if precision in ("float32", "bfloat16"):
         return precision
     if torch.cuda.is_available():
@@ -56,11 +59,24 @@ def quietly() -> Iterator[None]:
         logging.set_tqdm_hook(hook)
 
 
+def locate(name: str) -> tuple[str, str | None]:
+    """A model's folder or its name on the hub, and its revision if it is `name@revision`."""
+    if Path(folder := os.path.expanduser(name)).is_dir():  # noqa: PTH111 (it allows `~nobody`)
+        return folder, None
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, with an error that names the model."""
+    """`kind.from_pretrained`, with an error that names the model, and no code from the hub."""
+    place, revision = locate(name)
+    if "Model" in kind.__name__:
+        options["use_kernels"] = False
     try:
         with quietly():
-            return kind.from_pretrained(name, **options)
+            return kind.from_pretrained(
+                place, revision=revision, trust_remote_code=False, **options
+            )
     except OSError as error:
         raise OSError(
             f"Cannot load the model {name!r}. Check the name and the connection to "
@@ -71,6 +87,14 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
 @cache
 def load_config(name: str) -> Any:
     return from_pretrained(transformers.AutoConfig, name)
+
+
+@cache
+def is_masked(name: str) -> bool:
+    """Whether a model fills masks, as BERT does, and writes no text."""
+    config = load_config(name)
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
 
 @cache
@@ -92,15 +116,23 @@ def vocabulary(tokenizer: Any) -> list[str]:
     return list(tokenizer.batch_decode([[token] for token in range(len(tokenizer))]))
 
 
+@cache
+def special_tokens(tokenizer: Any) -> list[int]:
+    """`all_special_ids` leaves out those that were added, such as `<file_sep>`."""
+    added = {token for token, text in tokenizer.added_tokens_decoder.items() if text.special}
+    return sorted(added.union(tokenizer.all_special_ids))
+
+
 def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
     """One copy serves all who ask. Only a model that is not packed passes gradients."""
-    used = resolve_precision(precision, name if pack else None)
+    used = resolve_precision("auto" if precision == "int8" and not pack else precision, name)
     return load_once(kind, name, used, pack, **options)
 
 
 @cache
+@torch.inference_mode(False)  # whoever asks first, the model may later pass gradients
 def load_once(kind: Any, name: str, used: str, pack: bool, **options: Any) -> Any:
     half, causal = used == "bfloat16", kind is transformers.AutoModelForCausalLM
     dtype = torch.bfloat16 if half else torch.float32
@@ -108,7 +140,8 @@ def load_once(kind: Any, name: str, used: str, pack: bool, **options: Any) -> An
     options["dtype"] = torch.float32 if centred else dtype
     if half and device().type == "cpu":
         options["attn_implementation"] = "eager"  # on sentences it beats torch's fused kernel
-    model, info = from_pretrained(kind, name, output_loading_info=True, **options)
+    with torch.random.fork_rng(devices=[]):
+        model, info = from_pretrained(kind, name, output_loading_info=True, **options)
     # transformers fills missing weights with random numbers. A bare encoder's pooler is unused.
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
         raise ValueError(
@@ -129,21 +162,6 @@ def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     output = model(**inputs, **{name: attention_cache}, use_cache=True)
     return output, output.get(name)
-
-
-def revision(name: str) -> str:
-    """The commit of a model from the hub, or a checksum of the files in its folder."""
-    load_config(name)  # names a model that is missing
-    if not Path(name).is_dir():
-        return Path(str(transformers.utils.cached_file(name, "config.json"))).parent.name
-    files = sorted(file for file in Path(name).glob("[!.]*") if file.suffix in MODEL_FILES)
-    return digest([(file.name, file_checksum(file, file.stat().st_mtime_ns)) for file in files])
-
-
-@cache
-def file_checksum(path: Path, modified: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def batch_tokens() -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from morl_lib.engine.branches import Branches, paddable
 from morl_lib.engine.pretrained import Tokens, batches
+from morl_lib.engine.stems import Stems, find_stems
 
 CPU_CACHE_BYTES = 500_000_000
 
@@ -26,33 +27,53 @@ def sample(
     stops: Tensor,
     top_k: int,
     temperature: float,
+    blanks: Tensor | None = None,
 ) -> list[list[int]]:
-    """New tokens for each prefix, up to its limit or its first token in the mask `stops`."""
+    """New tokens for each prefix, up to its limit or its first token in the mask `stops`.
+
+    Tokens in the mask `blanks` stop nothing at the start of an output.
+    """
     outputs: list[list[int]] = [[] for _ in prefixes]
-    for rows in row_batches(model, prefixes, limits):
-        distinct: dict[Tokens, int] = {}
-        branch, limit, seed = torch.tensor(
-            [(distinct.setdefault(prefixes[i], len(distinct)), limits[i], seeds[i]) for i in rows],
-            device=model.device,
-        ).T
-        branches = Branches(model, list(distinct), branch, int(limit.max()))
-        tokens = decode(branches, limit, seed, stops, top_k, temperature)
+    for rows, branches in start(model, prefixes, limits):
+        limit, seed = torch.tensor([(limits[i], seeds[i]) for i in rows], device=model.device).T
+        tokens = decode(branches, limit, seed, stops, top_k, temperature, blanks)
         for row, drawn in zip(rows, tokens.tolist(), strict=True):
             outputs[row] = [token for token in drawn if token >= 0]
     return outputs
 
 
-def row_batches(
+def start(
     model: Any, prefixes: Sequence[Tokens], limits: Sequence[int]
+) -> Iterator[tuple[list[int], Branches]]:
+    """Rows that fit in memory together, and their branches."""
+    found, budget = find_stems(model, prefixes), token_budget(model)
+    stem_of = [found.get(prefix, ()) for prefix in prefixes]
+    rests = [prefix[len(stem) :] for prefix, stem in zip(prefixes, stem_of, strict=True)]
+    distinct = list(dict.fromkeys(found.values()))
+    groups = [[distinct[i] for i in b] for b in batches(list(map(len, distinct)), budget // 2)]
+    for group in [[()], *groups]:
+        stems = Stems(model, group) if group[0] else None
+        numbers = {stem: number for number, stem in enumerate(group)}
+        chosen = [row for row, stem in enumerate(stem_of) if stem in numbers]
+        room = budget - len(group) * len(group[-1])
+        for rows in row_batches(model, chosen, rests, limits, max(room, budget // 2)):
+            starts: dict[tuple[int, Tokens], int] = {}
+            branch = [starts.setdefault((numbers[stem_of[i]], rests[i]), len(starts)) for i in rows]
+            stem, unread = zip(*starts, strict=True)
+            tensor, steps = torch.tensor(branch, device=model.device), max(limits[i] for i in rows)
+            yield rows, Branches(model, unread, tensor, steps, stems, stem)
+
+
+def row_batches(
+    model: Any, rows: list[int], prefixes: Sequence[Tokens], limits: Sequence[int], budget: int
 ) -> Iterator[list[int]]:
-    """Rows that fit in memory together."""
     mixed = paddable(model)
     groups: dict[int, list[int]] = {}
-    for row, prefix in enumerate(prefixes):
-        groups.setdefault(0 if mixed else len(prefix), []).append(row)
-    for rows in groups.values():
-        for batch in batches([len(prefixes[i]) + limits[i] for i in rows], token_budget(model)):
-            yield [rows[i] for i in batch]
+    for row in rows:
+        groups.setdefault(0 if mixed else len(prefixes[row]), []).append(row)
+    for group in groups.values():
+        for batch in batches([len(prefixes[i]) + limits[i] for i in group], budget):
+            yield [group[i] for i in batch]
 
 
 def token_budget(model: Any) -> int:
@@ -68,12 +89,19 @@ def token_budget(model: Any) -> int:
 
 
 def decode(
-    branches: Branches, limits: Tensor, seeds: Tensor, stops: Tensor, top_k: int, temperature: float
+    branches: Branches,
+    limits: Tensor,
+    seeds: Tensor,
+    stops: Tensor,
+    top_k: int,
+    temperature: float,
+    blanks: Tensor | None,
 ) -> Tensor:
     """Tokens `[rows, longest limit]`, with -1 after a row's end."""
     vocabulary = len(stops)
     outputs = limits.new_full((len(limits), branches.steps), -1)
     live = torch.arange(len(limits), device=limits.device)
+    blank = torch.ones_like(live, dtype=torch.bool)
     for step in range(branches.steps):
         logits, candidates = branches.next_logits().topk(min(top_k, vocabulary))
         logits, candidates = logits[branches.branch], candidates[branches.branch]
@@ -81,7 +109,11 @@ def decode(
         tokens = candidates.gather(1, (logits.float() / temperature + noise).argmax(1, True))[:, 0]
         outputs[live, step] = tokens
 
-        going = (~stops[tokens] & (step + 1 < limits[live])).nonzero()[:, 0]
+        goes_on = ~stops[tokens]
+        if blanks is not None:
+            blank[live] &= blanks[tokens]
+            goes_on |= blank[live]
+        going = (goes_on & (step + 1 < limits[live])).nonzero()[:, 0]
         if not len(going):
             break
         live = live[going]

@@ -4,13 +4,13 @@ import html
 from collections.abc import Mapping
 from functools import cache
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 import pandas as pd
 from IPython.display import display
 
+from morl_lib.base.storage import as_path
 from morl_lib.data import as_table
 from morl_lib.explore import saved
 from morl_lib.explore.scatter import Scatter
@@ -39,8 +39,8 @@ class Explorer:
         rewards: Mapping[str, Reward] | None = None,
     ) -> None:
         self.model, self.rewards, self.offered = model, rewards or {}, ""
-        self.tasks = saved.find_runs(Path(folder))
-        self.open = cache(lambda name: load_run(Path(folder) / name))
+        self.tasks = saved.find_runs(as_path(folder))
+        self.open = cache(lambda name: load_run(as_path(folder) / name))
 
         self.task = w.Dropdown(options=list(self.tasks), description="task", layout=WIDE)
         self.controls = w.VBox(layout={"width": "26em"})
@@ -143,7 +143,8 @@ class Explorer:
         prompts = outputs["prompt"].unique()
         about = quote(prompts[0]) if len(prompts) == 1 else "A prompt for each input"
         caption = f"{about}, over {len(outputs)} outputs: {means}."
-        rows = first.filter([*["prompt"] * (len(prompts) > 1), *TEXT_COLUMNS, *self.names])
+        texts = TEXT_COLUMNS if len(prompts) == 1 else ["prompt", *TEXT_COLUMNS]
+        rows = first.filter([*texts, *self.names])
         rows = rows.map(lambda cell: quote(cell) if isinstance(cell, str) else cell)
         return Table(rows, caption, decimals=2)._repr_html_()
 

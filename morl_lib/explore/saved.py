@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.base.settings import differences
+from morl_lib.base.describe import differences
 from morl_lib.base.storage import read_json
 from morl_lib.goal import Goal
 from morl_lib.run.result import Result

@@ -7,7 +7,7 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from morl_lib.data import cross
-from morl_lib.models import HFModel, ModelFunction
+from morl_lib.models import HFModel, ModelFunction, as_model
 from morl_lib.rewards import Reward
 from morl_lib.task import Task
 
@@ -25,6 +25,8 @@ def try_prompt(
     """
     from morl_lib.profiles.tasks import AnyReward, Function  # slow to import
 
+    if columns := params.get("columns"):
+        raise ValueError(f"This run also reads the columns {columns}. Try prompts with `compare`.")
     chosen = HFModel(**params["model"]) if "name" in params["model"] else model
     if chosen is None:
         raise ValueError("This run's model was a function. Give it as Explorer(…, model=…).")
@@ -40,6 +42,6 @@ def try_prompt(
                 usable[name] = reward
     if not usable:
         raise ValueError("No reward can be rebuilt here. Give them as Explorer(…, rewards=…).")
-    task = Task(chosen, usable, params["template"], params["stop"])
+    task = Task(as_model(chosen), usable, params["template"], params["stop"])
     task.prepare(inputs, prompts=[prompt])
     return task.sample(cross([prompt], inputs), max(16 // len(inputs), 1), seed=0)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -24,6 +26,7 @@ class Plan(NamedTuple):
     validation_rows: int
     validation_samples: int
     after: int = 0  # the steps of earlier plans, if the budget was raised
+    reserved: int = 0  # for validations whose number is not known in advance
 
     @property
     def last(self) -> int:
@@ -33,9 +36,14 @@ class Plan(NamedTuple):
     def validation_outputs(self) -> int:
         return self.validation_rows * self.validation_samples
 
+    def validations_within(self, outputs: int) -> int:
+        """How many fit, and at least one."""
+        return max(outputs // self.validation_outputs, 1)
+
     def outputs(self, starting_prompts: int) -> int:
         validations = self.validations + starting_prompts
-        return self.steps * self.step_outputs + validations * self.validation_outputs
+        validating = self.reserved + validations * self.validation_outputs
+        return self.steps * self.step_outputs + validating
 
 
 class Batch(NamedTuple):
@@ -50,6 +58,7 @@ class Batch(NamedTuple):
     loss: float = float("nan")
     checkpoint: dict[str, Tensor] | None = None
     leader: str | None = None
+    prompt: str | None = None  # for the history; by default the most frequent
 
 
 class Move(NamedTuple):
@@ -57,6 +66,9 @@ class Move(NamedTuple):
 
     make: Callable[[], Batch | None]
     slow: bool = False
+
+
+Make = Callable[[Move], None]  # makes and records a move, or skips one that the run has saved
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,8 @@ class Job:
     starting_prompts: list[str]
     max_samples: int
     seed: int
+    folder: Path | None = None
+    """Where the run is saved, which decides nothing."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -85,3 +99,12 @@ class Job:
         """Score one prompt, or one for each input, on the same inputs and noise every time."""
         pairs = self.validation.head(plan.validation_rows).assign(prompt=prompts)
         return self.task.sample(pairs, plan.validation_samples, f"validation/{self.seed}")
+
+    def validate_starts(self, plan: Plan, make: Make) -> None:
+        """Starting prompts are validated once, under the first plan, and recorded as step 0."""
+
+        def validate(prompt: str) -> Batch:
+            return Batch("validation", 0, self.validate(prompt, plan))
+
+        for prompt in [] if plan.after else self.starting_prompts:
+            make(Move(partial(validate, prompt)))

@@ -6,24 +6,28 @@ outputs tend to help as prompts, and scoring them draws nothing from the task mo
 
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
-from tqdm.auto import tqdm
 
-from morl_lib.base.settings import Settings, describe
-from morl_lib.base.storage import atomic, cache_folder, digest
-from morl_lib.data import checksum, references_of
+from morl_lib.base.settings import Settings
 from morl_lib.engine.pretrained import vocabulary
-from morl_lib.rewards import BERTScore, BuiltIn, Classifier
-from morl_lib.task import CHUNK, Task
+from morl_lib.learning.word_scores import built_in_scores, own_scores
+from morl_lib.rewards.builtin import BuiltIn, extras
+from morl_lib.task import Task
+
+OWN_WORDS = 1000  # for a user's reward, outside any run
 
 
 class Shortlist(Settings):
     words: PositiveInt | None = None
-    """How many of the vocabulary's words to score, commonest first; None scores them all."""
+    """How many of the vocabulary's words to score, commonest first.
+
+    With None a built-in reward scores them all, and any other as many as the run has outputs.
+    """
     per_reward: PositiveInt = 48
     """How many of each reward's best words to take."""
     common: PositiveInt = 48
@@ -31,19 +35,28 @@ class Shortlist(Settings):
     growth: NonNegativeInt = 1
     """How many other tokens the policy lets in at each step."""
 
-    def build(self, task: Task, train: pd.DataFrame, tokenizer: Any) -> list[int]:
-        """The token ids to start with."""
-        words = vocabulary_words(tokenizer)[: self.words]
-        # Each word stands as the output for one training input, in rotation.
-        table = train.iloc[np.arange(len(words)) % len(train)].assign(output=words.to_numpy())
-        texts = " ".join([*train["input"], *(references_of(train) or [])])
-        counts = words.map(Counter(re.findall(r"[\w'\u2019]+", texts)))
-        chosen = set(best(words, counts.to_numpy(), self.common))
+    def build(
+        self,
+        task: Task,
+        train: pd.DataFrame,
+        tokenizer: Any,
+        budget: int = OWN_WORDS,
+        folder: Path | None = None,
+    ) -> list[int]:
+        """The token ids to start with. What a user's reward returns is saved in `folder`."""
+        every = vocabulary_words(tokenizer)[: self.words]
+        texts = " ".join(train.filter(["input", "reference"]).to_numpy().flat)
+        counts = every.map(Counter(re.findall(r"[\w'\u2019]+", texts)))
+        chosen = set(best(every, counts.to_numpy(), self.common))
         for name, reward in task.rewards.items():
-            if isinstance(reward, BERTScore):  # it would take minutes to pick the common words
+            if extras(reward) or not getattr(reward, "rates_words", True):
                 continue
-            scores = word_scores(task, name, table)
-            useful = scores > scores.min()
+            if isinstance(reward, BuiltIn):
+                words, scores = every, built_in_scores(task, name, train, every.tolist())
+            else:
+                words = every[: self.words or budget]
+                scores = own_scores(task, name, train, words.tolist(), folder)
+            useful = scores > np.nanmin(scores, initial=1)
             chosen.update(best(words[useful], scores[useful], self.per_reward))
         return sorted(chosen)
 
@@ -64,25 +77,3 @@ def vocabulary_words(tokenizer: Any) -> pd.Series:
             f"{tokenizer.name_or_path}. Choose another, or set `shortlist=None`."
         )
     return words
-
-
-def word_scores(task: Task, name: str, table: pd.DataFrame) -> np.ndarray:
-    """One reward's scores. A user's function may change unseen, so only built-ins are cached."""
-
-    def compute() -> np.ndarray:
-        # Spellings that an uncased model reads alike then share a chunk, and are scored once.
-        order = np.argsort(table["output"].str.lower().to_numpy(), kind="stable")
-        starts = tqdm(range(0, len(table), CHUNK), desc=f"shortlist: {name}", leave=False, delay=1)
-        scores = [task.reward(name, table.iloc[order[i : i + CHUNK]]) for i in starts]
-        return np.concatenate(scores)[order.argsort()]
-
-    reward = task.rewards[name]
-    if not isinstance(reward, BuiltIn):
-        return compute()
-    inputs = None if isinstance(reward, Classifier) else checksum(table)
-    key = digest(describe(reward), reward.revision(), table["output"].tolist(), inputs)
-    path = cache_folder() / "word-scores" / f"{key}.npy"
-    if not path.exists():
-        with atomic(path) as draft:
-            np.save(draft, compute())
-    return np.asarray(np.load(path))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from morl_lib.engine.pretrained import load_tokenizer, vocabulary
+from morl_lib.engine.pretrained import load_tokenizer, special_tokens, vocabulary
 
 
 class Words:
@@ -54,7 +54,7 @@ class Words:
 @cache
 def printable(tokenizer: Any) -> list[int]:
     """Leaves out special tokens, blanks, control characters and fractions of a character."""
-    special = set(tokenizer.all_special_ids)
+    special = set(special_tokens(tokenizer))
     return [
         token
         for token, text in enumerate(vocabulary(tokenizer))
@@ -67,4 +67,5 @@ def whole_words(tokenizer: Any) -> list[int]:
     """Written twice, such a token gives two words, whatever the tokenizer."""
     doubled = tokenizer.batch_decode([[token, token] for token in range(len(tokenizer))])
     halves = (text.removeprefix(" ").partition(" ") for text in doubled)
-    return [token for token, (one, _, two) in enumerate(halves) if one.isalpha() and one == two]
+    words = {token for token, (one, _, two) in enumerate(halves) if one.isalpha() and one == two}
+    return sorted(words.difference(special_tokens(tokenizer)))

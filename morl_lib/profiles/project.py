@@ -3,13 +3,15 @@
 import shutil
 from pathlib import Path
 
+from morl_lib.base.storage import as_path
+
 PACKAGE = Path(__file__).parents[1]
 PARTS = ["notebooks", "params"]
 
 
 def find_project(params_file: str | Path = "") -> Path:
     """The one that holds `params_file`, or the working directory, or else this package."""
-    near, here = Path(str(params_file)).resolve(), Path.cwd()
+    near, here = as_path(str(params_file)).resolve(), Path.cwd()
     around = near.parents if near.is_file() else []
     for root in (*around, here, *here.parents, PACKAGE.parent):
         if (root / "notebooks" / "01_train.ipynb").is_file() and (root / "params").is_dir():
@@ -19,12 +21,12 @@ def find_project(params_file: str | Path = "") -> Path:
     )
 
 
-def init(folder: Path) -> None:
+def init(folder: str | Path) -> None:
     """Copy the notebooks and params into `folder`. A file that differs is never overwritten."""
     source = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parent
     files = [file for part in PARTS for file in (source / part).glob("[!.]*.*")]
     files.remove(source / "params" / "tiny.yaml")  # only the tests have its models
-    copies = {folder / file.relative_to(source): file for file in files}
+    copies = {as_path(folder) / file.relative_to(source): file for file in files}
     for copy, file in copies.items():
         if copy.exists() and copy.read_bytes() != file.read_bytes():
             raise FileExistsError(f"{copy} has been changed. Move it, or choose another folder.")

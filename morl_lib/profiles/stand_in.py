@@ -1,10 +1,12 @@
 """A style classifier fine-tuned on the spot, for profiles that do without the paper's."""
 
+import shutil
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import safetensors
 import torch
 import transformers
 from datasets import Dataset
@@ -13,7 +15,7 @@ from tqdm.auto import tqdm
 
 from morl_lib.base.settings import check_choice
 from morl_lib.base.storage import atomic, cache_folder, digest, locked, read_json, write_json
-from morl_lib.engine import pretrained
+from morl_lib.engine import identity, pretrained
 from morl_lib.profiles.corpora import PAIRS
 from morl_lib.rewards import Classifier
 
@@ -40,8 +42,13 @@ class StandIn(Classifier):
     def source(self) -> str:
         return str(trained_folder(self))
 
-    def revision(self) -> str:
-        return recipe(self)[0].name
+    def record(self) -> dict[str, Any]:
+        """It is known by its recipe, since another machine trains that to other weights."""
+        names = {"revision": recipe(self)[0].name, "weights": self.known_as()[0]}
+        return super().record() | names
+
+    def known_as(self, earlier: str = "") -> list[str]:
+        return recipe_names(self, recipe(self)[1])
 
     def accuracy(self) -> dict[str, float]:
         """The share of held-out sentences classified correctly, and their number."""
@@ -57,8 +64,24 @@ def recipe(options: StandIn) -> tuple[Path, Dataset, Dataset]:
         raise ValueError(f"skip={options.skip} leaves none of {options.corpus}'s {left} pairs.")
     train = pairs.skip(len(held_out) + options.skip)
     train = train.take(min(options.pairs, len(train)))
-    steps = [options.epochs, options.learning_rate, pretrained.revision(options.model)]
-    return cache_folder() / "classifiers" / digest(steps, train.to_dict()), train, held_out
+    folders = [cache_folder() / "classifiers" / name for name in recipe_names(options, train)]
+    return next(filter(Path.exists, folders), folders[0]), train, held_out
+
+
+def recipe_names(options: StandIn, train: Dataset) -> list[str]:
+    """One for each name that the base model has had, so that a new commit retrains nothing."""
+    bases, pairs = identity.known_as(options.pinned()), train.to_dict()
+    return [digest([options.epochs, options.learning_rate, base], pairs) for base in bases]
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        for path in {folder / "config.json", folder / "accuracy.json", *folder.glob("*.json")}:
+            read_json(path)
+        with safetensors.safe_open(folder / "model.safetensors", "pt"):
+            return any(folder.glob("tokenizer*"))
+    except (OSError, ValueError, safetensors.SafetensorError):
+        return False
 
 
 @cache
@@ -66,10 +89,11 @@ def trained_folder(options: StandIn) -> Path:
     """The first process to ask trains the classifier, and any others wait for it."""
     folder, train, held_out = recipe(options)
     with locked(folder.parent, f".{folder.name}.lock", wait=-1):
-        if folder.exists():
+        if is_whole(folder):
             return folder
-        tokenizer = pretrained.load_tokenizer(options.model)
-        with torch.random.fork_rng(), torch.inference_mode(False):  # a score may be the first use
+        shutil.rmtree(folder, ignore_errors=True)
+        tokenizer = pretrained.load_tokenizer(options.pinned())
+        with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
             torch.manual_seed(0)
             model = fine_tune(options, tokenizer, train)
         with atomic(folder) as draft, pretrained.quietly():
@@ -82,7 +106,7 @@ def trained_folder(options: StandIn) -> Path:
 def fine_tune(options: StandIn, tokenizer: Any, pairs: Dataset) -> Any:
     """AdamW with a rate that falls to zero. A batch holds both sides of pairs of like length."""
     kind = transformers.AutoModelForSequenceClassification
-    model = pretrained.from_pretrained(kind, options.model, id2label=dict(enumerate(LABELS)))
+    model = pretrained.from_pretrained(kind, options.pinned(), id2label=dict(enumerate(LABELS)))
     model.to(pretrained.device()).train().get_input_embeddings().requires_grad_(False)
 
     by_length = np.argsort([max(map(len, pair.values())) for pair in pairs], kind="stable")

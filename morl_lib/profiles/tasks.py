@@ -1,9 +1,7 @@
 """A task as a params file writes it: its data, model, rewards and baselines."""
 
-import pkgutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import pandas as pd
 from pydantic import (
@@ -17,37 +15,16 @@ from pydantic import (
     model_validator,
 )
 
-from morl_lib.base.settings import Settings, check_choice, one_of
-from morl_lib.data import as_table, split
+from morl_lib import rewards as built_in
+from morl_lib.base.settings import Settings, check_choice, if_given, one_of
+from morl_lib.data import as_table, split, warn_of_imbalance
 from morl_lib.engine.pretrained import Precision
 from morl_lib.files import DataFile
-from morl_lib.models import HFModel
+from morl_lib.models import HFModel, as_model
 from morl_lib.profiles.corpora import CORPORA, SPLITS
+from morl_lib.profiles.imports import Function
 from morl_lib.profiles.stand_in import StandIn
-from morl_lib.rewards import BLEU, BERTScore, ChrF, Classifier, Length
 from morl_lib.task import Stop, Task
-
-
-class Function(Settings):
-    """A model or reward by import path. Reading these settings imports nothing."""
-
-    kind: Literal["function"] = "function"
-    path: str
-
-    def resolve(self) -> Callable[..., Any]:
-        try:
-            function = pkgutil.resolve_name(self.path)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(
-                f"Cannot import {self.path!r}: {error}. Write `module:function`, for a module that "
-                "is installed or is beside the params file."
-            ) from None
-        if not callable(function):
-            raise ValueError(f"{self.path!r} is {function!r:.80}, not a function.")
-        return function
-
-    def __call__(self, *texts: Any) -> Any:
-        return self.resolve()(*texts)
 
 
 def short_for(field: str) -> BeforeValidator:
@@ -55,8 +32,7 @@ def short_for(field: str) -> BeforeValidator:
 
 
 def beside_params(file: DataFile, info: ValidationInfo) -> DataFile:
-    folder = info.context["folder"] if info.context else Path()
-    return file.model_copy(update={"path": (folder / file.path.expanduser()).resolve()})
+    return file.beside(info.context["folder"] if info.context else Path())
 
 
 def model_kind(given: Any) -> str:
@@ -71,7 +47,20 @@ AnyModel = Annotated[
     short_for("name"),
 ]
 AnyReward = Annotated[
-    BERTScore | Classifier | StandIn | BLEU | ChrF | Length | Function, Field(discriminator="kind")
+    built_in.BERTScore
+    | built_in.Classifier
+    | built_in.BLEU
+    | built_in.ChrF
+    | built_in.Exact
+    | built_in.Fluency
+    | built_in.LabelProbability
+    | built_in.Length
+    | built_in.NotCopied
+    | built_in.NotEchoed
+    | built_in.PromptLength
+    | StandIn
+    | Function,
+    Field(discriminator="kind"),
 ]
 
 
@@ -82,6 +71,7 @@ class TaskSettings(Settings):
     test: File | None = None
     input_column: str = "input"
     reference_column: str | None = "reference"
+    columns: list[str] = if_given([])
     max_train_words: PositiveInt | None = None
 
     model: AnyModel
@@ -92,9 +82,12 @@ class TaskSettings(Settings):
     training_precision: Precision | None = None
     second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
 
-    instruction: str | None = None
+    instruction: str | list[str] | None = None
+    starting_prompts: list[str] = if_given([])
     published_prompts: dict[FolderName, str] = Field(default_factory=dict)
+    other_prompts: dict[FolderName, str] = if_given({})
     copy_baseline: bool = False
+    copy_prefixes: dict[FolderName, str] = if_given({})
     transfer_model: AnyModel | None = None
 
     @model_validator(mode="after")
@@ -109,6 +102,12 @@ class TaskSettings(Settings):
         self.task()
         return self
 
+    def instructions(self) -> list[str]:
+        return [self.instruction] if isinstance(self.instruction, str) else self.instruction or []
+
+    def guards(self) -> list[str]:
+        return [name for name, r in self.rewards.items() if getattr(r, "is_guard", False)]
+
     def reported(self) -> list[Settings]:
         models = [self.model, self.transferred().model]
         return [*models, *self.rewards.values(), *self.second_opinions.values()]
@@ -118,12 +117,15 @@ class TaskSettings(Settings):
             if isinstance(part, Function):
                 part.resolve()
 
-    def splits(self) -> dict[str, pd.DataFrame]:
+    def splits(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
         """Train, validation and test inputs. Only training may drop the long ones."""
         if self.corpus:
-            tables = {str(name): as_table(rows) for name, rows in CORPORA[self.corpus]().items()}
+            tables = {
+                str(name): as_table(rows, columns=self.columns)
+                for name, rows in CORPORA[self.corpus]().items()
+            }
         else:
-            tables = self.read_files()
+            tables = self.read_files(balanced)
         if most := self.max_train_words:
             short = tables["train"][tables["train"]["input"].str.split().str.len() <= most]
             if short.empty:
@@ -133,27 +135,29 @@ class TaskSettings(Settings):
             task.check_references(*tables.values())
         return tables
 
-    def read_files(self) -> dict[str, pd.DataFrame]:
+    def read_files(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
         """A split that has no file of its own comes out of `data`. No input is in two splits."""
         files = dict(zip(SPLITS, (self.data, self.validation, self.test), strict=True))
-        columns = self.input_column, self.reference_column
+        columns = self.input_column, self.reference_column, self.columns
         tables = {name: as_table(file, *columns) for name, file in files.items() if file}
         for name in ("test", "validation"):
             if name in tables:  # shuffled, since its first rows stand for all
                 tables[name] = tables[name].sample(frac=1, random_state=0)
             else:
-                tables["train"], tables[name] = split(tables["train"], name)
+                tables["train"], tables[name] = split(tables["train"], name, balanced)
             for other in tables.keys() & set(SPLITS[: SPLITS.index(name)]):
                 tables[other] = tables[other][~tables[other]["input"].isin(tables[name]["input"])]
                 if tables[other].empty:
                     raise ValueError(
                         f"Every {other} input is also a {name} input. Keep them apart."
                     )
+        if not (balanced or self.validation):
+            warn_of_imbalance(tables["train"], tables["validation"])
         return {name: tables[name].reset_index(drop=True) for name in SPLITS}
 
     def task(self) -> Task:
         """The task as it is reported."""
-        return Task(self.model, self.rewards, self.template, self.stop)
+        return Task(as_model(self.model), self.rewards, self.template, self.stop, self.columns)
 
     def transferred(self) -> Self:
         """The same task, on the model that prompts are carried over to."""
@@ -169,4 +173,4 @@ class TaskSettings(Settings):
 
         chosen = self.rewards | (self.training_rewards if training_rewards else {})
         rewards = {name: cheaper(reward) for name, reward in chosen.items()}
-        return Task(cheaper(self.model), rewards, self.template, self.stop)
+        return Task(as_model(cheaper(self.model)), rewards, self.template, self.stop, self.columns)

@@ -5,21 +5,25 @@ from typing import Any
 
 import jinja2
 
-from morl_lib.models import CHAT_OPTIONS, SENTENCE_END, HFModel
+from morl_lib.engine.pretrained import locate
+from morl_lib.models import CHAT_OPTIONS, MASK, STOPS, HFModel
 
 
 def as_code(prompt: str, params: dict[str, Any]) -> str:
     """For a run's `params`. If its model was a function, the code only fills the template."""
     model = HFModel(**params["model"]) if "name" in params["model"] else None
-    local = model and Path(model.name).is_dir()
+    place, revision = locate(model.pinned()) if model else ("", None)
     loader = jinja2.PackageLoader("morl_lib.run", ".")
     environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     environment.filters["literal"] = ascii  # an editor cannot spoil it, and nothing in it hides
     return environment.get_template("export.py.jinja").render(
         prompt=prompt,
         template=params["template"],
-        stop=params["stop"] and SENTENCE_END.pattern,
+        stop=params["stop"] and STOPS[params["stop"]].pattern,
         model=model,
-        name=model and (str(Path(model.name).resolve()) if local else model.name),
+        name=str(Path(place).resolve()) if Path(place).is_dir() else place,
+        revision=revision,
+        columns=params.get("columns", []),
+        mask=MASK,
         chat_options=CHAT_OPTIONS,
     )

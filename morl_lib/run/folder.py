@@ -1,14 +1,16 @@
 """The folder that stores a result. `docs/runs.md` gives the format."""
 
 import io
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.parquet
 import safetensors.torch
 
-from morl_lib.base.storage import read_json, reading, write_bytes, write_json
+from morl_lib.base.storage import DamagedFile, as_path, read_json, reading, write_bytes, write_json
 from morl_lib.run.result import FINISHED, Result
 from morl_lib.task import TEXT_COLUMNS
 
@@ -19,8 +21,29 @@ DATA_FILES = ["history.parquet", "scores.parquet", "texts.parquet", "checkpoint.
 
 
 def is_finished(folder: Path) -> bool:
-    path = folder / "result.json"
-    return path.is_file() and read_json(path).get("stop_reason", FINISHED) == FINISHED
+    try:
+        return bool(read_json(folder / "result.json").get("stop_reason", FINISHED) == FINISHED)
+    except FileNotFoundError:
+        return False
+    except DamagedFile:
+        if not (folder / "resume").is_dir():
+            raise
+        return False  # going on from the last checkpoint writes it again
+
+
+def damaged(folder: Path, needed: Sequence[str] = DATA_FILES[:2]) -> list[Path]:
+    """The data files that are cut short, or are `needed` and missing. It reads only their ends."""
+    found = []
+    for path in (folder / name for name in dict.fromkeys([*needed, *DATA_FILES])):
+        try:
+            if path.suffix == ".parquet":
+                pyarrow.parquet.read_metadata(path)
+            else:
+                safetensors.safe_open(path, "pt")
+        except (OSError, ValueError, safetensors.SafetensorError):
+            if path.name in needed or path.exists():
+                found.append(path)
+    return found
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -35,9 +58,10 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 def load_run(folder: str | PathLike[str]) -> Result:
     """Open a run, without loading a model."""
-    folder = Path(folder)
+    folder = as_path(folder)
     if not (folder / "result.json").is_file():
-        hint = " Run it again to go on from its checkpoint." * (folder / "resume").is_dir()
+        resumable = (folder / "resume").is_dir()
+        hint = " Run it again to go on from its checkpoint." if resumable else ""
         raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.{hint}")
     summary = read_versioned(folder / "result.json")
     with reading(folder / "checkpoint.safetensors") as path:
@@ -76,8 +100,12 @@ def load_outputs(folder: Path) -> pd.DataFrame:
 
 
 def read_table(path: Path) -> pd.DataFrame:
+    data = io.BytesIO(path.read_bytes())
     with reading(path):
-        return pd.read_parquet(io.BytesIO(path.read_bytes()))
+        try:
+            return pd.read_parquet(data)
+        except OSError as error:  # how Arrow reports some damage
+            raise ValueError(error) from None
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:

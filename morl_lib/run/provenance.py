@@ -4,32 +4,24 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from morl_lib.engine.pretrained import resolve_precision, revision
-from morl_lib.models import HFModel
-from morl_lib.rewards import BuiltIn
-from morl_lib.task import Task
+from morl_lib.engine.source import Pretrained
 
 PACKAGES = ["morl-prompt", "torch", "transformers", "bert-score", "sacrebleu", "moocore", "numpy"]
 
 
-def provenance(task: Task, policy: str | None, checksums: dict[str, str]) -> dict[str, Any]:
-    models = {"policy": {"revision": revision(policy), "precision": "float32"}} if policy else {}
-    if isinstance(task.model, HFModel):
-        models["task"] = model_record(revision(task.model.name), task.model.name, task.model)
-    for name, reward in task.rewards.items():
-        if isinstance(reward, BuiltIn) and (commit_id := reward.revision()):
-            models[f"reward:{name}"] = model_record(commit_id, vars(reward)["model"], reward)
+def provenance(models: Mapping[str, Pretrained], checksums: dict[str, str]) -> dict[str, Any]:
     return {
         "commit": commit(),
         "python": platform.python_version(),
         "packages": {name: version(name) for name in PACKAGES},
-        "models": models,
+        "models": {name: model.record() for name, model in models.items()},
         "data": checksums,
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
@@ -38,10 +30,6 @@ def provenance(task: Task, policy: str | None, checksums: dict[str, str]) -> dic
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         },
     }
-
-
-def model_record(commit_id: str, name: str, settings: Any) -> dict[str, str]:
-    return {"revision": commit_id, "precision": resolve_precision(settings.precision, name)}
 
 
 def commit() -> str | None:

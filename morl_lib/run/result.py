@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import moocore
@@ -10,13 +9,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from morl_lib.base.storage import write_bytes
+from morl_lib.base.storage import as_path, write_bytes
 from morl_lib.data import as_table
+from morl_lib.learning.protocol import Learner
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.run.export import as_code
+from morl_lib.run.learners import saved_learner
 from morl_lib.show.text import quote
-from morl_lib.sql import SQL
 
 FINISHED = "max_samples"  # any other `stop_reason` is "interrupted" or "error"
 ENDINGS = {"interrupted": " It was interrupted.", "error": " It stopped on an error."}
@@ -68,28 +68,34 @@ class Result:
         return hvi(torch.tensor(points)[None]).item() if len(points) else 0.0
 
     @property
+    def learner(self) -> Learner:
+        return saved_learner(self.params)
+
+    @property
     def conditioned(self) -> bool:
-        return self.params["learner"] == "sql" and bool(self.params["sql"]["conditioned"])
+        return self.learner.is_conditioned()
 
     @property
     def has_policy(self) -> bool:
-        return self.params["learner"] == "sql" and self.best_step > 0
+        return self.learner.has_policy and self.best_step > 0
 
     def policy(self) -> Policy:
         """The policy at the chosen checkpoint. This loads its frozen model."""
         if not self.has_policy:
-            raise ValueError("There is no policy: a search or a starting prompt gave this result.")
+            raise ValueError(
+                "There is no policy: another learner or a starting prompt gave this result."
+            )
         if self.checkpoint is None:
             raise FileNotFoundError(
                 "This needs checkpoint.safetensors, which the run folder lacks."
             )
-        policy = SQL(**self.params["sql"]).new_policy(self.params["seed"])
+        policy = self.learner.new_policy(self.params["seed"])
         policy.restore(self.checkpoint)
         return policy
 
     def prompt_for(self, inputs: Any) -> list[str]:
         """The greedy prompt for each input."""
-        texts = as_table(inputs)["input"].tolist()
+        texts = as_table(inputs, reference_column=None, every_row=True)["input"].tolist()
         if self.conditioned and self.has_policy:
             return self.policy().greedy(texts)
         return [self.best_prompt] * len(texts)
@@ -103,7 +109,7 @@ class Result:
             raise ValueError("This policy writes a prompt for each input. Choose one: `prompt=`.")
         code = as_code(self.best_prompt if prompt is None else prompt, self.params)
         if path is not None:
-            write_bytes(Path(path), code.encode())
+            write_bytes(as_path(path), code.encode())
         return code
 
     def _repr_html_(self) -> str:

@@ -1,35 +1,44 @@
 """Whether a folder's run may go on under the settings that are now asked for."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from morl_lib.base.settings import differences
-from morl_lib.base.storage import SCRATCH, read_json, write_json
+from morl_lib.base.describe import differences
+from morl_lib.base.storage import SCRATCH, DamagedFile, read_json, write_json
+from morl_lib.engine.source import Pretrained
+from morl_lib.learning import word_scores
 from morl_lib.run.checkpoints import Checkpoints
-from morl_lib.run.folder import DATA_FILES, is_finished, read_versioned
-from morl_lib.search import Search
-from morl_lib.sql import SQL
+from morl_lib.run.folder import DATA_FILES, damaged, is_finished, read_versioned
+from morl_lib.run.learners import with_defaults
 
 Status = Literal["new", "partial", "finished"]
 PROGRESS = "resume/progress.json"
 
 
+class DamagedRun(DamagedFile, FileExistsError):
+    """Nothing says what the run was, so like one with other settings it can only be replaced."""
+
+
 def holds_run(folder: Path) -> bool:
-    marker = folder / "params.json"
-    return marker.is_file() and "format_version" in read_json(marker)
+    try:
+        return "format_version" in read_json(folder / "params.json")
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except DamagedFile:
+        return any((folder / name).exists() for name in ("resume", *DATA_FILES, word_scores.FOLDER))
 
 
-def status(folder: Path, params: dict[str, Any], made_by: dict[str, Any]) -> Status:
+def status(folder: Path, params: dict[str, Any], models: Mapping[str, Pretrained]) -> Status:
     """Raises `FileExistsError`, with the differences, if the folder holds work on another run."""
     if not holds_run(folder):
         return "new"
-    saved = read_versioned(folder / "params.json")
-    for learner in (SQL, Search):
-        if learner.name in saved:  # an option that is newer than the run has its default
-            saved[learner.name] = learner(**saved[learner.name]).model_dump(mode="json")
+    try:
+        saved = with_defaults(read_versioned(folder / "params.json"))
+    except DamagedFile as error:
+        raise DamagedRun(str(error)) from None
     resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         return "new"
@@ -37,17 +46,28 @@ def status(folder: Path, params: dict[str, Any], made_by: dict[str, Any]) -> Sta
     asked = params | {"max_samples": min(params["max_samples"], saved["max_samples"])}
     before, now = (given | {"reward order": list(given["rewards"])} for given in (saved, asked))
     refuse(folder, differences(before, now))
-    check_models(folder, made_by, "revision")
+    refuse(folder, changed_models(progress(folder)["provenance"]["models"], models))
     if larger and not resumable:
         refuse(folder, ["max_samples is larger, but the folder `resume` is gone"])
+    if resumable and is_finished(folder) and damaged(folder):
+        return "partial"  # going on from the last checkpoint writes the files again
     return "finished" if is_finished(folder) and not larger else "partial"
 
 
-def check_models(folder: Path, made_by: dict[str, Any], part: str) -> None:
-    """Refuse another revision or precision of a model that the run has used."""
+def changed_models(records: dict[str, Any], models: Mapping[str, Pretrained]) -> list[str]:
+    return [
+        f"models.{name}.revision: saved {record['revision']!r}, now "
+        f"{models[name].record()['revision']!r}, with other weights or another tokenizer. "
+        "A model from the hub can be pinned with `revision`."
+        for name, record in records.items()
+        if not models[name].matches(record)
+    ]
+
+
+def check_precision(folder: Path, made_by: dict[str, Any]) -> None:
     for name, saved in progress(folder)["provenance"]["models"].items():
-        now = made_by["models"][name]
-        refuse(folder, differences(saved[part], now[part], f"models.{name}.{part}"))
+        now = made_by["models"][name]["precision"]
+        refuse(folder, differences(saved["precision"], now, f"models.{name}.precision"))
 
 
 def refuse(folder: Path, changes: Iterable[str]) -> None:
@@ -66,7 +86,7 @@ def progress(folder: Path) -> dict[str, Any]:
     return {"samples_used": 0, "seconds": 0.0, "provenance": {"models": {}}}
 
 
-def claim(folder: Path, params: dict[str, Any], afresh: bool) -> None:
+def claim(folder: Path, params: dict[str, Any], afresh: bool, overwrite: bool) -> None:
     """Take a folder that holds a run, or nothing but notebooks. The caller holds its lock."""
     others = [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
     if others and not holds_run(folder):
@@ -74,20 +94,23 @@ def claim(folder: Path, params: dict[str, Any], afresh: bool) -> None:
     for scratch in [*folder.glob(f"{SCRATCH}*"), *folder.glob(f"resume/{SCRATCH}*")]:
         shutil.rmtree(scratch)
     if afresh:
-        clear(folder)
+        clear(folder, word_scores_too=overwrite)
     elif is_finished(folder):  # under a smaller budget; it stays open to read
         summary = read_json(folder / "result.json")
         write_json(folder / "result.json", summary | {"stop_reason": "interrupted"})
     write_json(folder / "params.json", params)
 
 
-def clear(folder: Path) -> None:
+def clear(folder: Path, word_scores_too: bool = True) -> None:
     """Delete a run's work, and nothing that a user has put beside it."""
     (folder / "result.json").unlink(missing_ok=True)
     for state in Checkpoints(folder).states():  # so that a kill leaves none without parts
         state.unlink()
     for name in DATA_FILES:
         (folder / name).unlink(missing_ok=True)
-    for name in ("resume", "evaluation"):
+    folders = ["resume", "evaluation"]
+    if word_scores_too:
+        folders.append(word_scores.FOLDER)
+    for name in folders:
         if (folder / name).exists():
             shutil.rmtree(folder / name)

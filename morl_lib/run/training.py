@@ -1,97 +1,88 @@
 """The one training loop: make a learner's moves, record them, and save enough to go on."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import torch
 from tqdm.auto import tqdm
 
-from morl_lib.base.storage import write_json
-from morl_lib.learning.job import Batch, Job, Move, Plan, State
+from morl_lib.base.describe import names_function
+from morl_lib.base.storage import locked, write_json
+from morl_lib.learning import word_scores
+from morl_lib.learning.job import Job, Move, State
+from morl_lib.learning.protocol import Learner
 from morl_lib.run import resume
 from morl_lib.run.checkpoints import Checkpoints
-from morl_lib.run.folder import FORMAT_VERSION, load_run, save_run
+from morl_lib.run.folder import FORMAT_VERSION, damaged, load_run, save_run
 from morl_lib.run.log import Log
 from morl_lib.run.provenance import provenance
 from morl_lib.run.result import FINISHED, Result
-from morl_lib.search import Search
-from morl_lib.sql import SQL
 
 Callback = Callable[[pd.DataFrame], None]
-Learner = SQL | Search
-LEARNERS: dict[str, type[Learner]] = {SQL.name: SQL, Search.name: Search}
 
 
 class Training:
-    """A run is a fixed list of moves. It resumes by restoring its state and skipping those made."""
+    """A run is a fixed series of moves. To resume, it restores its state and skips those made."""
 
-    def __init__(self, job: Job, learner: Learner, folder: Path | None) -> None:
-        self.job, self.learner, self.folder = job, learner, folder
+    def __init__(self, job: Job, learner: Learner) -> None:
+        self.job, self.learner, self.folder = job, learner, job.folder
         learner.plan(job.max_samples, len(job.validation), len(job.starting_prompts))  # or raise
         job.task.check_references(job.train, job.validation)
-        options = {"learner": learner.name, learner.name: learner.model_dump(mode="json")}
         self.params: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        self.params |= job.describe() | options
-        policy = learner.policy if isinstance(learner, SQL) else None
-        self.made_by = provenance(job.task, policy, self.params["data"])
+        self.params |= job.describe() | learner.describe()
+        self.models = learner.pretrained() | job.task.pretrained()
+
+    @cached_property
+    def made_by(self) -> dict[str, Any]:
+        return provenance(self.models, self.params["data"])
 
     def status(self) -> resume.Status:
-        if self.folder is None:
-            return "new"
-        return resume.status(self.folder, self.params, self.made_by)
+        return resume.status(self.folder, self.params, self.models) if self.folder else "new"
 
-    def run(self, seconds: float, callback: Callback | None, overwrite: bool) -> Result:
-        """Train to the end of the budget, and save every so many `seconds`."""
-        status = "new" if overwrite else self.status()
-        if self.folder and status == "finished":  # by the process that had the lock
-            return load_run(self.folder)
-        if self.folder and status == "partial":  # precision depends on the machine that trains
-            resume.check_models(self.folder, self.made_by, "precision")
-        self.start(afresh=status == "new")
-        log, saved_at = self.log, self.log.seconds()
-        bar = tqdm(
-            desc=self.learner.name, total=self.total, initial=log.samples_used(), unit="output"
+    def reuse(self) -> str | None:
+        """A warning, if the folder holds answers of a function that may have been edited since."""
+        status = self.status()
+        begun = status != "new" or (self.folder and (self.folder / word_scores.FOLDER).exists())
+        if not (begun and names_function(self.params)):
+            return None
+        return (
+            f"Using the {'finished' if status == 'finished' else 'partial'} run in {self.folder}. "
+            "It knows your functions by name alone, so pass overwrite=True if you have changed "
+            "what they return."
         )
-        try:
-            with bar:
-                for made, move in islice(enumerate(self.moves(), 1), self.state["moves"], None):
-                    if move.slow or log.seconds() - saved_at >= seconds:
-                        self.save()
-                        saved_at = log.seconds()
-                    if batch := move.make():
-                        log.add(batch)
-                    self.note(made)
-                    if batch:
-                        bar.update(len(batch.scored))
-                        if callback:
-                            callback(log.history())
-            return self.finish(FINISHED)
-        except KeyboardInterrupt:
-            if not log.entries:
-                raise
-            return self.finish("interrupted")
-        except Exception as error:
-            if log.entries:
-                self.keep_work(error)
-            raise
 
-    def start(self, afresh: bool) -> None:
+    def result(self, seconds: float, callback: Callback | None, overwrite: bool) -> Result:
+        """Open the run if it is finished, or else train it and save every so many `seconds`."""
+        if finished := not overwrite and self.finished():
+            return finished
+        with locked(self.folder) if self.folder else nullcontext(), torch.inference_mode(False):
+            if finished := not overwrite and self.finished():  # by the process that had the lock
+                return finished
+            self.start(overwrite)
+            return self.run(seconds, callback)
+
+    def finished(self) -> Result | None:
+        return load_run(self.folder) if self.folder and self.status() == "finished" else None
+
+    def start(self, overwrite: bool) -> None:
         """Load the models, and then the last checkpoint if there is one."""
         job, folder = self.job, self.folder
-        self.log = Log(job)
-        # Leave room for a prompt. A policy's token may be several of the model's.
-        room = " a" * 2 * self.learner.prompt_length
-        job.task.prepare(job.train, job.validation, prompts=[room, *job.starting_prompts])
-        saved = None
+        resuming = not overwrite and self.status() != "new"
+        if folder and resuming:  # precision depends on the machine that trains
+            resume.check_precision(folder, self.made_by)
+            for path in damaged(folder, needed=[]):
+                warnings.warn(f"{path} is damaged. It is rebuilt from `resume`.", stacklevel=1)
+        prompts = [self.learner.room(), *job.starting_prompts]
+        job.task.prepare(job.train, job.validation, prompts=prompts)
+        self.log, saved = Log(job), None
         if folder:
             self.checkpoints = Checkpoints(folder)
-            saved = None if afresh else self.checkpoints.load()
-            resume.claim(folder, self.params, afresh=saved is None)
+            saved = self.checkpoints.load() if resuming else None
+            resume.claim(folder, self.params, afresh=saved is None, overwrite=overwrite)
         state: State = saved[0] if saved else {"moves": 0, "budgets": [], "learner": None}
         self.make_plans(state["budgets"])
         self.learning = self.learner.learn(job, state["learner"], saved[1] if saved else [])
@@ -112,31 +103,57 @@ class Training:
             elif budget not in earlier_budgets:
                 warnings.warn(f"max_samples={budget} adds too few for another step.", stacklevel=2)
 
-    def moves(self) -> Iterator[Move]:
-        def validate(prompt: str, plan: Plan) -> Batch:
-            return Batch("validation", 0, self.job.validate(prompt, plan))
+    def run(self, seconds: float, callback: Callback | None) -> Result:
+        log, moves, saved_at = self.log, 0, self.log.seconds()
+        bar = tqdm(
+            desc=self.learner.name, total=self.total, initial=log.samples_used(), unit="output"
+        )
 
-        for prompt in self.job.starting_prompts:
-            yield Move(partial(validate, prompt, self.plans[0]))
-        for plan in self.plans:
-            yield from self.learning.moves(plan)
+        def make(move: Move) -> None:
+            nonlocal moves, saved_at
+            if moves < self.state["moves"]:
+                moves += 1
+                return
+            if move.slow or log.seconds() - saved_at >= seconds:
+                self.save()
+                saved_at = log.seconds()
+            if batch := move.make():
+                log.add(batch)
+            self.note(moves := moves + 1)
+            if batch:
+                bar.update(len(batch.scored))
+                if callback:
+                    callback(log.history())
+
+        try:
+            with bar:
+                for plan in self.plans:
+                    self.learning.spend(plan, make)
+            return self.finish(FINISHED)
+        except KeyboardInterrupt:
+            if not log.entries:
+                raise
+            return self.finish("interrupted")
+        except Exception as error:
+            if log.entries:
+                self.keep_work(error)
+            raise
 
     def note(self, moves: int) -> None:
-        """Remember the state between two moves. It shares the learner's weights."""
+        """Remember the state between two moves."""
         self.state: State = {
             "moves": moves,
             "budgets": self.made_by["budgets"],
             "log": self.log.state(),
-            "learner": self.learning.state(),
+            "learner": self.learning.state() if self.folder else None,
         }
 
     def save(self) -> None:
-        state, count = self.state, self.state["log"]["entries"]
-        if self.folder and count and self.learning.is_intact(state["learner"]):
+        if self.folder and (count := self.state["log"]["entries"]):
             _, last = self.log.entries[count - 1]
             spent = {key: last[key] for key in ("samples_used", "seconds")}
             write_json(self.folder / resume.PROGRESS, spent | {"provenance": self.made_by})
-            self.checkpoints.save(state, self.log.entries[:count])
+            self.checkpoints.save(self.state, self.log.entries[:count])
 
     def keep_work(self, error: Exception) -> None:
         vars(error)["result"] = result = self.log.result("error", self.params, self.made_by)

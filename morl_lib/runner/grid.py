@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from morl_lib.base.settings import check_flag
 from morl_lib.base.storage import locked
 from morl_lib.profiles.project import find_project
 from morl_lib.run import resume
@@ -32,11 +33,11 @@ def run_study(
 ) -> Study:
     """Train what is not finished, then evaluate and report. A failed run does not stop the rest."""
     study = Study.open(profile, out, overrides)
-    shared = {"profile": profile, "out": str(study.folder), "overrides": list(overrides)}
+    shared = {"profile": str(profile), "out": str(study.folder), "overrides": list(overrides)}
     statuses, changes = survey(study, select(study, only))
-    if changes and not overwrite:
+    if not check_flag("overwrite", overwrite) and changes:
         others = f"\n{len(changes) - 1} more of the runs have changed; --dry-run lists them."
-        raise FileExistsError(changes[0] + others * (len(changes) > 1))
+        raise FileExistsError(changes[0] + others if len(changes) > 1 else changes[0])
     pending = [run for run, status in statuses.items() if status != "finished"]
     total = len(statuses)
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")

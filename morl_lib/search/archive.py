@@ -33,11 +33,16 @@ class Archive:
     def __init__(self, job: Job, samples: int, pool: Pool) -> None:
         self.job, self.goal, self.samples, self.pool = job, job.goal, samples, pool
         self.scored, self.noises = pd.DataFrame(), list[int]()
+        self.values = np.empty(0)  # of each trial, under the method
 
     def add(self, scored: pd.DataFrame) -> None:
         """Add the outputs of one rung."""
         # An input that comes up again has other noise, even in the same rung.
-        self.noises += (len(self.scored) + scored.groupby(["prompt", "row"]).cumcount()).tolist()
+        turn = scored.groupby(["prompt", "row"]).cumcount()
+        self.noises += (len(self.scored) + turn).tolist()
+        draws = scored.groupby([turn, "row"]).ngroup().to_numpy()[:: self.samples]
+        values = self.goal.values(self.job.task.tensor(scored, self.samples), draws)
+        self.values = np.append(self.values, values.numpy())
         self.scored = pd.concat([self.scored, scored], ignore_index=True)
         self.admit(self.pool.words.within(scored["prompt"].unique()))
 
@@ -50,16 +55,20 @@ class Archive:
         trials = self.scored[["prompt", "row"]].assign(noise=self.noises)[:: self.samples]
         effects = Effects(trials, self.pool)
         rewards = self.job.task.tensor(self.scored, self.samples)
-        fit, values = effects.fit(rewards.mean(1).numpy()), self.goal.reward(rewards).numpy()
-        guesses = self.goal.guess(effects.predict(fit, effects.prompts))[effects.which]
-        ratio = values.sum() / guesses.sum() if values.any() and guesses.any() else 1.0
+        fit, values = effects.fit(rewards.mean(1).numpy()), self.values
+        guesses = self.goal.guess(effects.predict(fit, effects.prompts), self.samples)[
+            effects.which
+        ]
+        positive = all(side.any() and side.min() >= 0 for side in (values, guesses))
+        ratio = values.sum() / guesses.sum() if positive else 1.0
         return Beliefs(effects, fit, ratio, effects.fit((values - ratio * guesses)[:, None]))
 
     def estimate(self, prompts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """Each prompt's value `[prompts]` and mean rewards `[prompts, objectives]`."""
         effects, rewards, ratio, missed = self.beliefs
         means = effects.predict(rewards, prompts).clip(0, 1)
-        return ratio * self.goal.guess(means) + effects.predict(missed, prompts)[:, 0], means
+        guesses = self.goal.guess(means, self.samples)
+        return ratio * guesses + effects.predict(missed, prompts)[:, 0], means
 
     def prompts(self) -> list[str]:
         return list(self.scored["prompt"].unique())
@@ -93,8 +102,8 @@ class Archive:
         written = self.scored[self.scored["output"] != ""]
         if written.empty:
             return written
-        rewards = self.job.task.tensor(written, 1)
-        order = self.goal.order(self.goal.reward(rewards).numpy(), rewards[:, 0].numpy())
+        rewards = written[self.goal.names].to_numpy()
+        order = self.goal.order(self.goal.guess(rewards, self.samples), rewards)
         best = written.iloc[order].drop_duplicates("row")
         best = best[: (len(best) + 1) // 2]
         return best.assign(output=best.get("reference", best["output"])).query("output != ''")

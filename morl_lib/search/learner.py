@@ -1,6 +1,6 @@
 """Rounds of proposals and races, and then a check of the finalists on fresh inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.data import cross
-from morl_lib.goal import Method
-from morl_lib.learning.job import Batch, Job, Move, Plan, Record, State
+from morl_lib.goal import Goal
+from morl_lib.learning.job import Batch, Job, Make, Move, Plan, Record, State
 from morl_lib.learning.order import InputOrder
 from morl_lib.search.options import RUNGS, Options
 from morl_lib.search.proposer import Proposer, distinct
@@ -26,11 +26,16 @@ class Search(Options):
 
     name: ClassVar[str] = "search"
 
-    def for_method(self, method: Method) -> Self:
-        if method == "mgda":
-            raise ValueError("`search` needs one number for a prompt. For mgda, use learner='sql'.")
-        # The hypervolume of one output is only its product.
-        return self.model_copy(update={"samples": self.samples or (4 if method == "hvi" else 1)})
+    def for_goal(self, goal: Goal) -> Self:
+        goal.check_one_number(self.name)
+        return self.model_copy(update={"samples": self.samples or goal.samples})
+
+    def room(self) -> str:
+        return " a" * 2 * self.prompt_length
+
+    def leaders(self, history: pd.DataFrame) -> pd.DataFrame:
+        """A rung is recorded under its first prompt, which led after the rung before."""
+        return history.assign(prompt=history["prompt"].shift(-1)).query("split == 'train'")
 
     def plan(self, max_samples: int, validation_rows: int, starting_prompts: int = 0) -> Plan:
         """Give validation up to an eighth of the outputs, and share the rest among the rounds."""
@@ -52,8 +57,7 @@ class Search(Options):
         return Plan(rounds, racing // rounds, self.finalists, rows, per_check // rows)
 
     def extend(self, plan: Plan, outputs: int) -> Plan:
-        """Spend more `outputs` after `plan`. Validation stays as it was, so that scores compare."""
-        count = min(self.finalists, max(outputs // 4 // plan.validation_outputs, 1))
+        count = min(self.finalists, plan.validations_within(outputs // 4))
         racing = max(outputs - count * plan.validation_outputs, 0)
         rounds = min(self.rounds, racing // self.smallest_race())
         each = racing // (rounds or 1)
@@ -88,19 +92,20 @@ class Searcher:
         self.archive = self.proposer.archive
         self.now = Standings(job.starting_prompts, job.starting_prompts, [], [])
 
-    def moves(self, plan: Plan) -> Iterator[Move]:
+    def spend(self, plan: Plan, make: Make) -> None:
+        self.job.validate_starts(plan, make)
         # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
         scouts = np.ceil(1 + np.linspace(0, plan.steps / 2, self.options.scouts + 1)[1:])
         for step in range(plan.after + 1, plan.last + 1):
             scouting = step - plan.after in scouts
-            yield Move(partial(self.enter, step, plan, scouting), slow=scouting)
+            make(Move(partial(self.enter, step, plan, scouting), slow=scouting))
             # Until the end, only a starting prompt or an earlier plan's result is validated.
             leading = not (plan.after or (step == 1 and self.job.starting_prompts))
             for rungs_left in range(RUNGS, 0, -1):
-                yield Move(partial(self.race, step, rungs_left, leading), plan.step_outputs > CHUNK)
-        yield Move(partial(self.pick_finalists, plan.validations))
+                make(Move(partial(self.race, step, rungs_left, leading), plan.step_outputs > CHUNK))
+        make(Move(partial(self.pick_finalists, plan.validations)))
         for _ in range(plan.validations):
-            yield Move(partial(self.validate, plan), plan.validation_outputs > CHUNK)
+            make(Move(partial(self.validate, plan), plan.validation_outputs > CHUNK))
 
     def enter(self, step: int, plan: Plan, scouting: bool) -> None:
         if step > plan.last - plan.steps // 7:  # too late for newcomers
@@ -153,9 +158,6 @@ class Searcher:
             "pool": self.proposer.pool.tokens,
             "heard": sorted(scout.heard) if scout else [],
         }
-
-    def is_intact(self, state: State) -> bool:
-        return True  # it shares nothing that changes
 
     def restore(self, state: State, rungs: list[pd.DataFrame]) -> Self:
         self.now = Standings(**state["standings"])

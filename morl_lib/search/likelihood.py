@@ -50,6 +50,7 @@ class Likelihood:
             pairs, count = pairs[count:], 2 * count
         return list(totals.index[:keep])
 
+    @torch.enable_grad()
     def gradient(self, prompt: list[int], targets: pd.DataFrame) -> Tensor:
         """Of the targets' loss, with respect to the prompt's embeddings `[tokens, width]`."""
         model, embedded = self.model.load(gradients=True), []

@@ -3,13 +3,13 @@
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from morl_lib.base import limits
-from morl_lib.base.settings import Settings
+from morl_lib.learning.protocol import Learner
 from morl_lib.learning.shortlist import Shortlist
 
 RUNGS = 3  # in a race; each has a quarter of the prompts of the last, on twice the inputs
 
 
-class Options(Settings):
+class Options(Learner):
     prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
     whole_words: bool = False
     tokenizer: str = "distilbert/distilgpt2"

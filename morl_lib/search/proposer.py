@@ -8,7 +8,6 @@ from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.goal import Goal, tchebycheff
 from morl_lib.learning.job import Job
 from morl_lib.learning.words import Words
-from morl_lib.models import HFModel
 from morl_lib.search.archive import Archive
 from morl_lib.search.fitting import Fitter
 from morl_lib.search.likelihood import Likelihood
@@ -25,18 +24,20 @@ class Proposer:
     def __init__(
         self, options: Options, job: Job, rng: np.random.Generator, pool: Sequence[int]
     ) -> None:
-        self.options, self.rng, model = options, rng, job.task.model
-        vocabulary = model.name if isinstance(model, HFModel) else options.tokenizer
+        self.options, self.rng, model = options, rng, job.task.model.pretrained()
+        vocabulary = model.pinned() if model else options.tokenizer
         self.words = Words(vocabulary, options.prompt_length, options.whole_words)
         self.fitter, self.scout = None, None
-        if isinstance(model, HFModel):
+        if model and not (model.labels or job.task.columns):  # a scout reads plain text
             self.fitter = Fitter(Likelihood(model, job.task.template, self.words))
             self.scout = Scout(self.fitter, options.auditions, options.gradient_steps)
         self.pool = Pool(self.words, self.fitter)
         self.pool.admit(pool)
         if options.shortlist and not pool:
             tokenizer = load_tokenizer(options.tokenizer)
-            chosen = options.shortlist.build(job.task, job.train, tokenizer)
+            chosen = options.shortlist.build(
+                job.task, job.train, tokenizer, job.max_samples, job.folder
+            )
             self.pool.admit(self.words.among([tokenizer.decode(chosen)]))
         if not self.pool.tokens:
             self.pool.admit(rng.permutation(self.words.allowed).tolist(), RANDOM_POOL)
@@ -87,7 +88,8 @@ class Proposer:
                 rewards, self.words.write([tokens[places].tolist()]) or [leader]
             )[0]
             goal = archive.goal if number % SIDE_BETS else self.other_goal()
-            bets.append(tokens[climb(places, means, rewards.tokens + error, goal, rng)].tolist())
+            best = climb(places, means, rewards.tokens + error, goal, archive.samples, rng)
+            bets.append(tokens[best].tolist())
         return self.words.write(bets)
 
     def other_goal(self) -> Goal:
@@ -97,14 +99,19 @@ class Proposer:
 
 
 def climb(
-    places: list[int], means: np.ndarray, effects: np.ndarray, goal: Goal, rng: np.random.Generator
+    places: list[int],
+    means: np.ndarray,
+    effects: np.ndarray,
+    goal: Goal,
+    samples: int,
+    rng: np.random.Generator,
 ) -> list[int]:
     """Replace each token of a prompt, in random order, with the pool's best for `goal`."""
     for index in rng.permutation(len(places)):
         counts = np.bincount(np.delete(places, index), minlength=len(effects))
         gains = ((counts + 1) ** REPEATS - counts**REPEATS)[:, None] * effects
         options = means + gains - gains[places[index]]
-        places[index] = goal.order(goal.guess(options), options)[0]
+        places[index] = goal.order(goal.guess(options, samples), options)[0]
         means = options[places[index]]
     return places
 

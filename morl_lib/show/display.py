@@ -12,7 +12,8 @@ from morl_lib.show.text import Table, quote
 def summary(caption: str, history: pd.DataFrame, front: pd.DataFrame, names: list[str]) -> str:
     front = front.rename(lambda position: position + 1)
     caption += " Nothing was validated." if front.empty else " The front, on validation inputs:"
-    rows = front.assign(prompt=front["prompt"].map(quote)).reset_index(names="#")
+    rows = front.assign(prompt=front["prompt"].map(quote))
+    rows.insert(0, "#", front.index, allow_duplicates=True)
 
     image = io.BytesIO()
     overview(history, front[names]).savefig(image, dpi=100)

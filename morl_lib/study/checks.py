@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from morl_lib.base.intervals import Estimate, ratio
+from morl_lib.profiles.profile import SECOND
+from morl_lib.run.audit import FAULTS, SIGNS
 from morl_lib.show.text import Table, quote
-from morl_lib.study.audit import FAULTS, SECOND
-from morl_lib.study.intervals import Estimate, ratio
 from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.tables import PRODUCT_SCALE
 
 
 def table3(study: Study, task: str) -> pd.DataFrame:
@@ -19,6 +21,8 @@ def table3(study: Study, task: str) -> pd.DataFrame:
     for doubted in settings.second_opinions:
         names = [SECOND * (name == doubted) + name for name in settings.rewards]
         judges[f"ratio with {SECOND}{doubted}"] = names
+    if guards := settings.guards():
+        judges["ratio without guards"] = [name for name in settings.rewards if name not in guards]
 
     def products(seeds: list[Any], names: list[str]) -> np.ndarray:
         seconds = pd.concat(study.audit(row).filter(like=SECOND) for row in seeds)
@@ -55,13 +59,19 @@ def table4(study: Study, task: str) -> pd.DataFrame:
     def summarise(row: Run | Baseline) -> dict[str, Any]:
         checks = study.audit(row)
         tokens = checks["tokens"].sum()
-        return {
+        figures = {
             "method": row.label,
             "seed": "" if row.seed is None else str(row.seed),
             **100 * checks[FAULTS].mean(),
             "perplexity": np.exp(checks["nats"].sum() / tokens) if tokens else np.nan,
             **100 * checks.filter(like=SECOND).mean(),
         }
+        if guards := study.profile.tasks[task].guards():
+            bare = study.scores(row, "test").drop(columns=[*guards, "product", "average"])
+            figures |= dict(100 * checks[SIGNS].mean())
+            figures["bare product"] = PRODUCT_SCALE * bare.prod(axis=1).mean()
+            figures["prompt tokens"] = study.evaluation_summary(row).get("prompt_tokens", np.nan)
+        return figures
 
     return pd.DataFrame([summarise(row) for seeds in study.groups(task).values() for row in seeds])
 
@@ -75,4 +85,9 @@ def show_table4(study: Study, task: str) -> Table:
     )
     if study.profile.tasks[task].second_opinions:
         caption += " A second score, on 0–100, is from a model that training never saw."
+    if study.profile.tasks[task].guards():
+        caption += (
+            " Then come those that keep every word of their input, echo the prompt, or have the "
+            "commonest opening word that their inputs lack. The bare product leaves out the guards."
+        )
     return Table(table4(study, task), caption + study.missing(task), number=4)

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from morl_lib.base.intervals import Estimate
 from morl_lib.methods import METHODS
 from morl_lib.show.text import Table, quote
 from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
-from morl_lib.study.intervals import Estimate
 from morl_lib.study.study import Run, Study
 from morl_lib.study.tables import table1
 

@@ -1,5 +1,6 @@
 """Score finished runs and baselines on held-out inputs, and save the scores."""
 
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,17 @@ import pandas as pd
 from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
-from morl_lib.base.settings import describe
-from morl_lib.base.storage import digest, read_json, write_json
-from morl_lib.data import checksum, cross
-from morl_lib.engine.pretrained import revision
+from morl_lib.base.describe import describe, unpinned
+from morl_lib.base.storage import DamagedFile, digest, read_json, write_json
+from morl_lib.data import checksum, cross, references_of
+from morl_lib.engine import identity
 from morl_lib.profiles.stand_in import StandIn
-from morl_lib.run.folder import load_run, save_outputs, write_table
+from morl_lib.rewards import BLEU
+from morl_lib.rewards.builtin import each
+from morl_lib.run.folder import damaged, load_run, save_outputs, write_table
 from morl_lib.run.provenance import provenance
 from morl_lib.run.result import Result
+from morl_lib.run.resume import changed_models
 from morl_lib.study.audit import audit
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
@@ -48,38 +52,70 @@ def refresh(study: Study, row: Run | Baseline) -> None:
     """Score and audit one row, unless nothing that decides its scores has changed."""
     folder, settings = study.evaluation_path(row), study.settings(row)
     data = {name: checksum(study.splits(row.task)[name]) for name in ("validation", "test")}
-    made_by = provenance(settings.task(), None, data)
-    # A stand-in's revision is its recipe, and another machine trains it to other weights.
-    stand_ins = [part for part in settings.reported() if isinstance(part, StandIn)]
-    made_by["stand_ins"] = [revision(stand_in.source()) for stand_in in stand_ins]
-    key = digest(
-        settings.task().describe(),
-        {name: describe(reward) for name, reward in settings.second_opinions.items()},
-        [made_by[part] for part in ("models", "stand_ins", "data")],
-        study.profile.evaluation.model_dump(),
-        origin(study, row),
-    )
-    marker = folder / "evaluation.json"
-    if marker.exists() and read_json(marker)["key"] == key:
+    made_by = provenance(settings.task().pretrained(), data)
+    # A stand-in is known by its recipe, and another machine trains that to other weights.
+    made_by["stand_ins"] = list(map(identity.fingerprint, stand_ins(study, row)))
+    if is_current(study, row, made_by):
         return
     outputs = score_run(study, row) if isinstance(row, Run) else score_baseline(study, row)
-    checks = audit(outputs.query("split == 'test'"), settings, study.profile.evaluation.fluency)
-    marker.unlink(missing_ok=True)
+    test = outputs.query("split == 'test'")
+    checks = audit(test, held_out(study, row.task), settings, study.profile.evaluation.fluency)
+    (marker := folder / "evaluation.json").unlink(missing_ok=True)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
     write_table(folder / "audit.parquet", checks)
-    summary = save(folder, outputs, list(settings.rewards))
-    write_json(marker, {"key": key, **summary, "provenance": made_by})
+    save(folder, outputs, list(settings.rewards))
+    summary = {"key": keys(study, row, made_by)[0], **summarise(study, row, test)}
+    write_json(marker, summary | {"provenance": made_by})
 
 
-def origin(study: Study, row: Run | Baseline) -> Any:
-    """What decides a row's prompts."""
+def stand_ins(study: Study, row: Run | Baseline) -> list[str]:
+    return [part.source() for part in study.settings(row).reported() if isinstance(part, StandIn)]
+
+
+def is_current(study: Study, row: Run | Baseline, made_by: dict[str, Any]) -> bool:
+    """Whether its saved scores are whole, and come from these settings, data and weights."""
+    try:
+        saved = study.evaluation_summary(row)
+    except (FileNotFoundError, DamagedFile):
+        return False
+    before, sources = saved["provenance"], stand_ins(study, row)
+    precisions = [
+        {n: m["precision"] for n, m in side["models"].items()} for side in (before, made_by)
+    ]
+    return (
+        saved["key"] in keys(study, row, before | {"data": made_by["data"]})
+        and precisions[0] == precisions[1]
+        and not changed_models(before["models"], study.settings(row).task().pretrained())
+        and all(
+            old in identity.known_as(s) for old, s in zip(before["stand_ins"], sources, strict=True)
+        )
+        and not damaged(
+            study.evaluation_path(row), ["scores.parquet", "audit.parquet", "examples.parquet"]
+        )
+    )
+
+
+def keys(study: Study, row: Run | Baseline, made_by: dict[str, Any]) -> list[str]:
+    """A checksum of what decides a row's scores, and any that an older version gave the same."""
+    settings = study.settings(row)
+    parts = [
+        settings.task().describe(),
+        {name: describe(reward) for name, reward in settings.second_opinions.items()},
+        [made_by.get(part) for part in ("models", "stand_ins", "data")],
+        study.profile.evaluation.model_dump(),
+    ]
+    return [digest(*map(unpinned, parts), origin) for origin in origins(study, row)]
+
+
+def origins(study: Study, row: Run | Baseline) -> list[Any]:
+    """What decides a row's prompts, under each name that its policy has had."""
     if isinstance(row, Run):
-        return read_json(study.path(row) / "params.json"), study.summary(row)["seconds"]
+        return [[read_json(study.path(row) / "params.json"), study.summary(row)["seconds"]]]
     if row.seed is None:
-        return row.prompt
+        return [{"prefix": row.prefix} if row.prefix else row.prompt]
     sql, task = study.profile.sql, study.settings(row).training_task()
-    train = checksum(study.splits(row.task)["train"])
-    return sql.model_dump(), revision(sql.policy), task.describe(), train
+    options, train = unpinned(sql.model_dump()), checksum(study.splits(row.task)["train"])
+    return [[options, name, unpinned(task.describe()), train] for name in sql.backbone().known_as()]
 
 
 def held_out(study: Study, task: str) -> pd.DataFrame:
@@ -102,8 +138,8 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
     figure, volume = validation[: sizes.figure_inputs], validation[: sizes.volume_inputs]
     sampled, rng = result.prompt_for(figure), np.random.default_rng(run.seed)
     if result.has_policy:
-        top_k = result.params["sql"]["top_k"]
-        sampled = result.policy().sample_each(figure["input"].tolist(), top_k, rng)
+        policy = result.policy()
+        sampled = policy.sample_each(figure["input"].tolist(), policy.top_k, rng)
     parts = {
         "test": (test.assign(prompt=result.prompt_for(test)), sizes.test_samples),
         "figure": (figure.assign(prompt=sampled), sizes.figure_samples),
@@ -126,37 +162,46 @@ def score_curve(study: Study, run: Run, result: Result) -> pd.DataFrame:
 
 def leaders_of(result: Result) -> pd.DataFrame:
     """The `prompt` that led after each number of `samples_used`."""
-    history = result.history
-    if result.params["learner"] == "sql":
-        rows = history.query("split == 'validation' and step > 0")
-    else:  # a rung is logged under the prompt that led before it
-        rows = history.assign(prompt=history["prompt"].shift(-1)).query("split == 'train'")
+    rows = result.learner.leaders(result.history)
     end = pd.DataFrame({"samples_used": [result.samples_used], "prompt": [result.best_prompt]})
     return pd.concat([rows[end.columns][:-1], end])
 
 
 def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
-    settings, sql = study.profile.tasks[baseline.task], study.profile.sql
     test, samples = held_out(study, baseline.task), study.profile.evaluation.test_samples
     if baseline.prompt is not None:
         return draw(study, baseline, "test", test.assign(prompt=baseline.prompt), samples)
     if baseline.seed is None:
-        return settings.task().judge(test.assign(prompt="", output=test["input"], split="test"))
+        copies = test.assign(prompt="", output=baseline.prefix + test["input"], split="test")
+        return study.settings(baseline).task().judge(copies)
     # An untrained policy is near uniform, so its greedy prompt would be an accident: sample.
-    train = study.splits(baseline.task)["train"]
-    policy = sql.untrained_policy(settings.training_task(), train, baseline.seed)
+    policy = study.untrained_policy(baseline.task, baseline.seed)
     rng = np.random.default_rng(baseline.seed)
-    prompts = policy.sample_each(test["input"].tolist(), sql.top_k, rng)
+    prompts = policy.sample_each(test["input"].tolist(), policy.top_k, rng)
     return draw(study, baseline, "test", test.assign(prompt=prompts), samples)
 
 
-def save(folder: Path, outputs: pd.DataFrame, names: list[str]) -> dict[str, float]:
+def save(folder: Path, outputs: pd.DataFrame, names: list[str]) -> None:
     """Save the outputs, and apart from them whatever the tables need of their texts."""
     save_outputs(folder, outputs)
     test = outputs[outputs["split"] == "test"]
     ranked = objectives(test, names)["product"].sort_values(kind="stable").index
     examples = test.loc[[ranked[-1], ranked[len(ranked) // 2]]].assign(example=["best", "typical"])
     write_table(folder / "examples.parquet", examples)
-    if "reference" not in test:
-        return {}
-    return {"corpus_bleu": corpus_bleu(test["output"].tolist(), [test["reference"].tolist()]).score}
+
+
+def summarise(study: Study, row: Run | Baseline, test: pd.DataFrame) -> dict[str, float]:
+    """The prompt's length in the model's tokens, and corpus BLEU if there are references."""
+    task, summary = study.settings(row).task(), {}
+    if model := task.model.pretrained():
+        summary["prompt_tokens"] = float(
+            np.mean(list(map(len, model.bare_tokens(test["prompt"].tolist()))))
+        )
+    rows = held_out(study, row.task).set_index("row").loc[test["row"]]
+    if (references := references_of(rows)) and not task.model.label_names():
+        tokenize = next((r.tokenize for r in task.rewards.values() if isinstance(r, BLEU)), None)
+        streams = list(zip_longest(*map(each, references)))
+        summary["corpus_bleu"] = corpus_bleu(
+            test["output"].tolist(), streams, tokenize=tokenize
+        ).score
+    return summary

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from morl_lib.base.intervals import Estimate, difference
 from morl_lib.show.text import NO_MATHS, Table
-from morl_lib.study.intervals import Estimate, difference
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import input_means
 
@@ -95,7 +95,12 @@ class Finding:
             return [f"{each.first}, {first:.1f}", f"{each.second}, {second:.1f}", gap]
 
         rows = [
-            [each.task, each.measure, *cells(each), each.result + " *" * (not each.decisive)]
+            [
+                each.task,
+                each.measure,
+                *cells(each),
+                each.result if each.decisive else f"{each.result} *",
+            ]
             for each in self.comparisons
         ]
         columns = ["task", "measure", "first", "second", "difference", "the first is"]
@@ -104,10 +109,12 @@ class Finding:
     def __repr__(self) -> str:
         return f"{self.title}\n{self.answer()}\n{self.table()}"
 
-    def _repr_html_(self) -> str:
+    def heading(self) -> str:
         title, answer = html.escape(self.title), html.escape(self.answer())
-        words = f'<section class="{NO_MATHS}"><h3>{title}</h3><p><b>{answer}</b></p></section>'
-        return words + self.table()._repr_html_()
+        return f'<section class="{NO_MATHS}"><h3>{title}</h3><p><b>{answer}</b></p></section>'
+
+    def _repr_html_(self) -> str:
+        return self.heading() + self.table()._repr_html_()
 
 
 class Claim(Finding):

@@ -7,26 +7,30 @@ import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
-from morl_lib.base.settings import check_choice
+from morl_lib.base.settings import check_choice, check_flag
 from morl_lib.show.figures import learning_curves
 
 
 def check_parameters() -> None:
     """Refuse a parameter that the notebook does not declare; papermill itself only warns.
 
+    A flag is made True or False, since `-p overwrite false` passes text.
     Call it in the cell after the `parameters` cell. papermill injects its own between the two.
     """
     shell = get_ipython()
     cells = shell.user_ns["In"][-3:-1] if shell else []
     if len(cells) == 2 and cells[1].startswith("# Parameters\n"):
-        declared, injected = map(assigned_names, cells)
+        declared, injected = map(assigned, cells)
         for name in injected:
             check_choice("parameter", name, declared)
+            if declared[name] in ("True", "False"):
+                shell.user_ns[name] = check_flag(name, shell.user_ns[name])
 
 
-def assigned_names(source: str) -> list[str]:
+def assigned(source: str) -> dict[str, str]:
+    """The source of each value that a cell assigns, by name."""
     assignments = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
-    return [ast.unparse(node.targets[0]) for node in assignments]
+    return {ast.unparse(node.targets[0]): ast.unparse(node.value) for node in assignments}
 
 
 class LivePlot:

@@ -26,6 +26,12 @@ def looks(study: Study) -> dict[str, dict[str, Any]]:
     return {label: {"color": colour, "marker": marker} for label, colour, marker in styles}
 
 
+def objectives_of(study: Study, task: str) -> list[str]:
+    """The rewards that are traded against each other, which guards are not."""
+    settings = study.profile.tasks[task]
+    return [name for name in settings.rewards if name not in settings.guards()]
+
+
 @styled
 def products(study: Study) -> Figure:
     """Table 1's product column, with a mark for every seed."""
@@ -53,7 +59,7 @@ def products(study: Study) -> Figure:
 @styled
 def pairwise(study: Study, task: str) -> Figure:
     """Figures 5 and 6: a point is one validation input under one prompt from the policy."""
-    names, sizes = list(study.profile.tasks[task].rewards), study.profile.evaluation
+    names, sizes = objectives_of(study, task), study.profile.evaluation
     points: dict[str, list[pd.DataFrame]] = {}
     for run in study.evaluated_runs(task):
         points.setdefault(run.label, []).append(study.scores(run, "figure").groupby("row").mean())
@@ -106,12 +112,11 @@ def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
 
 def figure1(study: Study, task: str) -> Figure:
     """The first validation input's outputs under each method's greedy prompt, first seed."""
-    names, clouds = list(study.profile.tasks[task].rewards)[:2], dict[str, pd.DataFrame]()
+    names, clouds = objectives_of(study, task)[:2], dict[str, pd.DataFrame]()
     samples = study.profile.evaluation.volume_samples
     for run in study.evaluated_runs(task):
-        if run.entry.method != "mgda" or not clouds:  # mgda measures no volume
-            cloud = study.scores(run, "volume")[names].head(samples)
-            clouds.setdefault(f"trained with {run.label}", cloud)
+        cloud = study.scores(run, "volume")[names].head(samples)
+        clouds.setdefault(f"trained with {run.label}", cloud)
     title = f"{task.capitalize()}, profile {study.profile.name}: {samples} outputs for one input"
     return volumes(clouds, title)
 

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from morl_lib.models import HFModel
-from morl_lib.profiles.profile import Entry
+from morl_lib.profiles.entry import Entry
 from morl_lib.study.findings import PRODUCT, Comparison, Finding, compare, measured
 from morl_lib.study.study import Study
 
@@ -36,7 +35,11 @@ def shortlist_or_learning(study: Study) -> Finding:
     for task in study.evaluated_tasks():
         if untrained in study.groups(task):
             entries = learned(study, task).values()  # a variant may start from another policy
-            policies = [e.label for e in entries if study.profile.learner(e) == study.profile.sql]
+            policies = [
+                e.label
+                for e in entries
+                if e.has_policy and study.profile.learner(e) == study.profile.sql
+            ]
             comparisons.append(compare(study, task, "product", untrained, "no prompt"))
             comparisons += [compare(study, task, "product", each, untrained) for each in policies]
     return Finding(
@@ -55,7 +58,7 @@ def transfer(study: Study) -> Finding:
         products = {row.label: measured(study, [row], "product") for row in rows}
         if (unprompted := products.pop("no prompt", None)) is not None:
             model = study.profile.tasks[task].transferred().model
-            name = Path(model.name).name if isinstance(model, HFModel) else model.path
+            name = vars(model).get("path") or Path(vars(model)["name"]).name
             comparisons += [
                 Comparison(task, f"product on {name}", label, "no prompt").of(values, unprompted)
                 for label, values in products.items()

@@ -4,6 +4,7 @@ import base64
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib.pyplot as plt
@@ -15,6 +16,7 @@ from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
 from morl_lib.study import checks, claims, plots, tables
 from morl_lib.study.findings import Finding
+from morl_lib.study.pairs import pairs
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 
@@ -24,7 +26,7 @@ TABLES = [tables.show_table1, tables.show_table2, checks.show_table3, checks.sho
 
 def write_figures(study: Study) -> dict[str, Figure]:
     """Save each figure as PNG and PDF, and return them by file name."""
-    tasks = [task for task in study.evaluated_tasks() if len(study.profile.tasks[task].rewards) > 1]
+    tasks = [task for task in study.evaluated_tasks() if len(plots.objectives_of(study, task)) > 1]
     figures = {"products": plots.products(study)}
     figures |= {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
     figures |= {FIGURE_NAMES.get(t, f"pairwise-{t}"): plots.pairwise(study, t) for t in tasks}
@@ -59,18 +61,22 @@ def write_tables(study: Study) -> dict[str, list[Table]]:
 def write_findings(study: Study) -> dict[str, Sequence[Finding]]:
     """Save every comparison behind the claims and questions, and return those."""
     findings: dict[str, Sequence[Finding]] = {"claims": claims.claims(study)}
-    findings["questions"] = questions(study)
+    findings |= {"questions": questions(study), "pairs": pairs(study)}
     path, name = study.folder / "findings.csv", study.profile.name
-    if parts := {(name, each.title): each.values() for kind in findings.values() for each in kind}:
-        write_csv(path, pd.concat(parts, names=["profile", "finding"]).droplevel(-1))
-    else:
-        path.unlink(missing_ok=True)
+    parts = {(name, each.title): each.values() for kind in findings.values() for each in kind}
+    write_csv(path, pd.concat(parts, names=["profile", "finding"]).droplevel(-1))
     return findings
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
     """The byte-order mark tells a spreadsheet that the file is UTF-8."""
+    table = table.map(as_text).rename(index=as_text, columns=as_text)
     write_bytes(path, table.to_csv(float_format="%.2f").encode("utf-8-sig"))
+
+
+def as_text(cell: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from reading a name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 
 def interleaved(orders: Iterable[Iterable[str]]) -> list[str]:
@@ -97,7 +103,9 @@ def prompts_table(study: Study) -> Table:
         "policy conditioned on the input, this is the most frequent one."
     )
     missed = ", ".join(row["run"] for row in rows if not row["floors_met"])
-    return Table(table, caption + f" No prompt met the floors in {missed}." * bool(missed))
+    if missed:
+        caption += f" No prompt met the floors in {missed}."
+    return Table(table, caption)
 
 
 def precisions(study: Study) -> dict[str, list[str]]:

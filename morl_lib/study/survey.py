@@ -18,7 +18,7 @@ def select(study: Study, only: Sequence[str]) -> list[Run]:
     kinds = {
         "task": [{run.task} for run in grid],
         "method": [{run.entry.method, run.label, run.entry.folder} for run in grid],
-        "learner": [{run.entry.learner} for run in grid],
+        "learner": [{run.entry.learner, run.entry.learner_name} for run in grid],
         "seed": [{str(run.seed), f"seed{run.seed}"} for run in grid],
     }
     wanted: dict[str, set[str]] = {}

@@ -17,8 +17,9 @@ class Estimate(NamedTuple):
     def text(self, form: str, between: str) -> str:
         if not np.isfinite(self.value):
             return "undefined"
-        interval = f" ({self.low:{form}}{between}{self.high:{form}})"
-        return f"{self.value:{form}}" + interval * bool(np.isfinite(self.low + self.high))
+        if not np.isfinite(self.low + self.high):
+            return f"{self.value:{form}}"
+        return f"{self.value:{form}} ({self.low:{form}}{between}{self.high:{form}})"
 
 
 def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:

@@ -1,0 +1,48 @@
+"""The options of `compose`. `docs/parameters.md` explains each."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    field_validator,
+)
+
+from morl_lib.base import limits
+from morl_lib.base.describe import describe
+from morl_lib.base.settings import check_texts
+from morl_lib.learning.shortlist import Shortlist
+from morl_lib.learning.trials import TrialsLearner
+from morl_lib.models import HFModel
+
+Rewriter = Annotated[
+    str | HFModel | Callable[[list[str]], Any],
+    PlainSerializer(
+        lambda given: given if isinstance(given, str) else describe(given), when_used="json"
+    ),
+]
+
+
+class Options(TrialsLearner):
+    instruction: Annotated[
+        list[str], BeforeValidator(lambda x: check_texts("`instruction`", x))
+    ] = Field(default_factory=list)
+    examples: NonNegativeInt | None = None
+    example: str | None = None
+    tokens: int = Field(0, ge=0, le=limits.PROMPT_TOKENS)
+    rewriter: Rewriter | None = None
+    max_tokens: PositiveInt | None = None
+    max_opening: float | None = Field(None, gt=0, le=1)
+    tokenizer: str = "distilbert/distilgpt2"
+    shortlist: Shortlist | None = Shortlist()
+
+    @field_validator("example")
+    @classmethod
+    def _check_example(cls, given: str | None) -> str | None:
+        if given is not None and "{output}" not in given:
+            raise ValueError(f"The example {given!r} has no {{output}}.")
+        return given

@@ -1,0 +1,58 @@
+"""What a reward is, and what the built-in ones share."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from morl_lib.base.settings import Settings
+
+Reward = Callable[..., Sequence[float]]
+References = Sequence[str] | Sequence[list[str]] | None  # lists, if any input has several
+
+UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")  # Thai, Japanese, Chinese
+
+
+class BuiltIn(Settings):
+    """A reward that its options describe in full, so that its scores can be cached."""
+
+    rates_words: ClassVar[bool] = True
+    """Whether the shortlist has anything to learn from its scores for single words."""
+    is_guard: ClassVar[bool] = False
+
+    def load(self) -> Any:
+        """Load the reward's model, if it has one, and raise if it cannot be used."""
+
+    def needs_references(self) -> bool:
+        return False
+
+
+def extras(reward: Reward) -> list[str]:
+    """What else a reward asks for: its keyword-only parameters that have no default."""
+    try:
+        parameters = inspect.signature(reward).parameters.values()
+    except ValueError:  # a function that is written in C
+        return []
+    return [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+
+
+def each(targets: str | Sequence[str]) -> list[str]:
+    """One input's references as a list."""
+    return [targets] if isinstance(targets, str) else list(targets)
+
+
+def best_match(
+    score: Callable[[list[tuple[str, str]]], list[float]],
+    outputs: list[str],
+    targets: Sequence[str] | Sequence[list[str]],
+) -> list[float]:
+    """Each output's best score against any of its targets. `score` gets each pair once."""
+    groups = [[(a, b) for b in each(some)] for a, some in zip(outputs, targets, strict=True)]
+    pairs = list(dict.fromkeys(pair for group in groups for pair in group))
+    scores = dict(zip(pairs, score(pairs), strict=True))
+    return [max(scores[pair] for pair in group) for group in groups]
+
+
+def words_of(text: str) -> list[str]:
+    """Its words, without case or punctuation."""
+    return re.findall(r"\w+", text.casefold())

@@ -1,0 +1,86 @@
+# The `compose` learner on the paper's two tasks, with guards against the ways to game them.
+note: >-
+  Prompts of an instruction, examples and learned tokens. The last reward of each task is a guard,
+  so the product is a guarded product. The paper's prompts have five tokens, and these up to 80.
+  The classifiers are the stand-ins of the cpu profile.
+
+seeds: [0, 1, 2]
+runs:
+  - name: compose
+    learner: compose
+    tasks: [style]
+    max_samples: 3100  # its instruction took 16,894 more
+    floors: {style: 0.5}
+    compose:
+      instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
+      max_opening: 0.25
+  - name: compose
+    learner: compose
+    tasks: [translation]
+    max_samples: 2400
+    floors: {no echo: 0.93}
+    compose: {tokens: 2, examples: 2}
+
+compose:
+  max_tokens: 80
+  shortlist: {per_reward: 24, common: 16}
+
+evaluation:
+  test_inputs: 512
+  test_samples: 1
+  figure_inputs: 16
+  figure_samples: 2
+  volume_samples: 16
+
+tasks:
+  style:
+    corpus: shakespeare
+    max_train_words: 14
+    model: {name: openai-community/gpt2}
+    template: '{prompt} "{input}" "'
+    stop: sentence
+    rewards:
+      content: &content {kind: bertscore, model: FacebookAI/roberta-large}
+      style:
+        kind: stand-in
+        model: distilbert/distilbert-base-uncased
+        label: shakespearean
+        corpus: shakespeare
+        pairs: 4800
+      sentiment: &sentiment
+        kind: classifier
+        model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+        label: positive
+      no copy: {kind: not_copied}
+    second_opinions:
+      style:
+        kind: stand-in
+        model: distilbert/distilroberta-base
+        label: shakespearean
+        corpus: shakespeare
+        skip: 4800
+        pairs: 4800
+    instruction: "Rewrite in the style of Shakespeare:"
+    published_prompts:  # the paper's Table 2
+      product: " whereinWhereasWhereas whereinYe"
+      hvi: " thou WhereasYe WhereasOY"
+      mgda: "Whereas ye untoWhereasð"
+    other_prompts:
+      search: *searched  # also the best of its three seeds
+    copy_prefixes: {O: "O, "}
+
+  translation:
+    corpus: iwslt2017
+    max_train_words: 14
+    model: {name: google/flan-t5-small}
+    template: "{prompt} {input}"
+    rewards:
+      content: *content
+      BLEU: {kind: bleu}
+      sentiment: *sentiment
+      no echo: {kind: not_echoed, letters: 5}
+    training_rewards:
+      content: {kind: bertscore, model: distilbert/distilroberta-base}
+    instruction: "translate to English:"
+    other_prompts:
+      search: "correctlyAnd Und awesome und"

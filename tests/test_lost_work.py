@@ -1,0 +1,130 @@
+"""Flags, failures and damaged files, none of which may lose work or have it paid for twice."""
+
+import tracemalloc
+from collections import Counter
+
+import pytest
+from kills import assert_same
+from toys import INPUTS, Counting, echo, share_of
+
+from morl_lib import SQL, Search, Shortlist, load_run, optimize, rewards
+from morl_lib.base.storage import cache_folder
+from morl_lib.data import as_table
+from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.profiles import stand_in
+from morl_lib.study.evaluation import evaluate
+from morl_lib.study.study import Study
+from morl_lib.task import Task
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using the")
+
+
+@pytest.fixture(params=["sql", "search"])
+def learn(request, tiny):
+    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=3)
+    if request.param == "sql":
+        learner = SQL(policy=tiny("causal"), hidden_size=16, prompts=8)
+    options = {"model": Counting(), "rewards": {"you": Paid()}, "max_samples": 200}
+    return lambda **changes: optimize(INPUTS, **options | {"learner": learner} | changes)
+
+
+class Paid:
+    """A reward that counts what it has scored, and raises on the `bad` texts."""
+
+    def __init__(self, *bad):
+        self.bad, self.scored = set(bad), Counter()
+
+    def __call__(self, outputs, inputs, references):
+        if self.bad & set(outputs):
+            raise ConnectionError
+        self.scored.update(outputs)
+        return share_of("you")(outputs, inputs, references)
+
+
+def test_a_flag_is_read_for_what_it_says(learn, tmp_path):
+    first = learn(out=tmp_path)
+    for no in ("false", "no", "0", 0, None):
+        assert learn(out=tmp_path, overwrite=no).seconds == first.seconds
+    with pytest.raises(ValueError, match="overwrite must be True or False, not 'maybe'"):
+        learn(out=tmp_path, overwrite="maybe")
+    assert learn(out=tmp_path, overwrite="true").seconds != first.seconds
+
+
+def test_a_users_reward_is_asked_about_as_many_words_as_the_budget_unless_told(tiny):
+    for shortlist, words in [(Shortlist(), 600), (Shortlist(words=2000), 2000)]:
+        task = {"model": echo, "rewards": {"you": (paid := Paid())}, "max_samples": 600}
+        result = optimize(INPUTS, **task, learner=Search(shortlist=shortlist))
+        assert paid.scored.total() == words + result.samples_used
+
+
+@pytest.mark.parametrize("mended", [True, False])
+def test_a_reward_that_fails_in_the_shortlist_goes_on_from_there(learn, tmp_path, mended):
+    alone = learn(rewards={"you": (usual := Paid())})
+    word = list(usual.scored)[150]
+    with pytest.raises(ConnectionError, match=f"shortlist asked it to score the word '{word}'"):
+        learn(rewards={"you": (paid := Paid(word))}, out=tmp_path)
+    if mended:
+        paid.bad.clear()
+        assert_same(learn(rewards={"you": paid}, out=tmp_path), alone)
+        assert paid.scored == usual.scored
+    else:
+        with pytest.warns(UserWarning, match=f"leaves out '{word}'"):
+            assert learn(rewards={"you": paid}, out=tmp_path).stop_reason == "max_samples"
+    learn(rewards={"you": (again := Paid())}, out=tmp_path, overwrite=True)
+    assert again.scored == usual.scored
+
+
+def test_the_shortlist_does_not_copy_a_long_input_for_each_word():
+    train, tokenizer = (
+        as_table([f"{i} " + "long " * 4000 for i in range(40)]),
+        "distilbert/distilgpt2",
+    )
+    build = [Task(echo, {"short": rewards.length(3)}), train, load_tokenizer(tokenizer)]
+    Shortlist(words=10).build(*build)
+    tracemalloc.start()
+    Shortlist().build(*build)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 90e6
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:20])
+
+
+@pytest.mark.parametrize(
+    "name", ["scores.parquet", "texts.parquet", "history.parquet", "result.json"]
+)
+def test_a_damaged_result_is_rebuilt_with_nothing_drawn(learn, tmp_path, name):
+    first = learn(out=tmp_path)
+    cut_short(tmp_path / name)
+    with pytest.raises(ValueError, match=rf"(?s){name} is damaged.*run what made it again"):
+        load_run(tmp_path)
+    assert_same(learn(model=(model := Counting()), out=tmp_path), first)
+    assert model.drawn == 0
+    assert_same(load_run(tmp_path), first)
+
+
+def test_damaged_params_are_named_and_can_be_overwritten(learn, tmp_path):
+    first = learn(out=tmp_path)
+    cut_short(tmp_path / "params.json")
+    with pytest.raises(ValueError, match=r"params\.json is damaged.*overwrite=True"):
+        learn(out=tmp_path)
+    assert_same(learn(out=tmp_path, overwrite=True), first)
+
+
+def test_the_cache_and_a_studys_scores_mend_themselves(tiny, tmp_path):
+    study = Study.open("tiny", tmp_path / "study", ["runs=[{method: product, tasks: [style]}]"])
+    [run] = study.grid()
+    first = study.train(run)
+    evaluate(study)
+    scores = study.saved(run, "scores")
+    files = [path for path in cache_folder().rglob("[!.]*") if path.is_file()]
+    assert {".npy", ".safetensors"} < {path.suffix for path in files}
+    for path in [*files, study.evaluation_path(run) / "scores.parquet"]:
+        path.write_bytes(b"")
+    cut_short(study.evaluation_path(study.baselines("style")[0]) / "evaluation.json")
+    stand_in.trained_folder.cache_clear()
+    evaluate(study)
+    assert study.saved(run, "scores").equals(scores)
+    assert_same(study.train(run, overwrite=True), first)
