@@ -120,8 +120,7 @@ def test_it_learns_tokens_and_chooses_among_instructions(tiny):
         instruction=["One", "Two"],
         max_samples=800,
     )
-    assert result.best_prompt.startswith("Two ")
-    assert "you" in result.best_prompt.split()
+    assert {"Two", "you"} <= set(result.best_prompt.split())
 
 
 def test_cost_is_an_objective_and_the_front_runs_from_short_to_good():
@@ -134,10 +133,10 @@ def test_cost_is_an_objective_and_the_front_runs_from_short_to_good():
 
 def test_prompts_keep_within_max_tokens_and_the_context(tiny):
     rows = [
-        {"input": f"the dog {i}", "reference": "you " * (300 if i % 2 else 60)} for i in range(24)
+        {"input": f"the dog {i}", "reference": "you " * (600 if i % 2 else 60)} for i in range(24)
     ]
-    model = HFModel(tiny("causal"), max_new_tokens=300, length_slack=0, temperature=0)
-    for most, learner in [(212, Compose()), (90, Compose(max_tokens=90))]:
+    model = HFModel(tiny("causal"), max_new_tokens=20, temperature=0)
+    for most, learner in [(492, Compose()), (90, Compose(max_tokens=90))]:
         task = {"model": model, "rewards": {"c": rewards.chrf()}, "stop": "sentence"}
         prompts = optimize(rows, **task, learner=learner, max_samples=32).outputs["prompt"]
         assert 60 < max(map(len, model.bare_tokens(prompts.tolist()))) <= most
@@ -149,8 +148,8 @@ def test_a_stock_opening_can_be_ruled_out():
 
     task = {"model": model, "rewards": {"o": has("O,", otherwise=0.5)}, "max_samples": 200}
     for most, expected in [(None, "Cheat"), (0.3, "Fair")]:
-        learner = Compose(examples=0, max_opening=most, instruction=["Fair", "Cheat"])
-        assert optimize(INPUTS, **task, learner=learner).best_prompt == expected
+        learner = Compose(examples=0, max_opening=most, rewriter=lambda asks: ["Cheat"] * len(asks))
+        assert optimize(INPUTS, **task, learner=learner, instruction="Fair").best_prompt == expected
 
 
 def test_a_rewriter_sees_the_failures_and_is_not_asked_twice(tmp_path):

@@ -58,7 +58,7 @@ def test_stop_at_a_line_passes_over_blank_ones():
     assert outputs(lambda _: replies, ["a", "b"], stop="line") == ["yes.", "a. b"]
     model = HFModel("distilbert/distilgpt2", temperature=0, precision="float32", max_new_tokens=24)
     texts, task = (
-        ["The end.", "Input: a\nOutput: b\nInput: c\nOutput:"],
+        ["The end.\n", "Input: a\nOutput: b\nInput: c\nOutput:"],
         {"template": "{prompt}{input}"},
     )
     whole = model.generate(texts, texts, [0, 0], None)
@@ -133,7 +133,12 @@ def test_bertscore_reads_the_encoder_of_an_encoder_decoder(kind, tmp_path, monke
         tokenizer.save_pretrained(name)
     load = hf.AutoTokenizer.from_pretrained
     monkeypatch.setattr(scorer, "get_tokenizer", lambda *_: load(name, add_prefix_space=True))
-    expected = BERTScorer(model_type=name, num_layers=2, device="cpu").score(*texts)[2].tolist()
+    # One pair at a time: in a batch the package lets a token match padding, at a similarity of 0.
+    expected = (
+        BERTScorer(model_type=name, num_layers=2, device="cpu")
+        .score(*texts, batch_size=1)[2]
+        .tolist()
+    )
     ours = rewards.bertscore(name, layer=2, baseline=0, precision="float32")(*texts, None)
     assert ours == pytest.approx(expected, abs=1e-4)
 

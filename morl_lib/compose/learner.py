@@ -20,6 +20,7 @@ from morl_lib.learning.trials import VALIDATION_SHARE, Journal, Trials
 from morl_lib.rewards.guards import stock_openings
 
 LEADERS = 3
+REFERENCES, OWN_OUTPUTS = 16, 8  # how many are on offer as examples in one round
 ROWS = 6  # that a newcomer meets first
 TRIES = 24  # drafts that are imagined for each that enters
 MARGIN = 0.04  # above a floor, since fresh inputs may fall below it by luck
@@ -116,7 +117,8 @@ class Composer:
             rows = best.merge(train, on="row")
         rows = rows[~rows["input"].isin(self.job.validation["input"])]
         kept = [example for draft in self.leaders for example in draft.examples]
-        self.parts.offer(kept, rows, most_inputs=train["input"].nunique() // 2)
+        count = max(REFERENCES if "reference" in train else OWN_OUTPUTS, self.writer.most_examples)
+        self.parts.offer(kept, rows, count, most_inputs=train["input"].nunique() // 2)
 
     def rewritten(self) -> list[Draft]:
         """The leader under new instructions, written from its worst outputs."""
@@ -155,6 +157,7 @@ class Composer:
                 text = self.writer.write(draft)
                 if text not in self.drafts and text not in entrants and self.writer.fits(draft):
                     entrants[text] = draft
+                    parts.untried = [word for word in parts.untried if word not in draft.tokens]
                     break
         return list(entrants.values())
 
@@ -189,11 +192,17 @@ class Composer:
         return outputs.drop_duplicates(["prompt", "row"]) if self.greedy else outputs
 
     def utility(self, predicted: np.ndarray) -> np.ndarray:
-        """The value, less a penalty for the floors. Estimates are too rough to put those first."""
-        scale = 4 * (abs(self.estimates.level[0]) + self.estimates.noise[0])
+        """The value, less a penalty for the floors. Estimates are too rough to put those first.
+
+        Half of the value is guessed from the mean rewards, which are less noisy than their product.
+        """
+        level, means = self.estimates.level, predicted[:, 1:]
+        usual, *guesses = self.goal.guess(np.vstack([level[1:], means]), self.samples)
+        ratio = min(level[0] / usual, 1) if min(level[0], usual) > 0 else 1
+        values = (predicted[:, 0] + ratio * np.array(guesses)) / 2
         floors = np.array([self.goal.floors.get(name, 0) for name in self.goal.names])
-        gaps = np.minimum(floors + MARGIN, 1) - predicted[:, 1:]
-        return np.asarray(predicted[:, 0] - scale * gaps[:, floors > 0].clip(min=0).sum(1))
+        gaps = (np.minimum(floors + MARGIN, 1) - means)[:, floors > 0].clip(min=0).sum(1)
+        return np.asarray(values - 4 * (abs(level[0]) + self.estimates.noise[0]) * gaps)
 
     def ranked(self, drafts: list[Draft]) -> list[Draft]:
         """Those that open too many outputs with one added word come last."""
@@ -225,6 +234,8 @@ class Composer:
             return ranked[:1]
         stock = self.stock_openers(ranked)
         allowed = [draft for draft, bad in zip(ranked, stock, strict=True) if not bad] or ranked
+        best = allowed[0]  # with fewer examples it costs less
+        allowed += [best._replace(examples=best.examples[n:]) for n in range(1, len(best.examples))]
         means = self.estimates.predict(allowed)[:, 1:].clip(0, 1)
         chosen, origin = [0], np.zeros(means.shape[1])
 

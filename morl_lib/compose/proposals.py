@@ -12,8 +12,6 @@ from morl_lib.rewards.builtin import words_of
 
 T = TypeVar("T")
 
-POOL = 16  # examples on offer in one round
-
 
 class Parts:
     def __init__(
@@ -22,16 +20,17 @@ class Parts:
         self.writer, self.rng = writer, trials.rng
         self.instructions, self.words, self.tokens = list(instructions), words, tokens
         self.examples: list[Example] = []
+        self.untried = list(words)
 
     def pick(self, choices: Sequence[T]) -> T:
         return choices[self.rng.integers(len(choices))]
 
-    def offer(self, kept: list[Example], rows: pd.DataFrame, most_inputs: int) -> None:
-        """Offer the examples `kept`, and then the first `rows` that fit, with their `output`."""
+    def offer(self, kept: list[Example], rows: pd.DataFrame, count: int, most_inputs: int) -> None:
+        """Offer the examples `kept`, and the first `count` of `rows`, each with its `output`."""
         pool = dict.fromkeys(kept)
         limit = self.writer.most_tokens
         candidates = (
-            self.writer.example(row, row["output"]) for row in rows[: 16 * POOL].to_dict("records")
+            self.writer.example(row, row["output"]) for row in rows[: 8 * count].to_dict("records")
         )
         # One that takes over half of the room leaves none for a second, so those come last.
         ordered = sorted(
@@ -39,7 +38,7 @@ class Parts:
         )
         for example in ordered:
             inputs = {other.input for other in pool}
-            if len(pool) < len(kept) + POOL and len(inputs | {example.input}) <= most_inputs:
+            if len(pool) < len(kept) + count and len(inputs | {example.input}) <= most_inputs:
                 pool[example] = None
         self.examples = list(pool)
 
@@ -56,10 +55,14 @@ class Parts:
         most = self.writer.most_examples
         for _ in range(most if self.rng.random() < 0.75 else self.rng.integers(most + 1)):
             examples += self.next_example(examples)
-        tokens = tuple(self.pick(self.words) for _ in range(self.tokens))
+        tokens = tuple(self.word() for _ in range(self.tokens))
         repeated = self.rng.random() < 0.3
         first = self.rng.random() < 0.5 if tokens else False
         return self.trimmed(Draft(self.instruction(), tokens, tuple(examples), repeated, first))
+
+    def word(self) -> str:
+        """Most often one that no draft has had yet."""
+        return self.pick(self.untried if self.untried and self.rng.random() < 0.7 else self.words)
 
     def instruction(self) -> str:
         """Learned tokens may do without one."""
@@ -85,7 +88,7 @@ class Parts:
 
     def change_token(self, draft: Draft) -> Draft:
         tokens, place = list(draft.tokens), self.rng.integers(self.tokens)
-        tokens[place : place + 1] = [] if self.rng.random() < 0.1 else [self.pick(self.words)]
+        tokens[place : place + 1] = [] if self.rng.random() < 0.1 else [self.word()]
         return draft._replace(tokens=tuple(tokens))
 
     def change_example(self, draft: Draft) -> Draft:
