@@ -17,6 +17,7 @@ from morl_lib.engine.source import Pretrained
 from morl_lib.learning.job import Job, Record, State
 from morl_lib.learning.shortlist import vocabulary_words
 from morl_lib.learning.trials import VALIDATION_SHARE, Journal, Trials
+from morl_lib.rewards.builtin import extras
 from morl_lib.rewards.guards import stock_openings
 
 LEADERS = 3
@@ -175,7 +176,7 @@ class Composer:
                 weights
                 * (1 - met.reindex(rows["row"], fill_value=0).to_numpy() / max(len(field), 1)) ** 2
             )
-        count, useful = trials // max(len(field), 1), np.count_nonzero(weights)
+        count, useful = trials // max(len(field), 1), int(np.count_nonzero(weights))
         if self.greedy:
             count = min(count, useful)
         if field and useful and count:
@@ -209,7 +210,7 @@ class Composer:
         if not drafts:
             return []
         utilities = self.utility(self.estimates.predict(drafts))
-        return [drafts[i] for i in np.lexsort([-utilities, self.stock_openers(drafts)])]
+        return [drafts[i] for i in np.lexsort([-utilities, np.array(self.stock_openers(drafts))])]
 
     def stock_openers(self, drafts: list[Draft]) -> list[bool]:
         if (most := self.options.max_opening) is None:
@@ -228,7 +229,13 @@ class Composer:
     def finalists(self, budget: int) -> list[Draft]:
         """The best, and with several rewards up to three more that add most to the front."""
         ranked = self.ranked(self.proven()) or self.leaders
-        each = min(len(self.job.validation), 16) if self.greedy else VALIDATION
+        task = self.job.task
+        samples = task.model.pretrained() and not self.greedy
+        has_cost = any(
+            "prompts" in extras(r) and not getattr(r, "is_guard", False)
+            for r in task.rewards.values()
+        )
+        each = VALIDATION if samples and not has_cost else min(len(self.job.validation), 16)
         count = min(budget // (VALIDATION_SHARE - 1) // each - len(self.job.starting_prompts), 4)
         if len(self.goal.names) == 1 or count < 2:
             return ranked[:1]

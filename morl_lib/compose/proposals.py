@@ -23,7 +23,7 @@ class Parts:
         self.untried = list(words)
 
     def pick(self, choices: Sequence[T]) -> T:
-        return choices[self.rng.integers(len(choices))]
+        return choices[int(self.rng.integers(len(choices)))]
 
     def offer(self, kept: list[Example], rows: pd.DataFrame, count: int, most_inputs: int) -> None:
         """Offer the examples `kept`, and the first `count` of `rows`, each with its `output`."""

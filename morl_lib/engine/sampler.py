@@ -51,7 +51,8 @@ def start(
     rests = [prefix[len(stem) :] for prefix, stem in zip(prefixes, stem_of, strict=True)]
     distinct = list(dict.fromkeys(found.values()))
     groups = [[distinct[i] for i in b] for b in batches(list(map(len, distinct)), budget // 2)]
-    for group in [[()], *groups]:
+    no_stem: list[Tokens] = [()]
+    for group in [no_stem, *groups]:
         stems = Stems(model, group) if group[0] else None
         numbers = {stem: number for number, stem in enumerate(group)}
         chosen = [row for row, stem in enumerate(stem_of) if stem in numbers]

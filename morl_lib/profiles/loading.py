@@ -15,7 +15,7 @@ class Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which PyYAML would keep the last."""
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        node, lines = super().compose_mapping_node(anchor), {}
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in lines:

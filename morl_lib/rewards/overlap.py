@@ -57,8 +57,9 @@ class BLEU(Overlap):
         return given
 
     def load(self) -> Any:
-        options = {"max_ngram_order": self.order, "tokenize": self.tokenize}
-        return metrics.BLEU(**options, effective_order=True)
+        return metrics.BLEU(
+            max_ngram_order=self.order, tokenize=self.tokenize, effective_order=True
+        )
 
     def score(self, pairs: list[tuple[str, str]]) -> list[float]:
         if self.tokenize is None and any(UNSPACED.search(reference) for _, reference in pairs):

@@ -99,7 +99,7 @@ class Study(Saved):
 
     def train(self, run: Run, callback: Callback | None = None, overwrite: bool = False) -> Result:
         """Train a run from where it stopped, or return it if it is finished."""
-        callbacks = [callback, self.profile.callback and imported(self.profile.callback)]
+        callbacks = [callback, imported(self.profile.callback) if self.profile.callback else None]
 
         def call_each(history: pd.DataFrame) -> None:
             for each in filter(None, callbacks):
