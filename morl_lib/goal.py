@@ -150,6 +150,10 @@ class Goal:
         """The fewest outputs for a prompt and an input that the method makes sense of."""
         return int(getattr(resolve(self.method), "samples", 1))
 
+    @property
+    def choice_samples(self) -> int:
+        return int(getattr(resolve(self.choose_by), "samples", 1))
+
     def check_one_number(self, learner: str) -> None:
         if self.combiner:
             name = self.method if isinstance(self.method, str) else "by_gradients"
@@ -217,7 +221,10 @@ class Goal:
 
     def gaps(self, means: np.ndarray) -> np.ndarray:
         """Each floor less its reward's mean, for means `[..., objectives]`."""
-        return np.array([self.floors.get(name, 0) for name in self.names]) - means
+        return self.floor_values() - means
+
+    def floor_values(self) -> np.ndarray:
+        return np.array([self.floors.get(name, 0) for name in self.names])
 
     def shortfall(self, means: np.ndarray) -> np.ndarray:
         """By how much in all the means `[..., objectives]` miss their floors."""

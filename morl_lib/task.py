@@ -82,12 +82,18 @@ class Task:
                     "If it has another name, give `reference_column`."
                 )
 
+    def offered(self) -> list[str]:
+        """What a reward may ask for, beside the outputs, inputs and references."""
+        return ["prompts", *self.columns, *(["probabilities"] if self.model.label_names() else [])]
+
+    def extras(self, name: str) -> list[str]:
+        return [extra for extra in extras(self.rewards[name]) if extra in self.offered()]
+
     def check_extras(self) -> None:
-        offered = ["prompts", *self.columns]
-        if self.model.label_names():
-            offered.append("probabilities")
+        offered = self.offered()
         for name, reward in self.rewards.items():
-            if missing := [extra for extra in extras(reward) if extra not in offered]:
+            missing = [extra for extra in extras(reward) if extra not in offered]
+            if missing and not hasattr(reward, "__wrapped__"):  # a decorator may supply it
                 raise ValueError(
                     f"The reward {name!r} asks for `{missing[0]}`, but the task offers {offered}. "
                     "`probabilities` needs an HFModel with `labels`, and a column of the data must "
@@ -106,13 +112,13 @@ class Task:
         """Check the tables against the task, and then load every model, so faults show early."""
         self.check_references(*tables)
         self.check_extras()
-        if model := self.model.pretrained():
-            longest = max(prompts, key=lambda prompt: len(model.prefixes([prompt])[0]))
-            for table in tables:
-                self.check_labels(table)
-                inputs, rows = table["input"].tolist(), table["row"]
-                names = [f"{t[:30]!r}… in row {row}" for t, row in zip(inputs, rows, strict=True)]
-                model.check_length(self.texts(table.assign(prompt=longest)), inputs, names)
+        model = self.model.pretrained()
+        longest = max(prompts, key=lambda text: len(model.prefixes([text])[0] if model else text))
+        for table in tables:
+            self.check_labels(table)
+            inputs, rows = table["input"].tolist(), table["row"]
+            names = [f"{t[:30]!r}… in row {row}" for t, row in zip(inputs, rows, strict=True)]
+            self.model.check_length(self.texts(table.assign(prompt=longest)), inputs, names)
         self.model.load()
         for reward in self.rewards.values():
             if isinstance(reward, BuiltIn):
@@ -189,7 +195,7 @@ class Task:
     def reward(self, name: str, table: pd.DataFrame, probabilities: Any = None) -> np.ndarray:
         """One reward's scores, checked so that nothing but numbers in [0, 1] reaches a learner."""
         reward, outputs, more = self.rewards[name], table["output"].tolist(), {}
-        for extra in extras(reward):
+        for extra in self.extras(name):
             column = "prompt" if extra == "prompts" else extra
             more[extra] = probabilities if extra == "probabilities" else table[column].tolist()
         try:

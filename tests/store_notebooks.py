@@ -25,6 +25,7 @@ COPIES["06_your_own_task"] = {
     "max_samples": 120,
     "out": "../../outputs/tiny/own",
 }
+COPIES["08_classification"] = {"max_samples": 120, "out": "../../outputs/tiny/classifier"}
 
 
 def store(name, parameters):

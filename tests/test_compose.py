@@ -67,6 +67,15 @@ def test_few_rows_or_outputs_still_give_a_result(rows, budget):
     assert "Input: " in result.best_prompt
 
 
+@pytest.mark.parametrize(
+    "change", [{"validation": ROWS}, {"template": "Input: {input}\nOutput:{prompt}"}]
+)
+def test_it_says_when_it_can_show_no_examples(change):
+    with pytest.warns(UserWarning, match="no examples"):
+        result = optimize(ROWS, **TASK | change, instruction="Shout.", max_samples=100)
+    assert set(result.outputs["prompt"]) == {"Shout.", ""}
+
+
 def test_no_validation_input_is_an_example():
     assert optimize(ROWS, **TASK, validation=ROWS[::2], instruction="", max_samples=400).best_step
 
@@ -76,6 +85,9 @@ def test_no_validation_input_is_an_example():
     [
         ('{prompt} "{input}" "', ' "{input}" "{output}"'),
         ('{prompt} "{input}"', ' "{input}" {output}'),
+        ('{prompt} "{input}."', ' "{input}." {output}'),
+        ('{prompt} """{input}"""', ' """{input}""" {output}'),
+        ("{prompt} It's {input}: '", " It's {input}: '{output}'"),
         ("{prompt} {input}", " {input} {output}"),
         ("Q: {input}\n{prompt}A:\n", "Q: {input}\nA:\n{output}"),
     ],

@@ -120,7 +120,7 @@ def test_a_filtered_text_is_blank_and_the_other_name_for_the_limit_is_tried(endp
             return 400, {"error": {"message": "It was filtered", "code": "content_filter"}}
         return says(str(request["max_completion_tokens"]))
 
-    with pytest.warns(UserWarning, match="'rude' counts as blank.*It was filtered"):
+    with pytest.warns(UserWarning, match="'rude' counts as blank: content_filter"):
         assert endpoint("any", serve(answer))(["rude", "a", "b"]) == ["", "60", "60"]
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -101,9 +102,9 @@ def test_a_method_that_turns_bad_is_named_and_the_work_kept(learner, fault, mess
         learn(learner=learner, method=mine, callback=seen.append, out=tmp_path)
     assert load_run(tmp_path).samples_used == seen[-1]["samples_used"].max()
     broken = False
-    assert_same(
-        learn(learner=learner, method=mine, out=tmp_path), learn(learner=learner, method=mine)
-    )
+    resumed, alone = (learn(learner=learner, method=mine, out=out) for out in (tmp_path, None))
+    pd.testing.assert_frame_equal(resumed.outputs, alone.outputs)
+    assert resumed.best_prompt == alone.best_prompt
 
 
 @pytest.mark.parametrize("learner", ["sql"], indirect=True)
@@ -135,6 +136,7 @@ def test_trials_share_rows_and_noise_and_count_every_output(tiny):
         first = trials.outputs[:6]
         assert first["input"].tolist() == trials.train["input"][[2, 2, 0, 0, 2, 2]].tolist()
         assert first["output"].nunique() == 6
+        assert first["position"].tolist() == [2, 2, 0, 0, 2, 2]
         assert trials.left == 175 - 18
         return ["a", "you"]
 
@@ -181,7 +183,10 @@ def test_a_raised_budget_starts_from_the_finalists_and_asks_for_nothing_again(tm
         (lambda trials: trials.score(["a"], trials.left + 1), "asked for 172 outputs"),
         (lambda trials: None, "must be strings, not None"),
         (lambda trials: [], "returned no prompts"),
-        (lambda trials: [str(n) for n in range(99)], "returned 99 finalists"),
+        (
+            lambda trials: trials.remember(lambda: trials.score(["a"], 1)),
+            "inside `trials.remember`",
+        ),
         (lambda trials: trials.score([], 2), "no prompts"),
         (lambda trials: trials.score(["a"], [99]), "row 99 of 9"),
     ],
@@ -211,6 +216,32 @@ def test_a_learner_that_asks_for_something_else_on_resuming_is_named(change, tmp
     calls = ["a", "b", "c", "d"]
     result = learn(learner=mine, model=(model := Counting()), out=tmp_path)
     assert result.samples_used - model.drawn == 6
+
+
+def test_a_run_that_stops_gives_the_best_of_all_calls_even_if_the_learner_goes_on(tmp_path):
+    def mine(trials):
+        for prompt in ("a", "you", "b", "c", "d"):
+            with suppress(ConnectionError):
+                trials.score([prompt], 4)
+        return ["you"]
+
+    options = {"learner": mine, "rewards": {"you": share_of("you")}, "out": tmp_path}
+    with pytest.raises(ConnectionError):
+        learn(**options, model=Counting(4, ConnectionError))
+    assert load_run(tmp_path).best_prompt == "you"
+    assert learn(**options, model=Counting()).stop_reason == "max_samples"
+
+
+def test_finalists_that_do_not_fit_the_budget_are_named():
+    with pytest.warns(UserWarning, match="returned 99 new finalists.*the first 25"):
+        result = learn(learner=lambda trials: [str(n) for n in range(99)])
+    assert result.samples_used == 25
+
+
+def test_a_raised_budget_that_could_validate_nothing_is_not_spent(tmp_path):
+    first = learn(learner=climb, max_samples=800, out=tmp_path)
+    with pytest.warns(UserWarning, match="adds too few"):
+        assert_same(learn(learner=climb, max_samples=900, out=tmp_path), first)
 
 
 MODULE = """
@@ -255,7 +286,7 @@ def test_a_study_of_them_reaches_every_table_and_opens_without_them(tiny, tmp_pa
     (tmp_path / "own.yaml").write_text(json.dumps(profile))
     main(["study", str(tmp_path / "own.yaml"), "--out", str(out := tmp_path / "out")])
     assert load_run(out / "own/sql-summed/seed0").params["choose_by"] == "average"
-    assert load_run(out / "own/first-product/seed0").params["starting_prompts"] == ["b"]
+    assert load_run(out / "own/first-product/seed0").params["starting_prompts"] == ["b", "Say:"]
 
     (tmp_path / "plugs.py").unlink()
     del sys.modules["plugs"]

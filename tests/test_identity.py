@@ -7,12 +7,15 @@ from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
-from toys import INPUTS, Counting, has, noisy
+import safetensors.torch
+import torch
+from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import HFModel, Search, load_run, optimize, rewards
 from morl_lib.base.describe import describe, differences
 from morl_lib.engine import identity
 from morl_lib.profiles import stand_in
+from morl_lib.profiles.imports import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -127,6 +130,8 @@ def declared(meaning):
         lambda: (retrying(ask), retrying(noisy)),
         lambda: (retrying(rewards.length(3)), retrying(rewards.length(4))),
         lambda: (Timed(ask), Timed(noisy)),
+        lambda: (retrying(Timed(ask)), retrying(Counting())),
+        lambda: (retrying(len), retrying(max)),
         lambda: (declared("a"), declared("b")),
         lambda: (retrying(declared("a")), retrying(declared("b"))),
         lambda: (json.loads, __import__("pickle").loads),
@@ -145,3 +150,29 @@ def test_a_key_is_neither_saved_nor_compared(tmp_path):
         learn(tmp_path, functools.partial(ask, api_key="sk-two"), has("a")).seconds == first.seconds
     )
     assert "sk-one" not in str(load_run(tmp_path).params)
+
+
+def test_a_cache_among_a_partials_arguments_may_fill(tmp_path):
+    model = functools.partial(lambda texts, log: log.extend(texts) or texts, log=[])
+    assert learn(tmp_path, model, has("a")).seconds == learn(tmp_path, model, has("a")).seconds
+
+
+def test_a_function_in_a_params_file_declares_what_it_stands_for(monkeypatch):
+    function, seen = Function(path="toys:echo"), []
+    older = describe(function)
+    for meaning in "AB":
+        monkeypatch.setattr(echo, "stands_for", meaning, raising=False)
+        seen.append(describe(function))
+    assert list(differences(*seen)) == ["stands_for: saved 'A', now 'B'"]
+    assert not list(differences(older, seen[0]))
+
+
+def test_the_same_tensors_in_another_format_are_the_same_model(tiny, tmp_path):
+    folder = Path(shutil.copytree(tiny("causal"), tmp_path / "model"))
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.save(
+        tensors | {"lm_head.weight": tensors["transformer.wte.weight"]},
+        folder / "pytorch_model.bin",
+    )
+    (folder / "model.safetensors").unlink()
+    assert identity.fingerprint(str(folder)) == identity.fingerprint(tiny("causal"))

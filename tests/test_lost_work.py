@@ -1,5 +1,6 @@
 """Flags, failures and damaged files, none of which may lose work or have it paid for twice."""
 
+import shutil
 import tracemalloc
 from collections import Counter
 
@@ -12,8 +13,10 @@ from morl_lib.base.storage import cache_folder
 from morl_lib.data import as_table
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.profiles import stand_in
+from morl_lib.runner.grid import clear_changed
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
+from morl_lib.study.survey import survey
 from morl_lib.task import Task
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the")
@@ -128,3 +131,16 @@ def test_the_cache_and_a_studys_scores_mend_themselves(tiny, tmp_path):
     evaluate(study)
     assert study.saved(run, "scores").equals(scores)
     assert_same(study.train(run, overwrite=True), first)
+
+
+@pytest.mark.parametrize("name", ["params.json", "result.json", "scores.parquet"])
+def test_a_study_can_overwrite_a_run_that_is_beyond_repair(tiny, tmp_path, name):
+    study = Study.open("tiny", tmp_path, ["runs=[{method: product, tasks: [translation]}]"])
+    [run] = study.grid()
+    first = study.train(run)
+    shutil.rmtree(study.path(run) / "resume")
+    cut_short(study.path(run) / name)
+    statuses, [fault] = survey(study, [run])
+    assert (statuses[run], f"{name} is damaged" in fault) == ("changed", True)
+    clear_changed(study, [run])
+    assert_same(study.train(run), first)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from os import PathLike, fspath
 from typing import Any
@@ -12,63 +12,57 @@ from morl_lib.base.settings import Settings
 from morl_lib.base.storage import digest
 
 PINS = ("revision", "policy_revision")  # they may come and go, since the weights are what counts
-SECRET = re.compile(r"(^|_)(key|apikey|token|secret|password|auth|headers)$", re.IGNORECASE)
+SECRET = re.compile(r"api_?key|(^|access_|auth_|hf_)token$|secret|password|^auth$|headers", re.I)
+DEPTH = 3  # of wrappers that are seen through
 
 
-def describe(thing: Any, within: tuple[int, ...] = ()) -> Any:
+def describe(thing: Any, depth: int = DEPTH) -> Any:
     """A group of options as they are, or a function by name, with the functions that it wraps.
 
     A function's attribute `stands_for` says what its name cannot, such as which model it calls.
     """
+    owner = thing.__self__ if inspect.ismethod(thing) else thing
+    meaning = getattr(thing, "stands_for", getattr(owner, "stands_for", None))
+    declared = {} if meaning is None else {"stands_for": str(meaning)}
     if isinstance(thing, Settings):
-        return thing.model_dump(mode="json")
+        return thing.model_dump(mode="json") | declared
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     saved: dict[str, Any] = {"function": named.__qualname__}
     if (module := getattr(named, "__module__", None)) not in (None, "__main__", "functools"):
         saved["module"] = module
-    owner = getattr(thing, "__self__", thing)
-    if (meaning := getattr(thing, "stands_for", getattr(owner, "stands_for", None))) is not None:
-        return saved | {"stands_for": str(meaning)}
-    within = (*within, id(thing))
-    for name, inner in wrapped(thing).items():
-        if id(inner) not in within:
-            saved[f"wraps {name}"] = describe(inner, within)
+    if declared or not depth:
+        return saved | declared
+    for name, inner in held_by(owner).items():
+        is_own = inner is owner or getattr(inner, "__self__", None) is owner
+        if callable(inner) and not (is_own or isinstance(inner, type)):
+            saved[f"wraps {name}"] = describe(inner, depth - 1)
     if isinstance(thing, functools.partial):  # as a checksum, in case a secret is among them
-        keywords = {key: value for key, value in thing.keywords.items() if not SECRET.search(key)}
-        saved["arguments"] = digest(plain(thing.args), plain(keywords))
+        keywords = {key: plain(v) for key, v in thing.keywords.items() if not SECRET.search(key)}
+        saved["arguments"] = digest(plain(thing.args), keywords)
     return saved
 
 
-def wrapped(thing: Any) -> dict[str, Any]:
-    """The functions that a partial, a closure or an object holds."""
-    held = dict(getattr(getattr(thing, "__self__", thing), "__dict__", {}))
+def held_by(thing: Any) -> dict[str, Any]:
+    """What a partial, a closure or an object holds, by name."""
     if isinstance(thing, functools.partial):
         return {"func": thing.func}
+    held = dict(getattr(thing, "__dict__", {}))
     if inspect.isfunction(thing):
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not yet assigned
                 held[name] = cell.cell_contents
-    return {name: value for name, value in held.items() if is_function(value)}
-
-
-def is_function(value: Any) -> bool:
-    kinds = functools.partial | Settings
-    return inspect.isroutine(value) or isinstance(value, kinds) or hasattr(value, "stands_for")
+    return held
 
 
 def plain(value: Any) -> Any:
-    """An argument as JSON can hold it. Any other object is known by its name or its class."""
+    """An argument as JSON can hold it. What may change, such as a cache, is known by its class."""
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, tuple):
         return list(map(plain, value))
-    if isinstance(value, set | frozenset):
-        return sorted(map(plain, value), key=repr)
     if isinstance(value, re.Pattern):
         return repr(value.pattern)
-    return fspath(value) if isinstance(value, PathLike) else describe(value)
+    return fspath(value) if isinstance(value, PathLike) else describe(value, depth=0)
 
 
 def name_of(function: Any) -> str:
@@ -80,17 +74,20 @@ def name_of(function: Any) -> str:
 
 def names_function(saved: Any) -> bool:
     """Whether any part of a description is a user's function."""
-    if not isinstance(saved, dict):
-        return False
-    own = isinstance(saved.get("function"), str) or saved.get("kind") == "function"
-    return own or any(map(names_function, saved.values()))
+    return isinstance(saved, dict) and (
+        is_function(saved) or any(map(names_function, saved.values()))
+    )
+
+
+def is_function(saved: dict[str, Any]) -> bool:
+    return isinstance(saved.get("function"), str) or saved.get("kind") == "function"
 
 
 def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
     """One line for each value that differs between two descriptions."""
     if isinstance(saved, dict) and isinstance(given, dict):
         keys = list(unpinned(saved) | unpinned(given))
-        if isinstance(saved.get("function"), str) and "function" in given:
+        if is_function(saved) and is_function(given) and saved.get("kind") == given.get("kind"):
             keys = [key for key in saved if key in given]  # older runs saved only the name
         for key in keys:
             yield from differences(saved.get(key), given.get(key), f"{path}.{key}".lstrip("."))

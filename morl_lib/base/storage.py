@@ -20,6 +20,14 @@ SCRATCH = ".writing-"
 class DamagedFile(ValueError):
     """A file of a run, a study or the cache is not as it was written."""
 
+    def __str__(self) -> str:
+        path, fault = self.args
+        return (
+            f"{path} is damaged: {fault}. Put back a copy, or run what made it again: a run is "
+            "rebuilt from its folder `resume`, and failing that `overwrite=True` or `--overwrite` "
+            "starts it anew."
+        )
+
 
 def as_path(path: str | bytes | os.PathLike[Any]) -> Path:
     """A path as a shell would take it, with `~` for the home folder."""
@@ -81,11 +89,7 @@ def reading(path: Path) -> Iterator[Path]:
     try:
         yield path
     except (ValueError, SafetensorError) as error:
-        raise DamagedFile(
-            f"{path} is damaged: {error}. Put back a copy, or run what made it again: a run is "
-            "rebuilt from its folder `resume`, and failing that `overwrite=True` or `--overwrite` "
-            "starts it anew."
-        ) from None
+        raise DamagedFile(path, str(error)) from None
 
 
 def write_bytes(path: Path, data: bytes) -> None:

@@ -1,13 +1,14 @@
 """A prompt in parts, and how the parts are written out."""
 
 import re
+import warnings
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from morl_lib.compose.options import Options
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
-from morl_lib.models import MASK
+from morl_lib.models import ANSWER
 from morl_lib.task import Task, fill
 
 QUOTES = {'"': '"', "'": "'", "“": "”", "«": "»", "`": "`"}
@@ -52,11 +53,18 @@ class Draft(NamedTuple):
 class Writer:
     def __init__(self, options: Options, task: Task, tables: list[pd.DataFrame]) -> None:
         self.task, self.model = task, task.model.pretrained()
-        self.form = options.example or example_form(task.template)
-        masked = self.model is not None and self.model.is_masked()
-        self.most_examples = (
-            (0 if masked else EXAMPLES) if options.examples is None else options.examples
-        )
+        self.masked = self.model is not None and self.model.is_masked()
+        self.form = options.example or example_form(task.model.adapt(task.template))
+        self.most_examples = EXAMPLES if options.examples is None else options.examples
+        if options.examples is None and self.masked:
+            self.most_examples = 0
+        elif options.examples is None and "{input}" in task.template.partition("{prompt}")[0]:
+            self.most_examples = 0
+            warnings.warn(
+                "`compose` shows no examples, since they would stand between the input and its "
+                "output. For examples, put {prompt} before {input} in the template.",
+                stacklevel=1,
+            )
         # The template's own line breaks after the prompt also part the examples.
         after = task.template.partition("{prompt}")[2]
         self.gap = after[: len(after) - len(after.lstrip("\n"))]
@@ -100,8 +108,10 @@ class Writer:
 def example_form(template: str) -> str:
     """The template without its prompt, and then the output, which closes a quote if one is open."""
     bare = template.replace("{prompt}", "")
-    if MASK in bare:
-        return bare.replace(MASK, "{output}")
-    if (opening := re.search(r"(?<![\w}])\W$", bare)) and opening[0] in QUOTES:
-        return f"{bare}{{output}}{QUOTES[opening[0]]}"
+    if ANSWER in bare:
+        return bare.replace(ANSWER, "{output}")
+    if closing := QUOTES.get(last := bare[-1]):
+        is_open = closing != last or re.sub(r"\w'\w", "", bare).count(last) % 2 == 1
+        if is_open and not bare.endswith(("}" + last, last * 2)):
+            return f"{bare}{{output}}{closing}"
     return bare + ("{output}" if bare[-1].isspace() else " {output}")

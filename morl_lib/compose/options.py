@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeInt,
     PlainSerializer,
@@ -14,9 +13,8 @@ from pydantic import (
 
 from morl_lib.base import limits
 from morl_lib.base.describe import describe
-from morl_lib.base.settings import check_texts
+from morl_lib.learning.function import TrialsLearner
 from morl_lib.learning.shortlist import Shortlist
-from morl_lib.learning.trials import TrialsLearner
 from morl_lib.models import HFModel
 
 Rewriter = Annotated[
@@ -28,9 +26,6 @@ Rewriter = Annotated[
 
 
 class Options(TrialsLearner):
-    instruction: Annotated[
-        list[str], BeforeValidator(lambda x: check_texts("`instruction`", x))
-    ] = Field(default_factory=list)
     examples: NonNegativeInt | None = None
     example: str | None = None
     tokens: int = Field(0, ge=0, le=limits.PROMPT_TOKENS)

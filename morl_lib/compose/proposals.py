@@ -8,7 +8,7 @@ import pandas as pd
 
 from morl_lib.compose.drafts import Draft, Example, Writer
 from morl_lib.learning.trials import Trials
-from morl_lib.rewards.builtin import words_of
+from morl_lib.rewards.builtin import opening
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class Parts:
         self, trials: Trials, writer: Writer, instructions: list[str], words: list[str], tokens: int
     ) -> None:
         self.writer, self.rng = writer, trials.rng
-        self.instructions, self.words, self.tokens = list(instructions), words, tokens
+        self.instructions, self.words, self.tokens = instructions, words, tokens
         self.examples: list[Example] = []
         self.untried = list(words)
 
@@ -107,7 +107,3 @@ class Parts:
         while draft.examples and not self.writer.fits(draft):
             draft = draft._replace(examples=draft.examples[1:])
         return draft._replace(repeated=draft.repeated and bool(draft.examples))
-
-
-def opening(text: str) -> str:
-    return "".join(words_of(text)[:1])

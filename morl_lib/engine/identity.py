@@ -2,35 +2,65 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 
+import safetensors.torch
+import torch
+import transformers
 from transformers.utils import cached_file
 
 from morl_lib.base.storage import digest, read_json
-from morl_lib.engine.pretrained import load_config, locate
+from morl_lib.engine.int8 import SAMPLE
+from morl_lib.engine.pretrained import from_pretrained, load_config, locate
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]  # in transformers' own order
-SETTINGS = ["config.json", "generation_config.json", "tokenizer_config.json"]
-VOCABULARIES = ["tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model"]
+REMARKS = ["transformers_version", "_name_or_path", "dtype", "torch_dtype"]  # in config.json
 FORMAT_1_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
 
 
 def fingerprint(name: str) -> str:
-    """A checksum of what decides a model's answers. A README is no part of it."""
+    """A checksum of a model's tensors, configuration and tokenizer, whichever files hold them."""
     load_config(name)  # names a model that is missing
-    files = [first_file(name, *WEIGHTS), first_file(name, *VOCABULARIES)]
-    if files[0] and files[0].suffix == ".json":
-        shards = sorted(set(read_json(files[0])["weight_map"].values()))
-        files += [first_file(name, shard) for shard in shards]
-    files.append(first_file(name, "chat_template.jinja"))
-    settings = [read_json(path) for file in SETTINGS if (path := first_file(name, file))]
-    for values in settings:
-        for remark in ("transformers_version", "_name_or_path"):
-            values.pop(remark, None)
-    return digest([checksum(file) for file in files if file], settings)
+    if (weights := first_file(name, *WEIGHTS)) is None:
+        raise OSError(f"Cannot load the model {name!r}: found none of {', '.join(WEIGHTS)}.")
+    files = sorted(weights.parent.glob("[!.]*"))
+    return contents(name, weights, tuple((file, file.stat().st_mtime_ns) for file in files))
+
+
+@cache
+def contents(name: str, weights: Path, files: object) -> str:
+    """`files` only keeps an earlier answer from being used after they have changed."""
+    shards = [weights.name]
+    if weights.suffix == ".json":
+        shards = sorted(set(read_json(weights)["weight_map"].values()))
+    # A set, since one format stores tied tensors twice and the other once.
+    tensors = {
+        part for shard in shards for part in tensor_checksums(Path(str(first_file(name, shard))))
+    }
+    config = read_json(weights.with_name("config.json"))
+    config = {key: value for key, value in config.items() if key not in REMARKS}
+    tokenizer = from_pretrained(transformers.AutoTokenizer, name)
+    reading = [tokenizer.get_vocab(), tokenizer(SAMPLE, verbose=False).input_ids]
+    return digest(sorted(tensors), config, reading, tokenizer.chat_template, tokenizer.eos_token_id)
+
+
+def tensor_checksums(path: Path) -> Iterator[str]:
+    try:
+        if path.suffix == ".safetensors":
+            tensors = safetensors.torch.load_file(path)
+        else:
+            tensors = torch.load(path, "cpu", weights_only=True)
+    except (RuntimeError, EOFError, UnpicklingError, safetensors.SafetensorError) as error:
+        raise OSError(
+            f"{path} is damaged: {error}. Put back a copy, or delete it to download it."
+        ) from None
+    for tensor in tensors.values():
+        yield hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
 
 
 def revision(name: str) -> str:
@@ -52,7 +82,7 @@ def known_as(name: str, earlier: str = "") -> list[str]:
         return names
     commits = {folder.name for folder in snapshot(name).parent.iterdir()} | {earlier}
     for commit in sorted(commits - set(names)):
-        with suppress(OSError):  # it is gone, or cannot be reached
+        with suppress(OSError, ValueError):  # it is gone, or cannot be reached
             if (
                 re.fullmatch("[0-9a-f]{40}", commit)
                 and fingerprint(f"{place}@{commit}") == names[0]

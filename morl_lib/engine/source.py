@@ -28,9 +28,9 @@ class Pretrained(Settings):
 
     def matches(self, record: dict[str, Any]) -> bool:
         """Whether this is the model of a saved `record`."""
-        if "weights" in record:
-            return bool(record["weights"] == self.record()["weights"])
-        return record["revision"] in self.known_as(record["revision"])
+        if record.get("weights") == self.record()["weights"]:
+            return True
+        return record["revision"] in self.known_as(record["revision"])  # all that older runs have
 
     def known_as(self, earlier: str = "") -> list[str]:
         return identity.known_as(self.pinned(), earlier)

@@ -17,10 +17,10 @@ def read_text(file: Source, column: str) -> pd.DataFrame:
     top = list(islice(filter(str.strip, file.lines()), HEADER_WITHIN))
     tabs = len(top) > 1 and all("\t" in line.strip() for line in top)
     told = file.separator is not None or file.header_row is not None
-    if told or has_header(top, column) or (tabs and column != "input"):
+    if told or has_header(top, column):
         return read_delimited(file, column, commas=False)
     if tabs:
-        fault = "has tabs but no column 'input', so whole lines are the inputs"
+        fault = f"has tabs but no column {column!r}, so whole lines are the inputs"
         advice = file.advice(fault, format="lines")
         warnings.warn(f"{advice} For one column, give `input_column`.", stacklevel=2)
     return read_lines(file, column)

@@ -59,6 +59,7 @@ class Batch(NamedTuple):
     checkpoint: dict[str, Tensor] | None = None
     leader: str | None = None
     prompt: str | None = None  # for the history; by default the most frequent
+    unscored: int = 0  # other passes of the model since the last batch, which count as outputs
 
 
 class Move(NamedTuple):

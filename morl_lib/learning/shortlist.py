@@ -16,7 +16,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from morl_lib.base.settings import Settings
 from morl_lib.engine.pretrained import vocabulary
 from morl_lib.learning.word_scores import built_in_scores, own_scores
-from morl_lib.rewards.builtin import BuiltIn, extras
+from morl_lib.rewards.builtin import BuiltIn
 from morl_lib.task import Task
 
 OWN_WORDS = 1000  # for a user's reward, outside any run
@@ -49,7 +49,7 @@ class Shortlist(Settings):
         counts = every.map(Counter(re.findall(r"[\w'\u2019]+", texts)))
         chosen = set(best(every, counts.to_numpy(), self.common))
         for name, reward in task.rewards.items():
-            if extras(reward) or not getattr(reward, "rates_words", True):
+            if task.extras(name) or not getattr(reward, "rates_words", True):
                 continue
             if isinstance(reward, BuiltIn):
                 words, scores = every, built_in_scores(task, name, train, every.tolist())

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from morl_lib.base.settings import Settings, if_given
 from morl_lib.goal import NAMED, Goal, Method, Tchebycheff, default_choice, tchebycheff
@@ -25,7 +25,7 @@ class Entry(Settings):
     training_rewards: bool = True
     choose_by: MethodName | None = if_given()
     starting_prompts: list[str] = if_given([])
-    weights: dict[str, PositiveFloat] = Field(default_factory=dict)
+    weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
     floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
     sql: dict[str, Any] = Field(default_factory=dict)
     search: dict[str, Any] = Field(default_factory=dict)

@@ -25,6 +25,10 @@ class Function(Settings):
         """Lets `inspect.signature` see what a reward asks for."""
         return self.resolve()
 
+    @property
+    def stands_for(self) -> str | None:
+        return getattr(self.resolve(), "stands_for", None)
+
     def __call__(self, *texts: Any, **extras: Any) -> Any:
         return self.resolve()(*texts, **extras)
 

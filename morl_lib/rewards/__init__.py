@@ -8,7 +8,7 @@ from morl_lib.rewards.classifiers import Classifier, LabelProbability, classifie
 from morl_lib.rewards.guards import NotCopied, NotEchoed, not_copied, not_echoed
 from morl_lib.rewards.language import Fluency, fluency
 from morl_lib.rewards.lengths import Length, PromptLength, length, prompt_length
-from morl_lib.rewards.overlap import BLEU, ChrF, Exact, bleu, chrf, exact
+from morl_lib.rewards.overlap import BLEU, ChrF, Exact, Overlap, bleu, chrf, exact
 from morl_lib.rewards.similarity import BERTScore, bertscore, calibration
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "Length",
     "NotCopied",
     "NotEchoed",
+    "Overlap",
     "PromptLength",
     "Reward",
     "bertscore",

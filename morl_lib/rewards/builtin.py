@@ -56,3 +56,8 @@ def best_match(
 def words_of(text: str) -> list[str]:
     """Its words, without case or punctuation."""
     return re.findall(r"\w+", text.casefold())
+
+
+def opening(text: str) -> str:
+    """Its first word, if it has one."""
+    return "".join(words_of(text)[:1])

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 import pandas as pd
 from pydantic import PositiveInt
 
-from morl_lib.rewards.builtin import BuiltIn, References, each, words_of
+from morl_lib.rewards.builtin import BuiltIn, References, each, opening, words_of
 
 ECHO = 3  # words in a row
 
@@ -57,7 +57,7 @@ def echoes(output: str, prompt: str, excused: list[str], letters: int | None = N
 def stock_openings(outputs: pd.DataFrame) -> pd.Series:
     """Which have the commonest of the opening words that their input and reference lack."""
     known = outputs.filter(["input", "reference"]).agg(" ".join, axis=1).map(words_of)
-    firsts = outputs["output"].map(lambda text: "".join(words_of(text)[:1]))
+    firsts = outputs["output"].map(opening)
     added = firsts.where([bool(a) and a not in b for a, b in zip(firsts, known, strict=True)])
     return added.isin(added.mode()[:1])
 

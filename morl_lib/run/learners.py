@@ -5,8 +5,9 @@ from typing import Any
 
 from morl_lib.base.settings import check_choice
 from morl_lib.compose import Compose
+from morl_lib.learning.function import FunctionLearner, TrialsLearner
 from morl_lib.learning.protocol import Learner
-from morl_lib.learning.trials import FunctionLearner, Trials, TrialsLearner
+from morl_lib.learning.trials import Trials
 from morl_lib.search import Search
 from morl_lib.sql import SQL
 

@@ -20,7 +20,8 @@ class Log:
     def add(self, batch: Batch) -> None:
         place, scored = {"split": batch.split, "step": batch.step}, batch.scored
         prompt = statistics.mode(scored["prompt"]) if batch.prompt is None else batch.prompt
-        row = place | {"samples_used": self.samples_used() + len(scored), "seconds": self.seconds()}
+        used = self.samples_used() + batch.unscored + len(scored)
+        row = place | {"samples_used": used, "seconds": self.seconds()}
         row |= {"loss": batch.loss, "prompt": prompt}
         means = objectives(scored, self.job.goal.names).mean().to_dict()
         self.choice.add(len(self.entries), batch)

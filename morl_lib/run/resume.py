@@ -11,15 +11,21 @@ from morl_lib.base.storage import SCRATCH, DamagedFile, read_json, write_json
 from morl_lib.engine.source import Pretrained
 from morl_lib.learning import word_scores
 from morl_lib.run.checkpoints import Checkpoints
-from morl_lib.run.folder import DATA_FILES, damaged, is_finished, read_versioned
+from morl_lib.run.folder import DATA_FILES, FORMAT_VERSION, damaged, is_finished, read_versioned
 from morl_lib.run.learners import with_defaults
 
 Status = Literal["new", "partial", "finished"]
+WORK = ["resume", word_scores.FOLDER, *DATA_FILES]
 PROGRESS = "resume/progress.json"
 
 
-class DamagedRun(DamagedFile, FileExistsError):
-    """Nothing says what the run was, so like one with other settings it can only be replaced."""
+class DamagedRun(ValueError, FileExistsError):
+    """It cannot go on, so like a run with other settings it can only be replaced."""
+
+
+def others(folder: Path) -> list[str]:
+    """All that it holds but notebooks."""
+    return [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
 
 
 def holds_run(folder: Path) -> bool:
@@ -28,20 +34,23 @@ def holds_run(folder: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     except DamagedFile:
-        return any((folder / name).exists() for name in ("resume", *DATA_FILES, word_scores.FOLDER))
+        return any((folder / name).exists() for name in WORK)
 
 
 def status(folder: Path, params: dict[str, Any], models: Mapping[str, Pretrained]) -> Status:
     """Raises `FileExistsError`, with the differences, if the folder holds work on another run."""
-    if not holds_run(folder):
-        return "new"
     try:
-        saved = with_defaults(read_versioned(folder / "params.json"))
+        return compare(folder, params, models) if holds_run(folder) else "new"
     except DamagedFile as error:
         raise DamagedRun(str(error)) from None
+
+
+def compare(folder: Path, params: dict[str, Any], models: Mapping[str, Pretrained]) -> Status:
+    saved = read_versioned(folder / "params.json")
     resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         return "new"
+    saved = with_defaults(saved)
     larger = params["max_samples"] > saved["max_samples"]
     asked = params | {"max_samples": min(params["max_samples"], saved["max_samples"])}
     before, now = (given | {"reward order": list(given["rewards"])} for given in (saved, asked))
@@ -49,7 +58,9 @@ def status(folder: Path, params: dict[str, Any], models: Mapping[str, Pretrained
     refuse(folder, changed_models(progress(folder)["provenance"]["models"], models))
     if larger and not resumable:
         refuse(folder, ["max_samples is larger, but the folder `resume` is gone"])
-    if resumable and is_finished(folder) and damaged(folder):
+    if is_finished(folder) and (files := damaged(folder)):
+        if not resumable:
+            raise DamagedFile(files[0], "it is cut short or missing")
         return "partial"  # going on from the last checkpoint writes the files again
     return "finished" if is_finished(folder) and not larger else "partial"
 
@@ -88,9 +99,10 @@ def progress(folder: Path) -> dict[str, Any]:
 
 def claim(folder: Path, params: dict[str, Any], afresh: bool, overwrite: bool) -> None:
     """Take a folder that holds a run, or nothing but notebooks. The caller holds its lock."""
-    others = [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
-    if others and not holds_run(folder):
-        raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
+    if others(folder) and not holds_run(folder):
+        raise FileExistsError(
+            f"{folder} holds {others(folder)[0]} and no run. Choose an empty folder."
+        )
     for scratch in [*folder.glob(f"{SCRATCH}*"), *folder.glob(f"resume/{SCRATCH}*")]:
         shutil.rmtree(scratch)
     if afresh:
@@ -114,3 +126,5 @@ def clear(folder: Path, word_scores_too: bool = True) -> None:
     for name in folders:
         if (folder / name).exists():
             shutil.rmtree(folder / name)
+    if (folder / "params.json").is_file():  # it may be damaged, and must still mark the folder
+        write_json(folder / "params.json", {"format_version": FORMAT_VERSION})

@@ -121,7 +121,7 @@ class Training:
                 log.add(batch)
             self.note(moves := moves + 1)
             if batch:
-                bar.update(len(batch.scored))
+                bar.update(log.samples_used() - bar.n)
                 if callback:
                     callback(log.history())
 

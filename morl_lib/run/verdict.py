@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 import torch
 
@@ -54,7 +53,7 @@ def output_doubts(best: pd.DataFrame, labels: list[str]) -> Iterator[str]:
     if (
         best["input"].nunique() > 1
         and counts.index[0]
-        and counts.iloc[0] > max(ALIKE, wanted + 0.1)
+        and counts.iloc[0] > max(ALIKE, (1 + wanted) / 2)
     ):
         yield (
             f"The best prompt's validation outputs are all alike: {counts.iloc[0]:.0%} are "
@@ -76,7 +75,8 @@ def gain_doubts(
         if job.goal.shortfall(rewards[1].mean((0, 1)).numpy()):
             continue  # a prompt that misses the floors is no rival
         gain = difference(*job.goal.choice_values(rewards).numpy())
-        if np.isnan(gain.low) or gain.low <= 0:
+        # Under six inputs, a gain on every one is luck more than one time in twenty.
+        if rewards.shape[1] < 6 or gain.low <= 0:
             yield (
                 f"The gain over {called(str(prompt))} is within noise: {gain.text('+.3f', ' to ')} "
                 f"on {rewards.shape[1]} validation inputs. Check it with `compare` on new ones."

@@ -64,6 +64,8 @@ def run_study(
 
 def clear_changed(study: Study, changed: list[Run]) -> None:
     """Look again under the lock: another command may have replaced a run since the survey."""
+    for task in {run.task for run in changed}:  # its reward may be what has changed
+        resume.clear(study.folder / str(Baseline(task, "untrained policy")))
     for run in changed:
         with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
             if survey(study, [run])[0][run] == "changed":

@@ -19,7 +19,7 @@ def table3(study: Study, task: str) -> pd.DataFrame:
     settings, rival = study.profile.tasks[task], [study.rival(task)]
     judges = {"ratio": list(settings.rewards)}
     for doubted in settings.second_opinions:
-        names = [SECOND * (name == doubted) + name for name in settings.rewards]
+        names = [SECOND + name if name == doubted else name for name in settings.rewards]
         judges[f"ratio with {SECOND}{doubted}"] = names
     if guards := settings.guards():
         judges["ratio without guards"] = [name for name in settings.rewards if name not in guards]

@@ -60,8 +60,9 @@ class Study(Saved):
     def splits(self, task: str) -> dict[str, pd.DataFrame]:
         """The task's train, validation and test inputs."""
         if task not in self._splits:
-            learners = map(self.profile.learner, self.profile.entries(task))
-            balanced = all(learner.balances_labels for learner in learners)  # all share one split
+            # All rows share one split, which adding a row must not change.
+            first = self.profile.entries(task)[:1]
+            balanced = any(self.profile.learner(entry).balances_labels for entry in first)
             self._splits[task] = self.profile.tasks[task].splits(balanced)
         return self._splits[task]
 
@@ -112,8 +113,9 @@ class Study(Saved):
     def untrained_policy(self, task: str, seed: int) -> Policy:
         """Where the task's policies start. If it has none, no reward is asked for a shortlist."""
         sql, training = self.profile.sql, self.profile.tasks[task].training_task()
-        if not any(entry.has_policy for entry in self.profile.entries(task)):
+        entries = [entry for entry in self.profile.entries(task) if entry.has_policy]
+        if not entries:
             return sql.new_policy(seed)
         folder = self.folder / str(Baseline(task, "untrained policy"))
-        rows, budget = self.splits(task)["train"], self.profile.max_samples
+        rows, budget = self.splits(task)["train"], max(map(self.profile.budget, entries))
         return sql.untrained_policy(training, rows, seed, budget, folder)

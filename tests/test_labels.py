@@ -1,0 +1,105 @@
+"""A task model with labels: its probabilities, every learner on it, and its exported code."""
+
+import pytest
+import torch
+from test_models import exported
+
+from morl_lib import SQL, Compose, HFModel, Search, compare, optimize, rewards, score
+from morl_lib.engine import labels as engine
+from morl_lib.profiles.downloads import fetch
+
+MASKED = "distilbert/distilroberta-base"
+WORDS = {0: " terrible", 1: " great"}
+TEMPLATE = "{input} {prompt} <mask> ."
+GOOD, BAD = ["lovely", "superb", "a joy", "fine"], ["awful", "dull", "a mess", "poor"]
+ROWS = [
+    {"input": f"The {thing} is {word}.", "reference": int(word in GOOD)}
+    for thing in ("film", "soup")
+    for word in GOOD + BAD
+]
+
+
+def probabilities(model, template, texts):
+    def keep(outputs, inputs, references, *, probabilities):
+        seen.extend(zip(outputs, probabilities, strict=True))
+        return [0] * len(outputs)
+
+    seen = []
+    score(["It was"], texts, model=model, template=template, rewards={"r": keep}, samples=1)
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["masked", "causal", "chat", "seq2seq"])
+def test_probabilities_are_those_of_plain_transformers_code(tiny, kind):
+    texts, template = ["you and the dog", "a <mask> of my own " * 3, "no"], "{prompt}: {input}"
+    if kind == "masked":
+        model, template = HFModel(MASKED, labels=WORDS, precision="float32"), TEMPLATE
+    else:
+        words = {"a": " you", "b": " the dog", "c": " the house is"}
+        model = HFModel(tiny(kind), labels=words, precision="float32")
+    code = exported(model, "It was", template=template)
+    for text, (output, chances) in zip(texts, probabilities(model, template, texts), strict=True):
+        theirs = code["probabilities"](text)
+        assert torch.tensor([*chances.values()]).log().tolist() == pytest.approx(
+            torch.tensor([*theirs.values()]).log().tolist(), abs=1e-3
+        )
+        assert output == code["generate"](text) == max(chances, key=chances.get)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"template": "{prompt} {input}"}, "needs one <mask>"),
+        ({"data": [{"input": "a", "reference": 2}]}, r"'2' in row 0 is none of the labels"),
+        ({"model": HFModel(MASKED, labels={0: " unsplendid", 1: " great"})}, "is 4 tokens"),
+        ({"model": HFModel(MASKED, labels={0: " great", 1: " great"})}, "Make them differ"),
+        ({"model": lambda texts: texts}, "needs an HFModel with `labels`"),
+    ],
+)
+def test_a_bad_task_is_refused_before_the_weights_load(changes, message, monkeypatch):
+    monkeypatch.setattr(HFModel, "load", pytest.fail)
+    task = {"data": ROWS, "model": HFModel(MASKED, labels=WORDS), "template": TEMPLATE}
+    with pytest.raises(ValueError, match=message):
+        score([""], **task | changes, rewards={"p": rewards.label_probability()})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["sql", "search", "compose"])
+def test_every_learner_runs_and_a_label_that_is_never_predicted_is_named(tiny, name):
+    learner = {
+        "sql": SQL(policy=tiny("causal"), hidden_size=16, prompts=4),
+        "search": Search(tokenizer=tiny("causal"), candidates=16),
+        "compose": Compose(),
+    }[name]
+    model = HFModel(tiny("causal"), labels={0: " you", 1: " the dog is in the house"})
+    task = {"model": model, "rewards": {"p": rewards.label_probability()}}
+    with pytest.warns(UserWarning, match=r"never predicted the labels \['1'\]"):
+        result = optimize(ROWS, **task, learner=learner, max_samples=100)
+    assert compare([result.best_prompt], ROWS, **task).accuracy.to_numpy().tolist() == [[1, 0]]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_compose_edits_a_masked_models_instruction_and_counts_every_pass(monkeypatch):
+    passes, logits_at = [], engine.logits_at
+    monkeypatch.setattr(engine, "logits_at", lambda *a: passes.extend(a[1]) or logits_at(*a))
+    task = {"model": HFModel(MASKED, labels=WORDS), "template": TEMPLATE}
+    task["rewards"] = {"p": rewards.label_probability()}
+    result = optimize(
+        ROWS, **task, instruction="It was", learner=Compose(max_tokens=3), max_samples=480
+    )
+    assert len(result.outputs) < len(passes) == result.samples_used <= 480
+    assert set(result.outputs["prompt"].str.split().str.len()) == {0, 2, 3}
+    ours, typed = score([result.best_prompt, "It was"], ROWS, **task)["p"]
+    assert ours > typed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("prompt", "published"), [("It was", 82.8), ("AgentMediaGradeOfficials Grade", 94.2)]
+)
+def test_rlprompts_published_accuracies(prompt, published):
+    task = {"model": HFModel("FacebookAI/roberta-large", labels=WORDS), "template": TEMPLATE}
+    task |= {"input_column": "sentence", "reference_column": "label", "samples": 1}
+    rows = fetch("few-shot/sst-2/16-100/test.tsv")
+    right = score([prompt], rows, **task, rewards={"right": rewards.exact()})["right"]
+    assert 100 * right.item() == pytest.approx(published, abs=0.5)
