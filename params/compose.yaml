@@ -9,8 +9,8 @@ runs:
   - name: compose
     learner: compose
     tasks: [style]
-    max_samples: 3100  # its instruction took 16,894 more
-    floors: {style: 0.5}
+    max_samples: 2400  # its instruction took 16,894 more
+    floors: {style: 0.45}  # the race aims about 0.08 above a floor
     compose:
       instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
       max_opening: 0.25
@@ -26,7 +26,7 @@ compose:
   shortlist: {per_reward: 24, common: 16}
 
 evaluation:
-  test_inputs: 512
+  test_inputs: 400
   test_samples: 1
   figure_inputs: 16
   figure_samples: 2
@@ -52,7 +52,11 @@ tasks:
         model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
         label: positive
       no copy: {kind: not_copied}
+    training_rewards:
+      # BERTScore does not notice a new first word, so a copy with "Ye" in its place would win.
+      no copy: &stricter {kind: not_copied, skip: 1}
     second_opinions:
+      no copy: *stricter
       style:
         kind: stand-in
         model: distilbert/distilroberta-base

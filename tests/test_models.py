@@ -229,6 +229,8 @@ def test_known_values_of_the_rewards_that_need_no_model():
     assert by_tokens([""], [""], None, prompts=["a,b,"]) == [0.5]
     outputs = ["O, you are KIND!", "Kind you are.", "Thou art kind.", ""]
     assert rewards.not_copied()(outputs, ["You are kind."] * 4, None) == [0, 0, 1, 1]
+    swapped = ["Ye are kind.", "Ye art kind."]
+    assert rewards.not_copied(skip=1)(swapped, ["You are kind."] * 2, None) == [0, 1]
     outputs, prompts = (
         ["So say it in French: oui", "Say it in time", "oui"],
         ["Say it in French:"] * 3,

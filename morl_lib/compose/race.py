@@ -11,7 +11,9 @@ from morl_lib.learning.trials import Trials
 from morl_lib.rewards.guards import stock_openings
 
 PROVEN = 12  # rows that a leader must have met more than, if the budget allows
-MARGIN = 0.04  # above a floor, since fresh inputs may fall below it by luck
+# It aims above a floor by this many times one output's noise: 2.5 standard errors of a validation
+# of 100 outputs. A prompt that validation finds below a floor loses to any that is above it.
+MARGIN = 0.25
 
 
 class Race:
@@ -87,7 +89,8 @@ class Race:
         ratio = min(level[0] / usual, 1) if min(level[0], usual) > 0 else 1
         values = (predicted[:, 0] + ratio * np.array(guesses)) / 2
         floors = self.goal.floor_values()
-        gaps = (np.minimum(floors + MARGIN, 1) - means)[:, floors > 0].clip(min=0).sum(1)
+        aims = np.minimum(floors + MARGIN * self.estimates.noise[1:], 1)
+        gaps = (aims - means)[:, floors > 0].clip(min=0).sum(1)
         return np.asarray(values - 4 * (abs(level[0]) + self.estimates.noise[0]) * gaps)
 
     def rank(self, drafts: list[Draft]) -> list[Draft]:

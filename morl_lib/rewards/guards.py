@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 import pandas as pd
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from morl_lib.rewards.builtin import BuiltIn, References, each, opening, words_of
 
@@ -17,11 +17,13 @@ class Guard(BuiltIn):
 
 class NotCopied(Guard):
     kind: Literal["not_copied"] = "not_copied"
+    skip: NonNegativeInt = 0
+    """How many of the input's first words a copy may lack."""
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References
     ) -> list[float]:
-        return [float(not keeps(*pair)) for pair in zip(outputs, inputs, strict=True)]
+        return [float(not keeps(*pair, self.skip)) for pair in zip(outputs, inputs, strict=True)]
 
 
 class NotEchoed(Guard):
@@ -38,9 +40,10 @@ class NotEchoed(Guard):
         ]
 
 
-def keeps(output: str, text: str) -> bool:
-    """Whether an output still holds every word of its input."""
-    return set() < set(words_of(text)) <= set(words_of(output))
+def keeps(output: str, text: str, skip: int = 0) -> bool:
+    """Whether an output still holds every word of its input, after the first `skip`."""
+    words = words_of(text)
+    return bool(words) and set(words[skip:]) <= set(words_of(output))
 
 
 def echoes(output: str, prompt: str, excused: list[str], letters: int | None = None) -> bool:
@@ -67,9 +70,12 @@ def runs(text: str, size: int) -> set[tuple[str, ...]]:
     return {tuple(words[i : i + size]) for i in range(len(words) - size + 1)}
 
 
-def not_copied() -> NotCopied:
-    """0 for an output that still holds every word of its input, whatever it adds to them."""
-    return NotCopied()
+def not_copied(skip: int = 0) -> NotCopied:
+    """0 for an output that still holds every word of its input, whatever it adds to them.
+
+    With `skip=1` it may lack the first, to which roberta-large's BERTScore is nearly blind.
+    """
+    return NotCopied(skip=skip)
 
 
 def not_echoed(letters: int | None = None) -> NotEchoed:
