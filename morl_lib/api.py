@@ -141,9 +141,9 @@ def score(
 
     The other arguments are those of `optimize`. All prompts meet the same sampling noise.
     """
-    task = make_task(model, rewards, template, stop, columns)
-    table = as_table(data, input_column, reference_column, task.columns)
-    return gather(prompts, task, table, samples, seed).scores
+    task: dict[str, Any] = {"model": model, "rewards": rewards, "template": template, "stop": stop}
+    task |= {"input_column": input_column, "reference_column": reference_column, "columns": columns}
+    return compare(prompts, data, **task, samples=samples, seed=seed).scores
 
 
 def compare(
@@ -163,12 +163,6 @@ def compare(
     """`score` with evidence: intervals against the last prompt, an audit, and the outputs."""
     task = make_task(model, rewards, template, stop, columns)
     table = as_table(data, input_column, reference_column, task.columns)
-    return gather(prompts, task, table, samples, seed)
-
-
-def gather(
-    prompts: Iterable[str], task: Task, table: pd.DataFrame, samples: int, seed: int
-) -> Evidence:
     if not (prompts := check_texts("`prompts`", prompts)):
         raise ValueError("`prompts` must hold at least one string.")
     samples, seed = check_integer("samples", samples, 1), check_integer("seed", seed, 0)

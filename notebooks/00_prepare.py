@@ -70,7 +70,8 @@ Table(pd.DataFrame(splits, columns=columns), f"The data of profile {study.profil
 for task, settings in tasks.items():
     settings.task().prepare(*study.splits(task).values())
     settings.training_task().prepare(*study.splits(task).values())
-    settings.transferred().task().prepare(study.splits(task)["test"])
+    if settings.transfer_model:
+        settings.transferred().task().prepare(study.splits(task)["test"])
     if settings.second_opinions:
         replace(settings.task(), rewards=settings.second_opinions).prepare(
             study.splits(task)["test"][:1]

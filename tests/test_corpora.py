@@ -22,6 +22,7 @@ def full(*values):
         ("translation-sample", 40, 32),
         full("shakespeare", 100, 1400),
         full("iwslt2017", 200, 1100),
+        full("sst-2-13", 32, 1821),
     ],
 )
 def test_splits_are_disjoint(name, train, least_test):

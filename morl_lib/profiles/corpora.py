@@ -3,6 +3,7 @@
 import re
 import tarfile
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
@@ -94,11 +95,24 @@ def shakespeare_pairs() -> Dataset:
     )
 
 
+def few_shot(name: str, split: int) -> DatasetDict:
+    """One of RLPrompt's 16-shot splits, with every test row, so that scores compare with theirs."""
+    files = [f"16-{split}/train", f"16-{split}/dev", "16-100/test"]
+    tables = (read_tsv(fetch(f"few-shot/{name}/{file}.tsv")) for file in files)
+    renamed = (rows.rename_columns({"sentence": "input", "label": "reference"}) for rows in tables)
+    return DatasetDict(zip(SPLITS, renamed, strict=True)).shuffle(seed=0)
+
+
 CORPORA: dict[str, Callable[[], DatasetDict]] = {
     "style-sample": lambda: sample("style"),
     "translation-sample": lambda: sample("translation"),
     "shakespeare": shakespeare,
     "iwslt2017": iwslt2017,
+}
+CORPORA |= {
+    f"{name}-{split}": partial(few_shot, name, split)
+    for name in ("sst-2", "trec")
+    for split in (100, 13, 21, 42, 87)
 }
 PAIRS: dict[str, Callable[[], Dataset]] = {
     "style-sample": lambda: read_tsv(SAMPLE / "style_pairs.tsv"),

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.data import cross
-from morl_lib.goal import Goal
+from morl_lib.goal import Goal, Method
 from morl_lib.learning.job import Batch, Job, Make, Move, Plan, Record, State
 from morl_lib.learning.order import InputOrder
 from morl_lib.search.options import RUNGS, Options
@@ -29,6 +29,11 @@ class Search(Options):
     def for_goal(self, goal: Goal) -> Self:
         goal.check_one_number(self.name)
         return self.model_copy(update={"samples": self.samples or goal.samples})
+
+    def for_method(self, method: Method) -> Self:
+        """The same, as version 0.1 asked for it."""
+        name = method if isinstance(method, str) else "product"
+        return self.for_goal(Goal(["any"], name, "product", {}))
 
     def room(self) -> str:
         return " a" * 2 * self.prompt_length
@@ -51,7 +56,7 @@ class Search(Options):
                 f"candidates and its validation. Give at least {least}."
             )
         per_check = max(min(max_samples // 8, max_samples - smallest_race) // checks, 1)
-        rows = min(validation_rows, self.validation_inputs, per_check // (self.samples or 1) or 1)
+        rows = min(validation_rows, self.validation_inputs, per_check // self.trial_outputs or 1)
         racing = max_samples - checks * rows * (per_check // rows)
         rounds = min(self.rounds, racing // smallest_race)
         return Plan(rounds, racing // rounds, self.finalists, rows, per_check // rows)
@@ -64,7 +69,7 @@ class Search(Options):
         return plan._replace(steps=rounds, step_outputs=each, validations=count, after=plan.last)
 
     def smallest_race(self) -> int:
-        return SMALLEST_RACE * self.candidates * (self.samples or 1)
+        return SMALLEST_RACE * self.candidates * self.trial_outputs
 
     def learn(self, job: Job, state: State | None, entries: list[Record]) -> "Searcher":
         if state is None:
@@ -86,7 +91,7 @@ class Standings:
 
 class Searcher:
     def __init__(self, options: Search, job: Job, pool: Sequence[int] = ()) -> None:
-        self.options, self.job, self.samples = options, job, options.samples or 1
+        self.options, self.job, self.samples = options, job, options.trial_outputs
         self.order = InputOrder(job.train, job.seed)
         self.proposer = Proposer(options, job, self.order.rng, pool)
         self.archive = self.proposer.archive

@@ -24,3 +24,8 @@ class Options(Learner):
 
     finalists: PositiveInt = 6
     validation_inputs: PositiveInt = 100
+
+    @property
+    def trial_outputs(self) -> int:
+        """For one prompt on one input."""
+        return self.samples or 1

@@ -41,7 +41,7 @@ class Proposer:
             self.pool.admit(self.words.among([tokenizer.decode(chosen)]))
         if not self.pool.tokens:
             self.pool.admit(rng.permutation(self.words.allowed).tolist(), RANDOM_POOL)
-        self.archive = Archive(job, options.samples or 1, self.pool)
+        self.archive = Archive(job, options.trial_outputs, self.pool)
 
     def propose(self, leaders: list[str], scouting: bool) -> list[str]:
         """The leaders, and then what a scout suggests, the archive's bets and random prompts."""

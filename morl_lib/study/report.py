@@ -133,7 +133,7 @@ def write_report(study: Study) -> Path:
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html.jinja")
     page = template.render(
         profile=study.profile,
-        missing=[str(run) for run in study.grid() if not study.is_evaluated(run)],
+        missing=list(map(str, study.missing_runs())),
         parts=shown | write_findings(study),
         images=images,
         precisions=precisions(study),

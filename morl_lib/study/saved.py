@@ -34,10 +34,13 @@ class Saved(Layout):
     def evaluated_tasks(self) -> list[str]:
         return [task for task in self.profile.tasks if self.evaluated_runs(task)]
 
+    def missing_runs(self) -> list[Run]:
+        return [run for run in self.grid() if not self.is_evaluated(run)]
+
     def missing(self, task: str) -> str:
         """A sentence on the runs that a task's tables lack, and on tasks that have no tables."""
         others = set(self.evaluated_tasks()) - {task}
-        runs = [str(r) for r in self.grid() if r.task not in others and not self.is_evaluated(r)]
+        runs = [str(run) for run in self.missing_runs() if run.task not in others]
         return f" Missing runs: {', '.join(runs)}." if runs else ""
 
     def groups(self, task: str) -> dict[str, list[Run | Baseline]]:

@@ -1,13 +1,11 @@
-"""The frozen task model: one from transformers, or a function."""
+"""A task model from transformers."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cache
 from os import PathLike
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
-import pandas as pd
 import torch
 import transformers
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -30,7 +28,6 @@ from morl_lib.engine.pretrained import (
 )
 from morl_lib.engine.source import Pretrained
 
-ModelFunction = Callable[[list[str]], Sequence[str]]
 Replies = dict[str, list[Any]]  # an `output` for each text, and from a classifier `probabilities`
 
 CHAT_OPTIONS = {"add_generation_prompt": True, "enable_thinking": False}
@@ -39,37 +36,6 @@ LINE_END = re.compile(r"[\r\n]")
 STOPS = {"sentence": SENTENCE_END, "line": LINE_END}
 MASK = "<mask>"
 ANSWER = "\0answer\0"  # stands for the template's mask, which an input's own must not be taken for
-
-
-@runtime_checkable
-class Model(Protocol):
-    """What a task needs of its model."""
-
-    def describe(self) -> Any:
-        """What a run saves of it."""
-
-    def pretrained(self) -> "HFModel | None":
-        """Itself, if its tokenizer and weights can be read."""
-
-    def is_greedy(self) -> bool:
-        """Whether a text is known to give the same output every time."""
-
-    def label_names(self) -> list[str]:
-        """The only outputs that it gives, if it is a classifier."""
-
-    def adapt(self, template: str) -> str:
-        """The template to fill for it. Raises if it cannot use this one."""
-
-    def check_length(self, texts: list[str], inputs: list[str], names: list[str]) -> None:
-        """Refuse the inputs, known by their `names`, whose texts leave no room for an output."""
-
-    def load(self) -> Any:
-        """Do whatever is slow or may fail, before the first reply."""
-
-    def reply(
-        self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
-    ) -> Replies:
-        """Answer each text, under the noise of its seed. What follows `stop` is not needed."""
 
 
 class HFModel(Pretrained):
@@ -300,63 +266,3 @@ def stop_tokens(
         if ends is not None:
             stops[ends], blanks[ends] = True, False
     return stops.to(model.device), blanks.to(model.device) if stop == LINE_END else None
-
-
-@dataclass(frozen=True)
-class FunctionModel:
-    """A user's function from texts to as many outputs."""
-
-    function: ModelFunction
-
-    def describe(self) -> Any:
-        return describe(self.function)
-
-    def pretrained(self) -> None:
-        return None
-
-    def is_greedy(self) -> bool:
-        return False
-
-    def label_names(self) -> list[str]:
-        return []
-
-    def adapt(self, template: str) -> str:
-        return template
-
-    def check_length(self, texts: list[str], inputs: list[str], names: list[str]) -> None:
-        """Its context is not known."""
-
-    def load(self) -> None:
-        """It loads itself."""
-
-    def reply(
-        self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
-    ) -> Replies:
-        return {"output": self(texts)}
-
-    def __call__(self, texts: list[str]) -> list[str]:
-        """Its outputs, checked to be one string for each text."""
-        outputs: Any = self.function(list(texts))
-        unordered = str | bytes | Mapping | Set | pd.DataFrame
-        if isinstance(outputs, unordered) or not hasattr(outputs, "__len__"):
-            raise TypeError(f"The model must return a list of strings, not {outputs!r:.80}.")
-        if len(outputs) != len(texts):
-            raise ValueError(f"The model returned {len(outputs)} outputs for {len(texts)} texts.")
-        for text, output in zip(texts, outputs, strict=True):
-            if not isinstance(output, str):
-                raise TypeError(
-                    f"The model returned {output!r:.80}, not a string, for {text!r:.200}."
-                )
-        # Half of a surrogate pair, as from a cut-off reply, is no character and cannot be saved.
-        return [output.encode(errors="replace").decode() for output in outputs]
-
-
-def as_model(given: Any) -> Model:
-    """From a name or folder, a function, or what is a model already."""
-    if isinstance(given, str | PathLike):
-        return HFModel(given)
-    if isinstance(given, Model):
-        return given
-    if not callable(given):
-        raise TypeError(f"The model must be a name or a function, not {given!r:.80}.")
-    return FunctionModel(given)
