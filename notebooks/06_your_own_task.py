@@ -20,8 +20,9 @@
 # # 06. Can it learn a prompt for your task?
 #
 # We start from a CSV file and end with a prompt that works without this library. The task here is
-# to pull a short line of praise out of a mixed review. The 160 reviews and their lines of praise
-# are model-written. Change the parameters and the rewards to make the task yours.
+# to tag a one-line review with the thing that it is about, so that many can be counted by subject.
+# The 120 reviews are model-written and model-labelled. Change the parameters and the rewards to
+# make the task yours.
 
 # %%
 import re
@@ -37,14 +38,14 @@ from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
 
 # %% tags=["parameters"]
-data = None  # a CSV, TSV, JSON, Parquet, Excel or text file; by default reviews.csv
+data = None  # a CSV, TSV, JSON, Parquet, Excel or text file; by default remarks.csv
 input_column = "review"
-reference_column = None  # the wanted outputs, if your file has them; in reviews.csv, "praise"
-instruction = "Quote only what the reviewer liked."
+reference_column = None  # the wanted outputs, if your file has them; in remarks.csv, "subject"
+instruction = "Name the thing that the review is about."
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-classifier = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-max_samples = 500
-out = None  # the run's folder; by default outputs/praise
+classifier = None  # a sentiment classifier, to reward positive outputs too
+max_samples = 600
+out = None  # the run's folder; by default outputs/subjects
 
 # %% [markdown]
 # ## The inputs
@@ -56,7 +57,7 @@ out = None  # the run's folder; by default outputs/praise
 check_parameters()
 project = find_project()
 if data is None:
-    rows = as_table(project / "notebooks/reviews.csv", input_column, reference_column or "praise")
+    rows = as_table(project / "notebooks/remarks.csv", input_column, reference_column or "subject")
 else:
     rows = as_table(data, input_column, reference_column or "reference")
 seen, unseen = split(rows, "test")
@@ -66,32 +67,35 @@ Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
 # %% [markdown]
 # ## The rewards
 #
-# A reward gives each output a number from 0 to 1. Three of these are built in, and one is a plain
-# function. They compete: a copy of the review is faithful, but is neither short nor all positive.
-# The last is a *guard*, which gives 0 to such a copy whatever the others think of it.
+# A reward gives each output a number from 0 to 1. One here is a plain function, and the others are
+# built in. `cheap` looks at the prompt and not the output, so it competes with the rest: examples
+# help the model, and every word of them is paid for on every call.
 
 
 # %%
 def faithful(outputs, inputs, references):
-    """The share of an output's words that are the review's own, out of at least four."""
+    """The share of an output's words that are the review's own."""
     shares = []
     for output, review in zip(outputs, inputs, strict=True):
         said, own = (re.findall(r"\w+", text.lower()) for text in (output, review))
-        shares.append(sum(word in own for word in said) / max(len(said), 4))
+        shares.append(sum(word in own for word in said) / max(len(said), 1))
     return shares
 
 
 # %%
+goals = {"faithful": faithful, "cheap": rewards.prompt_length(most=50)}
+if "reference" in rows:
+    goals["right"] = rewards.exact(loose=True)
+else:  # a guard, since a copy of the review is faithful too
+    goals |= {"short": rewards.length(most=3), "not a copy": rewards.not_copied()}
+if classifier:
+    goals["positive"] = rewards.classifier(classifier, label="positive")
+
 task = {
     "model": HFModel(model, temperature=0, chat=False),  # so small a model does better unwrapped
-    "template": "{prompt}\nReview: {input}\nPraise:",
+    "template": "{prompt}\nReview: {input}\nSubject:",
     "stop": "line",
-    "rewards": {
-        "faithful": faithful,
-        "positive": rewards.classifier(classifier, label="positive"),
-        "short": rewards.length(most=10),
-        "not a copy": rewards.not_copied(),
-    },
+    "rewards": goals,
 }
 
 # %% [markdown]
@@ -103,9 +107,15 @@ task = {
 # it says when outputs look wrong, or when a gain may be luck.
 
 # %% tags=["nbval-ignore-output"]
-folder = Path(str(out or project / "outputs/praise")).expanduser()
+folder = Path(str(out or project / "outputs/subjects")).expanduser()
 result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
 print(result.best_prompt)
+
+# %% [markdown]
+# The *front* holds the validated prompts that no other beats on every reward.
+
+# %% tags=["nbval-ignore-output"]
+result
 
 # %% [markdown]
 # ## Is it better than what you would type?

@@ -8,7 +8,7 @@ import pandas as pd
 from morl_lib.base.intervals import Estimate, difference
 from morl_lib.data import has_labels
 from morl_lib.run.audit import signs
-from morl_lib.show.text import Table, quote
+from morl_lib.show.text import Table, brief, quote
 from morl_lib.task import TEXT_COLUMNS, mean_scores, objectives
 
 SHOWN = 4  # inputs, in a notebook
@@ -71,7 +71,7 @@ class Evidence:
         scores, inputs = self.scores, self.outputs["input"].nunique()
         tables = [
             numbered(
-                scores.assign(prompt=scores["prompt"].map(quote)), f"Means over {inputs} inputs."
+                scores.assign(prompt=scores["prompt"].map(brief)), f"Means over {inputs} inputs."
             )
         ]
         if len(self.prompts) > 1:

@@ -6,13 +6,13 @@ import io
 import pandas as pd
 
 from morl_lib.show.figures import overview
-from morl_lib.show.text import Table, quote
+from morl_lib.show.text import Table, brief
 
 
 def summary(caption: str, history: pd.DataFrame, front: pd.DataFrame, names: list[str]) -> str:
     front = front.rename(lambda position: position + 1)
     caption += " Nothing was validated." if front.empty else " The front, on validation inputs:"
-    rows = front.assign(prompt=front["prompt"].map(quote))
+    rows = front.assign(prompt=front["prompt"].map(brief))
     rows.insert(0, "#", front.index, allow_duplicates=True)
 
     image = io.BytesIO()

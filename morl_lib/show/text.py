@@ -23,6 +23,13 @@ def quote(text: str) -> str:
     return f"“{''.join(shown)}”"
 
 
+def brief(text: str, most: int = 90) -> str:
+    """The same, with the middle of a long text left out."""
+    if len(text) <= most:
+        return quote(text)
+    return f"{quote(text[: most // 2])} … {quote(text[-most // 2 :])} ({len(text):,} characters)"
+
+
 @dataclass(frozen=True)
 class Table:
     """A captioned table that displays itself in a notebook."""
