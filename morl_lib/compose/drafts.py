@@ -13,6 +13,7 @@ from morl_lib.task import Task, fill
 
 QUOTES = {'"': '"', "'": "'", "“": "”", "«": "»", "`": "`"}
 EXAMPLES = 4
+MERIT = "merit of output"
 
 Feature = tuple[Any, ...]  # its kind, and then which one it is
 
@@ -21,6 +22,7 @@ class Example(NamedTuple):
     input: str
     output: str
     text: str  # as it stands in a prompt
+    merit: float  # of one of the run's own outputs: from 0 for the worst of all to 1 for the best
 
 
 class Draft(NamedTuple):
@@ -44,9 +46,9 @@ class Draft(NamedTuple):
         if self.tokens and self.instruction:
             parts.append(("layout", "tokens first" if self.tokens_first else "tokens last"))
         if self.examples:
-            parts += [("examples",), ("layout", self.repeated), ("last", self.examples[-1])]
+            parts += [("examples",), ("layout", self.repeated), ("last", self.examples[-1].text)]
             parts += [("count", number) for number in range(1, len(self.examples))]
-            parts += [("example", example) for example in self.examples]
+            parts += [("example", example.text) for example in self.examples]
         return parts
 
 
@@ -85,7 +87,7 @@ class Writer:
         word = ((self.model and self.model.labels) or {}).get(output.strip(), output)
         fields = {name: row[name] for name in ("input", *self.task.columns)}
         text = fill(self.form, fields | {"output": word.strip(), "prompt": ""})
-        return Example(row["input"], output, text.strip("\n"))
+        return Example(row["input"], output, text.strip("\n"), row.get(MERIT, 0.0))
 
     def write(self, draft: Draft) -> str:
         head, gap = draft.head(), self.gap or "\n"

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from morl_lib.compose import editing
-from morl_lib.compose.drafts import Draft, Writer
+from morl_lib.compose.drafts import MERIT, Draft, Writer
 from morl_lib.compose.options import Options
 from morl_lib.compose.proposals import Parts
 from morl_lib.compose.race import Race
@@ -25,6 +25,7 @@ LEADERS = 3
 REFERENCES, OWN_OUTPUTS = 16, 8  # how many are on offer as examples in one round
 ROWS = 6  # that a newcomer meets first
 TRIES = 24  # drafts that are imagined for each that enters
+MERIT_WEIGHT = 0.5  # what the best example is expected to add, against the noise of one output
 VALIDATION = 100  # sampled outputs that a finalist needs, or luck would choose among them
 
 
@@ -144,8 +145,10 @@ class Composer:
             order = self.goal.order(
                 written["value"].to_numpy(float), written[self.goal.names].to_numpy(float)
             )
-            best = written.iloc[order].drop_duplicates("row")[["row", "output"]]
-            rows = best.merge(train, on="row")
+            best = written.iloc[order].drop_duplicates("row")
+            values = outputs["value"]
+            merits = (best["value"] - values.min()) / (values.max() - values.min() or 1)
+            rows = best[["row", "output"]].assign(**{MERIT: merits}).merge(train, on="row")
         rows = rows[~rows["input"].isin(self.job.validation["input"])]
         kept = [example for draft in self.leaders for example in draft.examples]
         count = max(REFERENCES if self.has_references else OWN_OUTPUTS, self.writer.most_examples)
@@ -191,15 +194,13 @@ class Composer:
         for _ in range(2 * count):
             if len(entrants) >= count:
                 break
-            if settled and rng.random() < 0.7:
+            if settled and rng.random() < (0.7 if self.has_references else 0.5):
                 leader = parts.pick(self.leaders)
                 imagined = [parts.changed(leader) for _ in range(TRIES)]
             else:
                 imagined = [parts.random() for _ in range(TRIES if settled else 1)]
             if self.race.drafts:
-                order = np.argsort(
-                    -self.race.utility(self.race.estimates.sample(imagined, rng)), kind="stable"
-                )
+                order = np.argsort(-self.promise(imagined), kind="stable")
                 imagined = [imagined[i] for i in order]
             for draft in imagined:
                 text = self.writer.write(draft)
@@ -212,3 +213,13 @@ class Composer:
                     parts.untried = [word for word in parts.untried if word not in draft.tokens]
                     break
         return list(entrants.values())
+
+    def promise(self, drafts: list[Draft]) -> np.ndarray:
+        """Their utility under one draw of the effects, and a bonus for examples that scored well.
+
+        A model imitates its examples, so their own rewards say much before they have been tried.
+        """
+        estimates = self.race.estimates
+        merits = np.array([sum(example.merit for example in draft.examples) for draft in drafts])
+        bonus = MERIT_WEIGHT * estimates.noise[0] * merits
+        return np.asarray(self.race.utility(estimates.sample(drafts, self.trials.rng)) + bonus)

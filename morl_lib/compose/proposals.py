@@ -27,7 +27,7 @@ class Parts:
 
     def offer(self, kept: list[Example], rows: pd.DataFrame, count: int, most_inputs: int) -> None:
         """Offer the examples `kept`, and the first `count` of `rows`, each with its `output`."""
-        pool = dict.fromkeys(kept)
+        pool = {example.text: example for example in kept}
         limit = self.writer.most_tokens
         candidates = (
             self.writer.example(row, row["output"]) for row in rows[: 8 * count].to_dict("records")
@@ -37,10 +37,10 @@ class Parts:
             candidates, key=lambda e: bool(limit and self.writer.size(e.text) > limit / 2)
         )
         for example in ordered:
-            inputs = {other.input for other in pool}
+            inputs = {other.input for other in pool.values()}
             if len(pool) < len(kept) + count and len(inputs | {example.input}) <= most_inputs:
-                pool[example] = None
-        self.examples = list(pool)
+                pool[example.text] = example
+        self.examples = list(pool.values())
 
     def next_example(self, others: Sequence[Example]) -> list[Example]:
         """One for another input, whose output opens unlike the others'. That balances labels."""
