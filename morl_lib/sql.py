@@ -22,7 +22,7 @@ from morl_lib.learning.floors import LagrangeMultipliers
 from morl_lib.learning.job import Batch, Job, Make, Move, Plan, Record, State
 from morl_lib.learning.order import InputOrder
 from morl_lib.learning.protocol import Learner
-from morl_lib.learning.shortlist import OWN_WORDS, Shortlist
+from morl_lib.learning.shortlist import Shortlist
 from morl_lib.learning.words import whole_words
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import inner_products, min_norm_gradient
@@ -124,7 +124,7 @@ class SQL(Learner):
         task: Task,
         train: pd.DataFrame,
         seed: int,
-        budget: int = OWN_WORDS,
+        budget: int | None = None,
         folder: Path | None = None,
     ) -> Policy:
         """Where training starts: near uniform over the shortlist, if there is one."""

@@ -14,7 +14,9 @@ from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import METHODS, min_norm_weights
 from morl_lib.sql import Updater
 
-optimize = partial(morl_lib.optimize, learner="sql")
+# The planted words are rarer than those that so small a budget would ask the rewards about.
+WORDS = Shortlist(words=12_000)
+optimize = partial(morl_lib.optimize, learner=SQL(shortlist=WORDS))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -57,7 +59,7 @@ def test_a_conditioned_policy_gives_each_input_its_own_prompt():
         pairs = zip(outputs, inputs, strict=True)
         return [sum(credit(word, source) for word in text.split()) / 5 for text, source in pairs]
 
-    inputs, learner = list(wanted), SQL(conditioned=True, samples=1)
+    inputs, learner = list(wanted), SQL(conditioned=True, samples=1, shortlist=WORDS)
     options = {"model": echo, "rewards": {"fits": fits}, "learner": learner, "max_samples": 800}
     result = optimize(inputs, validation=inputs, **options)
     first, second = (prompt.split() for prompt in result.prompt_for(inputs))
@@ -78,12 +80,14 @@ def test_without_repeats_a_policy_fills_its_prompt_with_the_next_best_tokens():
         return [min(sum(values.get(word, 0) for word in text.split()), 1) for text in outputs]
 
     task = {"model": echo, "rewards": {"worth": worth}, "max_samples": 600}
-    result = optimize(INPUTS, **task, learner=SQL(repeats=False, samples=1))
+    result = optimize(INPUTS, **task, learner=SQL(repeats=False, samples=1, shortlist=WORDS))
     assert {"castle", "river", "forest"} <= set(result.best_prompt.split())
     assert not any(prompt.split().count("castle") > 1 for prompt in result.outputs["prompt"])
     with pytest.raises(ValueError, match="shortlist of 2 cannot fill 5 tokens"):
         optimize(
-            INPUTS, **task, learner=SQL(repeats=False, shortlist=Shortlist(per_reward=1, common=1))
+            INPUTS,
+            **task,
+            learner=SQL(repeats=False, shortlist=Shortlist(words=12_000, per_reward=1, common=1)),
         )
 
 

@@ -19,8 +19,6 @@ from morl_lib.learning.word_scores import built_in_scores, own_scores
 from morl_lib.rewards.builtin import BuiltIn
 from morl_lib.task import Task
 
-OWN_WORDS = 1000  # for a user's reward, outside any run
-
 
 class Shortlist(Settings):
     words: PositiveInt | None = None
@@ -40,10 +38,10 @@ class Shortlist(Settings):
         task: Task,
         train: pd.DataFrame,
         tokenizer: Any,
-        budget: int = OWN_WORDS,
+        budget: int | None = None,
         folder: Path | None = None,
     ) -> list[int]:
-        """The token ids to start with. What a user's reward returns is saved in `folder`."""
+        """The token ids to start with. A user's reward scores `budget` words, saved in `folder`."""
         every = vocabulary_words(tokenizer)[: self.words]
         texts = " ".join(train.filter(["input", "reference"]).to_numpy().flat)
         counts = every.map(Counter(re.findall(r"[\w'\u2019]+", texts)))
