@@ -9,8 +9,8 @@ runs:
   - name: compose
     learner: compose
     tasks: [style]
-    max_samples: 2400  # its instruction took 16,894 more
-    floors: {style: 0.45}  # the race aims about 0.08 above a floor
+    max_samples: 3100  # its instruction took 16,894 more
+    floors: {style: 0.48}  # the race aims about 0.08 above a floor
     compose:
       instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
       max_opening: 0.25
