@@ -197,8 +197,9 @@ def test_a_text_file_with_a_header_is_a_table():
     write("a.txt", 'Title\t\nid\tReview\n1\t"Good, ""very"""\n')
     assert rows("a.txt", "review") == [['Good, "very"']]
     assert rows(write("b.txt", "review\nGood, very\n"), "review") == [["Good, very"]]
-    with pytest.raises(ValueError, match="no header with a column 'reveiw'"):
-        as_table(write("c.txt", "id\treview\n1\tGood\n"), "reveiw")
+    with pytest.warns(UserWarning, match="has tabs but no column 'reveiw'"):
+        lines = rows(write("c.txt", "id\treview\n1\tGood\n"), "reveiw")
+    assert lines == [["id\treview"], ["1\tGood"]]
     with pytest.warns(UserWarning, match="whole lines are the inputs.*input_column"):
         assert rows("c.txt") == rows(DataFile("c.txt", format="lines"))
 
