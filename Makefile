@@ -16,7 +16,7 @@ study: $(INSTALLED)
 	$(RUN) morl study params/$(PROFILE).yaml
 
 lab: $(INSTALLED)
-	$(RUN) jupyter lab notebooks
+	$(RUN) jupyter lab --LabApp.default_url=/lab/tree/notebooks
 
 # BENCH=--help lists the options.
 bench: $(INSTALLED)

@@ -9,6 +9,7 @@ from morl_lib.base.settings import check_integer
 from morl_lib.profiles.project import init
 from morl_lib.runner.grid import run_study
 from morl_lib.runner.kernel import NotebookError
+from morl_lib.study.pool import build_pool
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
 from morl_lib.study.survey import forecast, select, survey
@@ -47,6 +48,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="rebuild tables and figures from saved scores")
     report.add_argument("folder", metavar="DIR", help="a study's output folder")
+    pool = commands.add_parser("pool", help="score many of a study's prompts on the same inputs")
+    pool.add_argument("folder", metavar="DIR", help="a study's output folder; it gains pool/")
+    pool.add_argument("task", help="one of the study's tasks")
+    for name, default in {"prompts": 64, "inputs": 48, "samples": 16}.items():
+        pool.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     new = commands.add_parser("init", help="copy the notebooks and params into a folder")
     new.add_argument("folder", metavar="DIR", type=Path)
     return parser
@@ -61,6 +67,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif args.command == "report":
             write_report(study := Study.evaluated(args.folder))
             show(study)
+        elif args.command == "pool":
+            sizes = args.prompts, args.inputs, args.samples
+            print(f"The pool is in {build_pool(Study.evaluated(args.folder), args.task, *sizes)}")
         elif args.dry_run:
             study = Study.open(args.profile, args.out, args.set)
             statuses, changes = survey(study, select(study, args.only))

@@ -24,9 +24,12 @@
 # Whatever [00_prepare](00_prepare.ipynb) has not built yet is built here.
 
 # %%
+import inspect
+
 import numpy as np
 import pandas as pd
 import torch
+from IPython.display import Code
 
 from morl_lib.data import cross
 from morl_lib.losses import shape_reward, soft_q_loss
@@ -89,7 +92,8 @@ pd.DataFrame(values, index=list(yields)).round(3)
 # `hvi` counts only the best outputs, so it likes variety, and one lucky output can carry a prompt.
 #
 # `mgda` never makes one number. It keeps a loss for each reward's mean, and follows the shortest
-# mixture of their gradients, a direction that worsens none of them (Equation 7):
+# mixture of their gradients (Equation 7). A small step of plain descent that way raises none of the
+# losses. The optimiser here is Adam, which rescales each weight's step, and so may raise one.
 #
 # $$\lambda = \arg\min_{\lambda \ge 0,\ \sum_j \lambda_j = 1}
 # \Big\lVert \sum_j \lambda_j \nabla \mathcal L_j \Big\rVert^2$$
@@ -101,8 +105,16 @@ min_norm_weights(gradients).numpy().round(3)  # the weaker gradient gets the gre
 # %% [markdown]
 # ## One step by hand
 #
-# The policy is a frozen language model with a small MLP before its frozen head. Only the MLP
-# learns. This one is a throwaway, and its step is smaller than a real one.
+# The policy is a frozen language model with a small MLP before its frozen head. For the input $x$
+# and the prompt's tokens so far, $z_{<t}$, it gives a Q-value to each token that could come next:
+#
+# $$h_t = \text{LM}(x, z_{<t}) \in \mathbb R^{d} \qquad
+# Q_t = W\, \text{MLP}_\theta(h_t) - 10 \in \mathbb R^{n}$$
+#
+# Only the MLP's weights $\theta$ learn. For distilGPT-2, $d$ is 768. $W$ is the model's own output
+# layer, cut down to the $n$ tokens that the policy may use, and the constant is RLPrompt's. Unless
+# the profile sets `conditioned`, $x$ is left out, and one prompt serves every input. The policy
+# below is a throwaway, and its step is smaller than a real one.
 
 # %% tags=["nbval-ignore-output"]
 sql = study.profile.sql
@@ -110,6 +122,7 @@ train = study.splits(task)["train"]
 scorer = study.profile.tasks[task].training_task()
 scorer.prepare(train)
 policy = study.untrained_policy(task, seed)
+policy.mlp
 
 # %% [markdown]
 # **1. Sample prompts** for one input $x$: $\;z_1 \dots z_k \sim \pi_\theta$. The policy's logits
@@ -152,11 +165,15 @@ shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt a
 # + \frac12 \sum_t \Big(\sum_{s \ge t} A_s - (r - \bar V_t)\Big)^2$$
 #
 # $A_t$ is the log-probability of token $t$, so the loss pulls each prompt's log-probability
-# toward its reward.
+# toward its reward. This is its whole source:
+
+# %%
+Code(inspect.getsource(soft_q_loss), language="python")
 
 # %%
 updater = Updater(policy, sql, goal.combiner)
 q, target_q = policy.q_along(rollout), policy.q_along(rollout, updater.target)
+print("Q is [prompts, tokens, vocabulary]:", list(q.shape))
 losses = [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped.reshape(4, -1).T]
 [round(loss.item()) for loss in losses]  # one loss; with mgda, one for each reward
 

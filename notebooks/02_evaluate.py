@@ -21,18 +21,19 @@
 #
 # This is the paper's Table 1, with baselines. It scores each run that
 # [01_train](01_train.ipynb) has finished, and says which of the grid's runs are missing.
-# To see the published study, set `out = "../outputs/published"` and `saved_only = True`.
+# Until you have a run of your own, it shows the published study.
 
 # %%
+import pandas as pd
 from IPython.display import display
 
 from morl_lib.study.checks import show_table3, show_table4
 from morl_lib.study.claims import claims
 from morl_lib.study.evaluation import evaluate
-from morl_lib.study.notebook import check_parameters
+from morl_lib.study.notebook import check_parameters, open_study
+from morl_lib.study.observations import observations
 from morl_lib.study.pairs import pairs
 from morl_lib.study.questions import questions
-from morl_lib.study.study import Study
 from morl_lib.study.tables import show_table1
 
 # %% tags=["parameters"]
@@ -43,9 +44,7 @@ saved_only = False  # True shows the scores that the folder has, and loads no mo
 
 # %%
 check_parameters()
-study = Study.open(profile, out, overrides)
-if saved_only:
-    study = Study.evaluated(study.folder)
+study, may_write = open_study(profile, out, overrides, saved_only)
 print(study.profile.note)
 
 # %% [markdown]
@@ -60,22 +59,55 @@ print(study.profile.note)
 # | published prompts | what the paper reached with 12 million outputs (style only) |
 # | copy the input | what doing nothing scores (style only) |
 #
-# A row named `search-…` is [our own learner](../docs/learners.md), which has no part in the paper's
+# `search` and `compose` are [our own learners](../docs/learners.md), with no part in the paper's
 # claims. The scores are saved, and are not computed again unless the settings change.
 
 # %% tags=["nbval-ignore-output"]
-if not saved_only:
+if may_write and not saved_only:
     evaluate(study)
+
+# %% [markdown]
+# ## One row, by hand
+#
+# Evaluation saves a line for each output $y$, with its rewards $r_1 \dots r_m$ on 0–1. These are
+# the first few for the first run.
+
+# %%
+runs = next(iter(study.groups(study.evaluated_tasks()[0]).values()))
+names = list(study.settings(runs[0]).rewards)
+print(runs[0])
+study.scores(runs[0], "test")[names].head().round(3)
+
+# %% [markdown]
+# A row of Table 1 has the mean of each reward, and two summaries over its $n$ outputs. Each is then
+# averaged over the seeds.
+#
+# $$\text{product} = \frac{1000}{n}\sum_y \prod_j r_j(y) \qquad
+# \text{average} = \frac{100}{n}\sum_y \frac1m \sum_j r_j(y)$$
+
+
+# %%
+def table_row(run):
+    r = study.scores(run, "test")[names]
+    summaries = {"product": 1000 * r.prod(axis=1).mean(), "average": 100 * r.mean(axis=1).mean()}
+    return {**100 * r.mean(), **summaries}
+
+
+seeds = pd.DataFrame({f"seed {run.seed}": table_row(run) for run in runs})
+seeds.assign(mean=seeds.mean(axis=1)).T.round(1)
+
+# %% [markdown]
+# That mean is the first row below.
+#
+# ## Table 1
 
 # %%
 for task in study.evaluated_tasks():
     display(show_table1(study, task))
 
 # %% [markdown]
-# ## How to read it
-#
-# - **The product** is 1000 × the mean over outputs of the three rewards multiplied together. It is
-#   high only when single outputs do well on all three, which three high means do not ensure.
+# - **The product** is high only when single outputs do well on every reward, which high means do
+#   not ensure.
 # - **Mind the standard error.** A few outputs make up most of the product, so it is noisy. Gaps
 #   between methods that are smaller than it, or than the range over seeds, rank nothing.
 # - **Copying is hard to beat**, since it keeps all the content. A prompt has transferred style
@@ -109,10 +141,50 @@ for task in study.evaluated_tasks():
 # inputs, unless its caption says otherwise, so a study with one seed decides almost nothing. A
 # claim is supported if the first is higher in all of its comparisons, and contradicted if it is
 # clearly lower in one. Either verdict is about this profile's budget, and cannot refute what
-# happens at the paper's.
+# happens at the paper's. A study of other tasks or methods judges none of them.
 
 # %%
-display(*claims(study))
+judged = claims(study)
+
+# %% [markdown]
+# The paper's headline is that training on the product gives the highest product.
+
+# %%
+display(*judged[:1])
+
+# %% [markdown]
+# In its Table 1, `average` wins its own measure on style, with the most style and least content.
+
+# %%
+display(*judged[1:2])
+
+# %% [markdown]
+# It finds both measures of volume better than mixing gradients.
+
+# %%
+display(*judged[2:3])
+
+# %% [markdown]
+# It reads balance from the product, which one reward near 0 is enough to spoil.
+
+# %%
+display(*judged[3:4])
+
+# %% [markdown]
+# By the same measure it puts `mgda` slightly ahead of `average`. A slight lead takes many seeds to
+# show, so read how large a difference the intervals rule out.
+
+# %%
+display(*judged[4:])
+
+# %% [markdown]
+# ## Two remarks
+#
+# The paper also says that one outlying output can carry a hypervolume, and that the learned prompts
+# share tokens. It tests neither, so these are figures and not verdicts.
+
+# %%
+display(*observations(study))
 
 # %% [markdown]
 # ## What does the paper not ask?

@@ -20,14 +20,16 @@
 # # 03. How do the methods trade one reward for another?
 #
 # The paper's Figures 1, 5 and 6, drawn from the scores that [02_evaluate](02_evaluate.ipynb)
-# saved. No model is loaded. To see the published study, set `out = "../outputs/published"`.
+# saved. No model is loaded. Until you have scores of your own, it shows the published study.
 
 # %%
+import moocore
+import pandas as pd
 from IPython.display import display
 
-from morl_lib.study.notebook import check_parameters
-from morl_lib.study.report import write_figures
-from morl_lib.study.study import Study
+from morl_lib.study import plots
+from morl_lib.study.notebook import check_parameters, open_study
+from morl_lib.study.report import pairwise_name, save_figure
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -36,9 +38,19 @@ overrides = []  # changes to the profile, as for `morl study --set`
 
 # %%
 check_parameters()
-study = Study.evaluated(Study.open(profile, out, overrides).folder)
-figures = write_figures(study)  # also saved in the study's folder, as PNG and PDF
+study, may_write = open_study(profile, out, overrides)
 print(study.profile.note)
+tasks = plots.trading_tasks(study)
+if not tasks:
+    print("With one reward there is no trade-off to draw.")
+
+
+def show(name, figure):
+    """It is also saved in the study's folder, as PNG and PDF."""
+    if may_write:
+        save_figure(study, name, figure)
+    display(figure)
+
 
 # %% [markdown]
 # ## Who is ahead?
@@ -46,33 +58,82 @@ print(study.profile.note)
 # This is Table 1's product column. Where two methods' seeds overlap, their order may be luck.
 
 # %%
-figures.pop("products")
+show("products", plots.products(study))
 
 # %% [markdown]
 # ## Figure 1: one input, many outputs
 #
-# Each dot is one output for the first validation input, on the first two rewards. The pale
-# staircase is their hypervolume: it depends on the outermost dots alone. The dark rectangle has the
-# area of their expected product, to which every dot contributes. Dots that hug an axis raise the
-# average and leave both small.
+# Take one validation input, a prompt's outputs $y_1 \dots y_k$ for it, and the first two rewards.
+# The paper gives those points two volumes:
+#
+# $$\text{hypervolume} = \operatorname{area}\,\bigcup_i\, [0, r(y_i)] \qquad
+# \text{expected product} = \frac1k \sum_i r_1(y_i)\, r_2(y_i)$$
 
 # %%
-figures.pop("figure1", "With one reward there is no trade-off to draw.")
+volumes, samples = {}, study.profile.evaluation.volume_samples
+for task in tasks[:1]:
+    for run in study.evaluated_runs(task):
+        r = study.scores(run, "volume")[plots.objectives_of(study, task)[:2]][:samples].to_numpy()
+        both = moocore.hypervolume(r, ref=[0, 0], maximise=True), r.prod(1).mean()
+        volumes.setdefault(run.label, both)  # the first seed's
+pd.DataFrame(volumes, index=["hypervolume", "expected product"]).round(2)
 
 # %% [markdown]
-# ## Figures 5 and 6: many inputs
-#
-# Each small mark is now one validation input under one prompt sampled from the policy, averaged
-# over its outputs. A balanced method fills the upper right. Objective collapse shows as marks
-# pressed against an edge: high on one reward, and near zero on the other. If the profile has
-# `curve_points`, a last figure shows what each learner had reached as it drew its outputs.
+# The pale staircase is the hypervolume: it depends on the outermost dots alone. The dark rectangle
+# has the area of the expected product, to which every dot contributes. Dots that hug an axis raise
+# the average and leave both small.
 
 # %%
-display(*figures.values())
+for task in tasks[:1]:
+    show("figure1", plots.figure1(study, task))
 
 # %% [markdown]
-# The large marks are each method's centre. Where the clouds are far wider than the gaps between
-# their centres, the input matters more than the method.
+# ## Figure 5: many inputs
 #
+# Each mark is now one validation input, averaged over its outputs. As in the paper, its prompt is
+# *sampled* from the policy, while Table 1 has the policy's greedy prompt. A policy that has not
+# settled samples worse prompts than its greedy one, so the two differ. These are their means, on
+# 0–1:
+
+
+# %%
+def means(task, split):
+    runs = study.evaluated_runs(task)
+    scores = pd.concat([study.scores(run, split) for run in runs], keys=[run.label for run in runs])
+    return scores[plots.objectives_of(study, task)].groupby(level=0, sort=False).mean()
+
+
+for task in tasks[:1]:
+    both = {"sampled, on validation": means(task, "figure"), "greedy, on test": means(task, "test")}
+    display(pd.concat(both, axis=1).round(2))
+
+# %% [markdown]
+# A balanced method fills the upper right. *Objective collapse* shows as marks pressed against an
+# edge: high on one reward, and near zero on the other.
+
+# %%
+for task in tasks[:1]:
+    show(pairwise_name(task), plots.pairwise(study, task))
+
+# %% [markdown]
+# Where the clouds are far wider than the gaps between their centres, the input matters more than
+# the method. Where the seeds mingle in the last row, so does luck.
+#
+# ## Figure 6: the same for translation, or any further task
+
+# %%
+for task in tasks[1:]:
+    show(pairwise_name(task), plots.pairwise(study, task))
+
+# %% [markdown]
+# ## What do more outputs buy?
+#
+# If the profile has `curve_points`, this shows what each run had reached as it drew its outputs.
+
+# %%
+if study.profile.evaluation.curve_points:
+    show("budget", plots.budget(study))
+
+# %% [markdown]
 # Numbers cannot say whether the outputs read well. [04_prompt_tables](04_prompt_tables.ipynb) shows
 # the text.

@@ -20,16 +20,18 @@
 # # 04. What do the prompts and their outputs look like?
 #
 # The paper's Table 2, from the examples that [02_evaluate](02_evaluate.ipynb) saved. No model is
-# loaded. To see the published study, set `out = "../outputs/published"`.
+# loaded. Until you have scores of your own, it shows the published study.
 
 # %%
 from os.path import relpath
 
-from IPython.display import display
+import pandas as pd
+from IPython.display import Markdown, display
 
-from morl_lib.study.notebook import check_parameters
-from morl_lib.study.report import prompts_table, write_report
-from morl_lib.study.study import Study
+from morl_lib.show.text import Table, quote
+from morl_lib.study.notebook import check_parameters, open_study
+from morl_lib.study.report import write_report
+from morl_lib.study.summary import scored_prompts
 from morl_lib.study.tables import show_table2
 
 # %% tags=["parameters"]
@@ -39,7 +41,7 @@ overrides = []  # changes to the profile, as for `morl study --set`
 
 # %%
 check_parameters()
-study = Study.evaluated(Study.open(profile, out, overrides).folder)
+study, may_write = open_study(profile, out, overrides)
 print(study.profile.note)
 
 # %% [markdown]
@@ -49,7 +51,32 @@ print(study.profile.note)
 # its tokens; `load_run(folder).best_prompt` gives the exact string.
 
 # %%
-prompts_table(study)
+for task in study.evaluated_tasks():
+    prompts = scored_prompts(study, task)
+    texts = pd.DataFrame([{"from": each.label, "prompt": quote(each.text)} for each in prompts])
+    scores = pd.DataFrame([each.scores for each in prompts])
+    scores = scores.rename(columns=study.profile.tasks[task].label)
+    caption = f"{task.capitalize()}. Means on test inputs, with the highest product first."
+    display(Table(pd.concat([texts, scores], axis=1), caption))
+
+# %% [markdown]
+# ## Is the best output typical?
+#
+# A row's product is a mean over outputs, and a few of them may make up most of it. Here it stands
+# beside the median output's, and the share that comes from the best tenth of the outputs.
+
+# %%
+rows = {}
+for task in study.evaluated_tasks():
+    for label, seeds in study.groups(task).items():
+        products = pd.concat(study.scores(seed, "test")["product"] for seed in seeds)
+        best = products.nlargest(max(len(products) // 10, 1))
+        rows[task, label] = {
+            "mean": 1000 * products.mean(),
+            "median": 1000 * products.median(),
+            "% from the best tenth": 100 * best.sum() / (products.sum() or 1),
+        }
+pd.DataFrame(rows).T.round(1)
 
 # %% [markdown]
 # ## Table 2: the best outputs, and typical ones
@@ -68,4 +95,5 @@ for task in study.evaluated_tasks():
 # `morl report DIR` does the same from a terminal.
 
 # %% tags=["nbval-ignore-output"]
-print(relpath(write_report(study)))
+report = write_report(study) if may_write else study.folder / "report.html"
+Markdown(f"[Open the report](<{relpath(report)}>)")

@@ -25,7 +25,6 @@
 # %%
 from morl_lib.explore import Explorer
 from morl_lib.profiles.project import find_project
-from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters
 
 # %% tags=["parameters"]
@@ -39,25 +38,23 @@ explorer
 # %% [markdown]
 # ## How to use it
 #
-# 1. **Pick** a task, some of its runs, and the two rewards to plot. A point is one prompt.
+# 1. **Pick** a task, some of its runs, and the two rewards to plot. A point is one prompt, and the
+#    line is the *front*: the prompts that no other beats on both. Rewards are on 0–100 and the
+#    product is × 1000, as in the report.
 # 2. **Move the weights and floors.** The star goes to the prompt that meets the floors $f$ and has
 #    the highest weighted product. Weights of 1 give the paper's product, and 0 ignores a reward.
 #
 #    $$\max\; \mathbb E \prod_j r_j^{w_j} \quad\text{such that}\quad \mathbb E\, r_j \ge f_j$$
-# 3. **Click a point**, or pick it from the list, to read its outputs. The runs under
-#    `published` come without their texts, so for this pick one that you made.
-# 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. If the
-#    run used functions of yours, give them again: `Explorer(folder, model=…, rewards={…})`.
+# 3. **Click a point**, or pick it from the list, to read its outputs. The published runs come
+#    without their texts, so for this pick one that you made.
+# 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. Rewards
+#    that need models of their own wait for a second button. If the run used functions of yours,
+#    give them again: `Explorer(folder, model=…, rewards={…})`.
 #
 # The scores are those that each run saved, on its validation inputs and under the rewards that it
-# trained with. So compare runs only where those agree, and score your choice on fresh inputs before
-# you quote it. The ranking on screen is also a table:
-
-# %%
-best = explorer.means.head().rename(index=quote, level=1).reset_index(names=["from", "prompt"])
-Table(best, "The five best prompts, under the weights and floors above.", decimals=2)
-
-# %% [markdown]
+# trained with. So score your choice on fresh inputs before you quote it. `explorer.means` has the
+# ranking that is on screen, on 0–1.
+#
 # The panel needs a running kernel. Its plot is a plain figure, which a saved notebook keeps:
 
 # %% tags=["nbval-ignore-output"]

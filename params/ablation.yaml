@@ -44,6 +44,9 @@ evaluation:
 
 tasks:
   style:
+    about: >-
+      GPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
+      Shakespeare, and a positive sentiment.
     corpus: shakespeare
     max_train_words: 14
     model: {name: openai-community/gpt2}

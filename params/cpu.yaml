@@ -36,6 +36,9 @@ evaluation:
 
 tasks:
   style:
+    about: >-
+      GPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
+      Shakespeare, and a positive sentiment.
     corpus: shakespeare
     max_train_words: 14
     model: {name: openai-community/gpt2}
@@ -73,6 +76,9 @@ tasks:
     transfer_model: distilbert/distilgpt2
 
   translation:
+    about: >-
+      flan-T5-small translates German into English. The rewards are the reference's content, its
+      words (unigram BLEU), and a positive sentiment.
     corpus: iwslt2017
     max_train_words: 14
     model: {name: google/flan-t5-small}

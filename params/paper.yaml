@@ -37,6 +37,9 @@ evaluation:
 
 tasks:
   style:
+    about: >-
+      GPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
+      Shakespeare, and a positive sentiment.
     corpus: shakespeare
     model: {name: openai-community/gpt2, top_k: 10, temperature: 1}
     template: '{prompt} "{input}" "'
@@ -68,6 +71,9 @@ tasks:
     transfer_model: distilbert/distilgpt2
 
   translation:
+    about: >-
+      flan-T5-small translates German into English. The rewards are the reference's content, its
+      words (unigram BLEU), and a positive sentiment.
     corpus: iwslt2017
     model: {name: google/flan-t5-small, top_k: 10, temperature: 1}
     template: "{prompt} {input}"

@@ -33,6 +33,9 @@ evaluation:
 
 tasks:
   style:
+    about: >-
+      GPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
+      Shakespeare, and a positive sentiment.
     corpus: style-sample
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
@@ -67,6 +70,9 @@ tasks:
     copy_baseline: true
 
   translation:
+    about: >-
+      flan-T5-small translates German into English. The rewards are the reference's content, its
+      words (unigram BLEU), and a positive sentiment.
     corpus: translation-sample
     model: {name: google/flan-t5-small}
     template: "{prompt} {input}"

@@ -13,6 +13,7 @@ evaluation: {test_samples: 8}
 
 tasks:
   reviews:
+    about: flan-T5-small sums up a review. The rewards are its content, a positive tone, and brevity.
     data: ../notebooks/reviews.csv  # a quarter goes to tests, and a quarter of the rest to validation
     input_column: review
     model: google/flan-t5-small

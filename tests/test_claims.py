@@ -9,13 +9,15 @@ import pytest
 
 from morl_lib.base.intervals import Estimate
 from morl_lib.study.checks import table3
-from morl_lib.study.claims import beside_paper, claims, shift, words
+from morl_lib.study.claims import claims
 from morl_lib.study.findings import Claim, Comparison
+from morl_lib.study.observations import observations, shift, words
+from morl_lib.study.paper import beside_paper
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Run, Study
 
 BALANCED, LOPSIDED, POOR = (0.5, 0.5, 0.5), (0.95, 0.95, 0.05), (0.3, 0.3, 0.3)
-AS_CLAIMED = {"average": LOPSIDED, "product": BALANCED, "hvi": (0.4, 0.4, 0.4), "mgda": POOR}
+AS_CLAIMED = {"average": LOPSIDED, "product": BALANCED, "hvi": (0.45,) * 3, "mgda": (0.4,) * 3}
 BASELINES = {"no prompt": (0.1,) * 3, "untrained policy": (0.2,) * 3, "plain instruction": POOR}
 
 
@@ -48,15 +50,32 @@ def verdicts(study):
 def test_a_study_that_goes_as_the_paper_says_supports_it(tmp_path):
     study = plant(tmp_path, AS_CLAIMED)
     assert verdicts(study) == ["supported"] * 5
-    assert "Of 12 prompts on style, 12 hold “thou”." in claims(study)[4].caption
-    assert beside_paper(study, "style").rows.set_index("method")["style"]["hvi"] == "40.0 / 67.9"
+    assert "Of 12 prompts on style, 12 hold “thou”." in observations(study)[1].caption
+    assert beside_paper(study, "style").rows.set_index("method")["style"]["hvi"] == "45.0 / 67.9"
 
 
 def test_a_study_that_goes_the_other_way_contradicts_it(tmp_path):
-    means = {"average": BALANCED, "product": LOPSIDED, "hvi": POOR, "mgda": BALANCED}
-    study = plant(tmp_path, means, prompt=lambda run: run.label, outlier=0.3)
-    assert verdicts(study)[:3] == ["contradicted"] * 3
-    assert "supported" not in verdicts(study)
+    means = {"average": BALANCED, "product": LOPSIDED, "hvi": POOR, "mgda": (0.4,) * 3}
+    assert verdicts(plant(tmp_path, means)) == ["contradicted"] * 5
+
+
+def test_balance_is_judged_by_the_product_and_not_by_the_weakest_objective(tmp_path):
+    study = plant(tmp_path, AS_CLAIMED | {"average": (0.35,) * 3, "mgda": (0.9, 0.9, 0.2)})
+    claim = claims(study)[4]
+    assert claim.verdict() == "supported"
+    assert set(claim.values().query("measure == 'weakest objective'")["result"]) == {"lower"}
+
+
+def test_the_remarks_get_figures_and_no_verdict(tmp_path):
+    outliers, _ = observations(plant(tmp_path, AS_CLAIMED))
+    assert set(outliers.values()["result"]) == {"higher"}
+    assert "verdict" not in outliers.values()
+
+
+def test_an_undecided_claim_says_what_is_ruled_out():
+    gaps = [Estimate(1, -2, 4, 0.7), Estimate(-3, -7.5, 1.5, 0.1), Estimate(20, 10, 30, 1)]
+    claim = Claim("", "", [Comparison("style", "product", "a", "b", gap=gap) for gap in gaps])
+    assert "rule out a difference in the product of more than 7.5 " in claim.answer()
 
 
 @pytest.mark.parametrize("doubt", [{"luck": 0.25}, {"seeds": [0]}])
@@ -67,16 +86,16 @@ def test_seeds_that_disagree_or_a_single_one_decide_nothing(tmp_path, doubt):
 def test_a_method_that_has_not_run_leaves_its_claims_undecided(tmp_path):
     study = plant(tmp_path, AS_CLAIMED | {"mgda": None})
     assert verdicts(study)[:3] == ["undecided"] * 3
-    assert claims(study)[2].answer() == "Undecided at this budget (4 not measured)."
+    assert claims(study)[2].answer() == "Undecided (4 not measured)."
 
 
 def test_prompts_that_share_only_with_their_own_seed_share_nothing(tmp_path):
     study = plant(tmp_path, AS_CLAIMED, prompt=lambda run: f" {run.seed}")
-    assert [each.first_value for each in claims(study)[4].comparisons] == [0, 0]
+    assert [each.first_value for each in observations(study)[1].comparisons] == [0, 0]
 
 
 def test_the_gain_is_split_between_the_shortlist_and_learning(tmp_path):
-    rivals, gains = questions(plant(tmp_path, AS_CLAIMED))
+    rivals, gains = questions(plant(tmp_path, AS_CLAIMED | {"mgda": POOR}))
     assert re.sub(r" \(.*?\)", "", rivals.answer()).startswith(
         "On style, against plain instruction: higher for average, product, hvi; undecided for mgda."
     )

@@ -1,3 +1,4 @@
+import functools
 import html
 import re
 import shutil
@@ -9,6 +10,8 @@ from toys import INPUTS, echo, share_of
 
 from morl_lib import HFModel, Search, optimize, rewards
 from morl_lib.explore import Explorer
+from morl_lib.profiles import stand_in
+from morl_lib.profiles.profile import load_profile
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
 STARTS = ["you you you you you", "the the the the the", "you you the the the", " <b>$you$"]
@@ -48,7 +51,7 @@ def test_weights_and_floors_change_the_choice_and_no_model_loads(folder, monkeyp
 def test_a_click_selects_a_point_and_shows_its_outputs_as_text(folder):
     explorer = Explorer(folder / "a")
     explorer.scatter.figure.draw_without_rendering()
-    x, y = explorer.scatter.axis.transData.transform((0, 1))
+    x, y = explorer.scatter.axis.transData.transform((0, 100))
     explorer.scatter.click(SimpleNamespace(x=x + 3, y=y))
     assert f"{STARTS[1]} input" in explorer.reading.value
     explorer.point.index = explorer.means.index.get_level_values(1).get_loc(STARTS[3])
@@ -61,8 +64,8 @@ def test_a_typed_prompt_is_tried_with_what_can_be_rebuilt(folder):
     explorer.prompt.value = "for me"
     explorer.weights["short"].value = 2
     explorer.button.click()
-    assert re.search(r"“for me”, over \d+ outputs: short 0\.", explorer.outcome.value)
-    assert "you&#x27;] need" in explorer.outcome.value
+    assert re.search(r"“for me”, over \d+ outputs: short \d", explorer.outcome.value)
+    assert "To score you, give" in explorer.outcome.value
 
 
 def test_functions_and_missing_texts_are_asked_for(folder, tmp_path):
@@ -78,7 +81,7 @@ def test_functions_and_missing_texts_are_asked_for(folder, tmp_path):
     explorer = Explorer(tmp_path, model=echo, rewards=RIVALS)
     explorer.prompt.value, explorer.inputs.value = "you you", "the end"
     explorer.button.click()
-    assert "you 0.40, the 0.20" in explorer.outcome.value
+    assert "you 40.0, the 20.0" in explorer.outcome.value
 
 
 def test_a_run_that_validated_nothing_can_still_be_tried(tiny, tmp_path):
@@ -99,7 +102,81 @@ def test_a_folder_without_runs_says_how_to_make_one(tmp_path):
         Explorer(tmp_path)
 
 
-def test_runs_are_grouped_by_the_options_that_they_set():
-    """Seed 0 of the searches does not list two model options that the others leave unset."""
-    tasks = Explorer(ROOT / "outputs/published/translation").tasks
-    assert [len(runs) for runs in tasks.values()] == [3, 12]
+def test_the_published_study_opens_on_its_tasks_with_every_run():
+    explorer = Explorer(ROOT / "outputs/published")
+    assert list(explorer.tasks)[:2] == ["style", "translation"]
+    assert "style (ablation)" in explorer.tasks
+    assert len(explorer.runs.value) == 15
+    assert "validated with other models" in explorer.chosen.value
+    front = explorer.scatter.axis.lines[0].get_xydata()
+    best = 100 * explorer.means[["content", "style"]].max()
+    assert (front[-1, 0], front[0, 1]) == pytest.approx(tuple(best))
+
+    # Seed 0 of the searches does not list two model options that the others leave unset.
+    explorer.task.value = "translation"
+    explorer.runs.value = [run for run in explorer.runs.options if "search" in run]
+    assert "validated with other models" not in explorer.chosen.value
+    assert "BLEU (unigram)" in explorer.chosen.value
+    assert list(explorer.form.typed()) == ["row", "input", "reference"]
+
+
+def test_another_prompt_clears_the_form_and_another_axis_changes_nothing(folder):
+    explorer = Explorer(folder, model=echo, rewards=RIVALS)
+    explorer.point.index = 2
+    explorer.prompt.value = "edited"
+    explorer.button.click()
+    explorer.y.value = "product"
+    assert (explorer.point.index, explorer.prompt.value) == (2, "edited")
+    assert "“edited”, over" in explorer.outcome.value
+    explorer.point.index = 1
+    assert (explorer.prompt.value, explorer.outcome.value) == (explorer.means.index[1][1], "")
+    explorer.button.click()
+    explorer.task.index = 1
+    assert (explorer.prompt.value, explorer.outcome.value) == (chosen(explorer), "")
+
+
+def test_an_interrupt_leaves_the_form_ready(folder):
+    def model(texts):
+        raise KeyboardInterrupt
+
+    explorer = Explorer(folder / "a", model=model, rewards=RIVALS)
+    explorer.button.click()
+    assert "Interrupted" in explorer.form.offer.value
+    assert not explorer.button.disabled
+
+
+def with_rewards_of(task, folder, tmp_path):
+    """The run `b`, as if it had had the rewards of a task of the tiny profile."""
+    run = shutil.copytree(folder / "b", tmp_path / "run")
+    explorer = Explorer(run)
+    saved = load_profile("tiny").tasks[task].task().describe()["rewards"]
+    explorer.form.params = explorer.form.params | {"rewards": saved}
+    return explorer
+
+
+def test_outputs_come_before_a_classifier_is_trained(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MORL_CACHE_DIR", str(cache := tmp_path / "empty"))
+    for cached in (stand_in.recipe, stand_in.trained_folder):
+        monkeypatch.setattr(stand_in, cached.__name__, functools.cache(cached.__wrapped__))
+    explorer = with_rewards_of("style", folder, tmp_path)
+    explorer.button.click()
+    assert ">output</th>" in explorer.outcome.value
+    assert "fine-tunes" in explorer.form.offer.value
+    assert not cache.exists()
+    explorer.form.score.click()
+    assert ">style</th>" in explorer.outcome.value
+    assert (cache / "classifiers").is_dir()
+    explorer.button.click()
+    assert (">style</th>" in explorer.outcome.value, explorer.form.offer.value) == (True, "")
+
+
+def test_a_translation_is_never_scored_against_its_source(folder, tmp_path):
+    explorer = with_rewards_of("translation", folder, tmp_path)
+    explorer.form.examples = explorer.form.examples.assign(reference="any")
+    explorer.inputs.value = "Guten Tag."
+    explorer.attempt()
+    assert "Type references to score content, BLEU." in explorer.outcome.value
+    assert ">content</th>" not in explorer.outcome.value
+    explorer.form.references.value = "Good day."
+    explorer.attempt()
+    assert ">content</th>" in explorer.outcome.value

@@ -1,5 +1,8 @@
 """The committed study, as a fresh clone has it."""
 
+import html
+import json
+import re
 import shutil
 
 import pytest
@@ -7,8 +10,11 @@ from conftest import ROOT
 
 from morl_lib.cli import main
 from morl_lib.profiles.profile import load_profile
+from morl_lib.study.notebook import open_study
 from morl_lib.study.report import precisions
 from morl_lib.study.study import Study
+from morl_lib.study.summary import summarise
+from morl_lib.study.tables import printed_table1
 
 PUBLISHED = ROOT / "outputs" / "published"
 STUDIES = {"cpu": PUBLISHED, "ablation": PUBLISHED / "ablation"}
@@ -26,6 +32,11 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
     for path in rebuilt:
         assert path.read_bytes() == (STUDIES[name] / path.name).read_bytes(), path.name
 
+    page, study = (copy / "report.html").read_text(encoding="utf-8"), Study.evaluated(copy)
+    copied = {json.loads(html.unescape(text)) for text in re.findall('data-text="(.*?)"', page)}
+    assert {study.summary(run)["best_prompt"] for run in study.grid()} < copied
+    assert set(re.findall('href="#(.*?)"', page)) == set(re.findall('<h2 id="(.*?)"', page))
+
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_params_file_is_the_one_that_was_published(name):
@@ -36,3 +47,31 @@ def test_the_report_names_the_rows_that_were_scored_in_another_precision():
     common, odd = precisions(Study.evaluated(PUBLISHED)).items()
     assert common[0] == "bfloat16"
     assert odd == ("float32", ["translation/sql-average/seed2", "translation/sql-product/seed1"])
+
+
+def test_the_summary_names_the_best_prompt_and_the_doubt():
+    study = Study.evaluated(PUBLISHED)
+    style, translation = (summarise(study, task) for task in ("style", "translation"))
+    assert (style.best.label, translation.best.text) == ("published: hvi", "translate to English:")
+    assert "behind “published: hvi” (66.6), but that may be luck" in style.sentences[2]
+    assert "behind “plain instruction” (66.9) by more than luck" in translation.sentences[2]
+    offered = [each.label for each in style.prompts if each.is_offered and "seed" in each.label]
+    assert offered == [f"{r.label}, seed {r.seed}" for r in study.best_runs("style").values()][::-1]
+
+
+def test_a_copy_is_never_the_bold_best():
+    table = printed_table1(Study.evaluated(PUBLISHED), "style")
+    bold = {table.rows.columns[column]: table.rows["method"][row] for row, column in table.bold}
+    assert (bold["content"], bold["product"]) == ("published: hvi", "published: hvi")
+
+
+@pytest.mark.parametrize("saved_only", [True, False])
+def test_notebooks_show_the_published_study_in_place_of_one_not_yet_run(saved_only, capsys):
+    study, may_write = open_study("quick", None, ["name=never-run"], saved_only)
+    assert (study.folder, study.profile.name, may_write) == (PUBLISHED, "cpu", False)
+    assert "shows the published study" in capsys.readouterr().out
+
+
+def test_another_profiles_folder_is_shown_and_not_scored_again(tiny):
+    study, may_write = open_study("tiny", str(PUBLISHED), [], saved_only=False)
+    assert (study.profile.name, may_write) == ("cpu", False)

@@ -17,6 +17,7 @@ from morl_lib.cli import main
 from morl_lib.engine import pretrained
 from morl_lib.run.folder import load_outputs
 from morl_lib.study.evaluation import evaluate
+from morl_lib.study.pool import farthest, load_pool
 from morl_lib.study.report import write_report
 from morl_lib.study.study import Study
 from morl_lib.study.tables import show_table1, table1
@@ -204,6 +205,30 @@ def test_an_interrupted_evaluation_gives_no_table_of_mixed_rows(finished, tmp_pa
         evaluate(study)
     with pytest.raises(SystemExit, match="02_evaluate"):
         main(["report", str(study.folder)])
+
+
+def test_a_pool_goes_on_where_it_stopped_and_holds_each_prompts_rewards(finished, tmp_path):
+    copy = shutil.copytree(finished[0], tmp_path / "copy")
+    command = ["pool", str(copy), "style", "--prompts", "8", "--samples", "2", "--inputs"]
+    main([*command, "1"])
+    saved = (first := copy / "pool/style/input-0000.parquet").stat().st_mtime_ns
+    main([*command, "3"])
+    assert first.stat().st_mtime_ns == saved
+
+    pool, study = load_pool(copy / "pool")["style"], Study.evaluated(copy)
+    assert pool.rewards.shape == (3, 8, 2, 3)
+    assert pool.prompts["prompt"].is_unique
+    assert {"published: hvi", "result: product", "mixture"} <= set(pool.prompts["source"])
+    pair = study.splits("style")["test"].iloc[[-3]].assign(prompt=pool.prompts["prompt"][5])
+    again = study.profile.tasks["style"].task().sample(pair, 2, seed="pool")
+    assert pool.rewards[2, 5] == pytest.approx(again[pool.names].to_numpy(), abs=1e-4)
+    with pytest.raises(SystemExit, match="samples: saved 2, now 4"):
+        main([*command, "3", "--samples", "4"])
+
+
+def test_a_pool_takes_the_prompts_that_spread_its_rewards_most():
+    means = pd.DataFrame({"a": [0, 0.1, 1, 0.5], "b": [0, 0.1, 1, 0.5]}, index=list("wxyz"))
+    assert farthest(means, ["w"], 2) == ["y", "z"]
 
 
 def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_path):

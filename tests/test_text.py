@@ -33,3 +33,12 @@ def test_latex_numbers_a_table_once():
 
 def test_a_leading_combining_mark_is_spelt_out():
     assert quote("\u0652 e\u0301") == "“\\u0652 e\u0301”"
+
+
+def test_latex_sets_numbers_to_the_right_and_takes_a_label_and_bold_cells():
+    rows = pd.DataFrame({"method": ["a_b", "c"], "corpus BLEU": [1.0, 22.0]})
+    latex = Table(rows, "", bold=[(1, 1)]).latex("style")
+    assert r"\begin{tabular}{lr}" in latex
+    assert r"c & \textbf{22.0} \\" in latex
+    assert r"\shortstack[r]{{corpus}\\{BLEU}}" in latex
+    assert r"\label{tab:style}" in latex

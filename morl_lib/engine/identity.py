@@ -60,7 +60,8 @@ def tensor_checksums(path: Path) -> Iterator[str]:
             f"{path} is damaged: {error}. Put back a copy, or delete it to download it."
         ) from None
     for tensor in tensors.values():
-        yield hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
+        as_bytes = tensor.contiguous().view(-1).view(torch.uint8)
+        yield hashlib.sha256(as_bytes.numpy().data).hexdigest()
 
 
 def revision(name: str) -> str:

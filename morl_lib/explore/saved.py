@@ -1,5 +1,7 @@
 """Saved runs as points to choose among."""
 
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,26 +11,59 @@ import pandas as pd
 from morl_lib.base.describe import differences
 from morl_lib.base.storage import read_json
 from morl_lib.goal import Goal
+from morl_lib.run.folder import read_table
 from morl_lib.run.result import Result
+
+EXAMPLES = 8
 
 
 def find_runs(folder: Path) -> dict[str, list[str]]:
-    """The runs in and under `folder`. Those whose scores can be compared share a label."""
-    tasks: dict[str, list[str]] = {}
-    settings: dict[str, dict[str, Any]] = {}  # of each label's first run
+    """The runs in and under `folder`, by task. A study's come first, under its tasks' names."""
+    groups: list[tuple[Path | None, dict[str, Any], list[str]]] = []
     for marker in sorted(folder.rglob("result.json")):
         if (path := marker.with_name("params.json")).is_file():
-            params, run = read_json(path), marker.parent.relative_to(folder).as_posix()
-            own = {part: params[part] for part in ("model", "rewards", "template", "stop", "data")}
-            alike = (label for label, other in settings.items() if not any(differences(other, own)))
-            label = next(alike, f"{', '.join(params['rewards'])}, as in {run}")
-            settings.setdefault(label, own)
-            tasks.setdefault(label, []).append(run)
-    if not tasks:
+            task, own = study_task(marker.parent), scoring(read_json(path))
+            own = {"rewards": list(own["rewards"])} if task else own
+            alike = (runs for t, o, runs in groups if t == task and not any(differences(o, own)))
+            if not (runs := next(alike, [])):
+                groups.append((task, own, runs))
+            runs.append(marker.parent.relative_to(folder).as_posix())
+    if not groups:
         raise FileNotFoundError(
             f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
         )
+    tasks: dict[str, list[str]] = {}
+    for task, own, runs in sorted(groups, key=lambda g: len(g[0].parts) if g[0] else math.inf):
+        labels = [task.name, f"{task.name} ({task.parent.name})"] if task else []
+        labels.append(f"{', '.join(own['rewards'])}, as in {runs[0]}")
+        tasks[next(label for label in labels if label not in tasks)] = runs
     return tasks
+
+
+def study_task(run: Path) -> Path | None:
+    """The task's folder, if the run is laid out as a study's."""
+    run = run.resolve()
+    is_seed = re.fullmatch(r"seed\d+", run.name) and len(run.parents) > 2
+    return run.parents[1] if is_seed and (run.parents[2] / "profile.json").is_file() else None
+
+
+def scoring(params: dict[str, Any]) -> dict[str, Any]:
+    return {part: params[part] for part in ("model", "rewards", "template", "stop", "data")}
+
+
+def scored_alike(runs: list[Result]) -> bool:
+    return not any(any(differences(scoring(runs[0].params), scoring(r.params))) for r in runs)
+
+
+def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
+    """A few inputs, with any references: those of validation, or else those that Table 2 quotes."""
+    tables = [run.outputs for run in runs.values() if "input" in run.outputs][:1]
+    quoted = (folder / "evaluation" / "examples.parquet" for folder in runs)
+    tables = tables or [read_table(path) for path in quoted if path.is_file()]
+    if not tables:
+        return pd.DataFrame()
+    rows = pd.concat(tables).sort_values("split", ascending=False, kind="stable")
+    return rows.filter(["input", "reference"]).drop_duplicates("input")[:EXAMPLES]
 
 
 def validated(runs: Mapping[str, Result]) -> pd.DataFrame:

@@ -7,9 +7,63 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from morl_lib.data import cross
+from morl_lib.engine.source import Pretrained
 from morl_lib.models import HFModel, ModelFunction, as_model
-from morl_lib.rewards import Reward
+from morl_lib.profiles.imports import Function
+from morl_lib.profiles.stand_in import StandIn
+from morl_lib.profiles.tasks import AnyReward
+from morl_lib.rewards import BERTScore, Reward
+from morl_lib.rewards.builtin import BuiltIn
 from morl_lib.task import Task
+
+OUTPUTS = 8  # for a few inputs in all
+
+
+def rebuilt(params: dict[str, Any], given: Mapping[str, Reward]) -> dict[str, Reward]:
+    """A run's rewards, less any function that was not given. Opening a folder imports nothing."""
+    rewards = {}
+    for name, saved in params["rewards"].items():
+        if name in given:
+            rewards[name] = given[name]
+        elif "kind" in saved:
+            reward = TypeAdapter[Any](AnyReward).validate_python(saved)
+            if not isinstance(reward, Function):
+                rewards[name] = reward
+    return rewards
+
+
+def reads_references(reward: Reward, run_had_them: bool) -> bool:
+    """BERTScore would fall back on the input, and so score a translation against its source."""
+    if isinstance(reward, BERTScore) and reward.against != "input" and run_had_them:
+        return True
+    return isinstance(reward, BuiltIn) and reward.needs_references()
+
+
+def cost(reward: Reward) -> str | None:
+    """What a reward does before its first score, if that may take long."""
+    if isinstance(reward, StandIn):
+        return f"downloads a corpus and fine-tunes {reward.model} on it, which takes minutes"
+    return f"downloads {reward.pinned()}" if isinstance(reward, Pretrained) else None
+
+
+def sample(
+    prompt: str,
+    inputs: pd.DataFrame,
+    params: dict[str, Any],
+    model: ModelFunction | None,
+    rewards: Mapping[str, Reward],
+) -> pd.DataFrame:
+    """Outputs with the scores of `rewards`, if any. The same call gives the same outputs."""
+    if columns := params.get("columns"):
+        raise ValueError(f"This run also reads the columns {columns}. Try prompts with `compare`.")
+    chosen = HFModel(**params["model"]) if "name" in params["model"] else model
+    if chosen is None:
+        raise ValueError("This run's model was a function. Give it as Explorer(…, model=…).")
+    unscored = {"unscored": lambda outputs, *_: [0] * len(outputs)}  # a task needs one reward
+    task = Task(as_model(chosen), rewards or unscored, params["template"], params["stop"])
+    task.prepare(inputs, prompts=[prompt])
+    samples = 1 if task.model.is_greedy() else max(OUTPUTS // len(inputs), 1)
+    return task.sample(cross([prompt], inputs), samples, seed=0)
 
 
 def try_prompt(
@@ -19,29 +73,10 @@ def try_prompt(
     model: ModelFunction | None,
     rewards: Mapping[str, Reward],
 ) -> pd.DataFrame:
-    """Scored outputs, less the rewards that lack references, or a function that was not given.
-
-    A folder only names its functions, and opening one never imports them.
-    """
-    from morl_lib.profiles.tasks import AnyReward, Function  # slow to import
-
-    if columns := params.get("columns"):
-        raise ValueError(f"This run also reads the columns {columns}. Try prompts with `compare`.")
-    chosen = HFModel(**params["model"]) if "name" in params["model"] else model
-    if chosen is None:
-        raise ValueError("This run's model was a function. Give it as Explorer(…, model=…).")
-    usable = {}
-    for name, saved in params["rewards"].items():
-        if name in rewards:
-            usable[name] = rewards[name]
-        elif "kind" in saved:
-            reward = TypeAdapter[Any](AnyReward).validate_python(saved)
-            if not isinstance(reward, Function) and (
-                "reference" in inputs or not reward.needs_references()
-            ):
-                usable[name] = reward
-    if not usable:
-        raise ValueError("No reward can be rebuilt here. Give them as Explorer(…, rewards=…).")
-    task = Task(as_model(chosen), usable, params["template"], params["stop"])
-    task.prepare(inputs, prompts=[prompt])
-    return task.sample(cross([prompt], inputs), max(16 // len(inputs), 1), seed=0)
+    """Outputs, scored by every reward that can be rebuilt and that the inputs allow."""
+    usable = {
+        name: reward
+        for name, reward in rebuilt(params, rewards).items()
+        if "reference" in inputs or not reads_references(reward, run_had_them=False)
+    }
+    return sample(prompt, inputs, params, model, usable)

@@ -24,6 +24,7 @@ from morl_lib.models import HFModel, as_model
 from morl_lib.profiles.corpora import CORPORA, SPLITS
 from morl_lib.profiles.imports import Function
 from morl_lib.profiles.stand_in import StandIn
+from morl_lib.rewards.overlap import label
 from morl_lib.task import Stop, Task
 
 
@@ -65,6 +66,7 @@ AnyReward = Annotated[
 
 
 class TaskSettings(Settings):
+    about: str = if_given("")
     corpus: Annotated[str, one_of("corpus", CORPORA)] | None = None
     data: File | None = None
     validation: File | None = None
@@ -104,6 +106,9 @@ class TaskSettings(Settings):
 
     def instructions(self) -> list[str]:
         return [self.instruction] if isinstance(self.instruction, str) else self.instruction or []
+
+    def label(self, name: str) -> str:
+        return label(name, self.rewards.get(name))
 
     def guards(self) -> list[str]:
         return [name for name, r in self.rewards.items() if getattr(r, "is_guard", False)]

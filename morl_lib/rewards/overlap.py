@@ -8,7 +8,7 @@ from pydantic import PositiveInt, field_validator
 from sacrebleu import metrics
 
 from morl_lib.base.settings import check_choice, if_given
-from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References, best_match, words_of
+from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References, Reward, best_match, words_of
 
 
 class Overlap(BuiltIn):
@@ -99,3 +99,8 @@ def bleu(order: int = 1, tokenize: str | None = None) -> BLEU:
 def chrf(against: Literal["input", "reference"] = "reference") -> ChrF:
     """Sentence chrF, on 0-1. It needs no model, and suits any language."""
     return ChrF(against=against)
+
+
+def label(name: str, reward: Reward | None) -> str:
+    """What a table or an axis calls a reward. BLEU with no qualifier would mean 4-grams."""
+    return f"{name} (unigram)" if isinstance(reward, BLEU) and reward.order == 1 else name

@@ -20,14 +20,19 @@ CURVE_LABELS = ["a training batch", "running mean", "a prompt on validation inpu
 styled = cast(ContextDecorator, plt.rc_context(STYLE))
 
 
-def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
-    """A figure with `count` panels, in rows of up to five."""
-    rows = -(-count // 5)
-    columns = -(-count // rows)
+def grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure, Any]:
+    """A figure and its axes, `[rows, columns]`."""
     shape = (max(size * columns, 5), size * rows + 0.4)  # one panel is narrower than its legend
     figure, axes = plt.subplots(rows, columns, figsize=shape, layout="constrained", squeeze=False)
     plt.close(figure)  # a notebook shows the returned figure, and would otherwise show it twice
     figure.suptitle(title, fontsize=11, wrap=True)
+    return figure, axes
+
+
+def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
+    """A figure with `count` panels, in rows of up to five."""
+    rows = -(-count // 5)
+    figure, axes = grid(rows, -(-count // rows), title, size)
     for spare in axes.flat[count:]:
         spare.remove()
     return figure, axes.flat[:count]

@@ -1,13 +1,16 @@
 """Show prompts and outputs as text, whatever they hold, in HTML, LaTeX and spreadsheets."""
 
 import html
+import re
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
 
 NO_MATHS = "tex2jax_ignore mathjax_ignore"  # MathJax would read $…$ as a formula
+WRAPPED = r">{\raggedright\arraybackslash}X"
 CELL = "text-align: left; padding: 0.3em 1em 0.3em 0.3em; line-height: 1.4"
 
 
@@ -39,6 +42,7 @@ class Table:
     number: int | None = None  # LaTeX leaves it out, and numbers its own tables
     decimals: int = 1
     numbers: pd.DataFrame | None = None  # what the rows were written from, if they are text
+    bold: Collection[tuple[int, int]] = ()  # in LaTeX, by the positions of row and column
 
     def title(self) -> str:
         return f"Table {self.number}. {self.caption}" if self.number else self.caption
@@ -53,24 +57,44 @@ class Table:
         table = self.cells().to_html(index=False, border=0, justify="left")
         table = table.replace("<th>", f'<th style="{CELL}">')
         table = table.replace("<td>", f'<td style="{CELL}; white-space: pre-wrap">')
+        table = f'<div class="scroll" style="overflow-x: auto">{table}</div>'
         return f'<div class="{NO_MATHS}"><p>{html.escape(self.title())}</p>{table}</div>'
 
-    def latex(self) -> str:
+    def latex(self, label: str | None = None) -> str:
         """A float for pdfLaTeX, with the packages booktabs, tabularx and fontenc's T1."""
         cells = self.cells()
-        wraps = [cells[name].str.startswith("“").any() for name in cells]
-        layout = "".join(r">{\raggedright\arraybackslash}X" if wrap else "l" for wrap in wraps)
-        header, *body = (" & ".join(map(to_latex, row)) + r" \\" for row in [cells, *cells.values])
-        kind, width = ("tabularx", r"{\linewidth}") if any(wraps) else ("tabular", "")
+        columns = [alignment(column) for _, column in cells.items()]
+        texts = cells.map(to_latex).to_numpy(copy=True)
+        for place in self.bold:
+            texts[place] = rf"\textbf{{{texts[place]}}}"
+        names = list(map(stacked, cells.columns, columns))
+        header, *body = (" & ".join(row) + r" \\" for row in [names, *texts])
+        kind, width = ("tabularx", r"{\linewidth}") if WRAPPED in columns else ("tabular", "")
         lines = [
             r"\begin{table*}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
-            rf"\begin{{{kind}}}{width}{{{layout}}}",
+            rf"\begin{{{kind}}}{width}{{{''.join(columns)}}}",
             *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
             rf"\end{{{kind}}}",
             rf"\caption{{{to_latex(self.caption)}}}",
+            *([rf"\label{{tab:{label}}}"] if label else []),
             r"\end{table*}",
         ]
         return "\n".join(lines) + "\n"
+
+
+def alignment(column: pd.Series) -> str:
+    """LaTeX's type for a column: quoted texts wrap, and numbers stand to the right."""
+    if column.str.startswith("“").any():
+        return WRAPPED
+    return "r" if all(re.match(r"[-+(]?\d|nan$|$", cell) for cell in column) else "l"
+
+
+def stacked(name: str, column: str) -> str:
+    """A heading of numbers has a word on each line, or it would make its column wide."""
+    words = [f"{{{to_latex(word)}}}" for word in name.split()]
+    if column != "r" or len(words) < 2:
+        return to_latex(name)
+    return r"\shortstack[r]{" + r"\\".join(words) + "}"
 
 
 def to_latex(text: str) -> str:

@@ -13,7 +13,7 @@ from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import input_means
 
 WEAKEST = "weakest objective"
-PRODUCT = "1000 × the expected product on test inputs."
+PRODUCT = "1000 × the expected product, on inputs that training never saw."
 
 
 class Comparison(NamedTuple):
@@ -130,7 +130,23 @@ class Claim(Finding):
     def answer(self) -> str:
         results = pd.Series([each.result for each in self.comparisons if each.decisive])
         counts = ", ".join(f"{n} {name}" for name, n in results.value_counts().items())
-        return f"{self.verdict().capitalize()} at this budget ({counts})."
+        return " ".join([f"{self.verdict().capitalize()} ({counts}).", *self.limits()])
+
+    def limits(self) -> list[str]:
+        """For the undecided comparisons, the largest difference that their intervals allow."""
+        rows = super().values().query("decisive and result == 'undecided'").dropna(subset="low")
+        return [
+            f"On {task}, the intervals rule out a difference in the {measure} of more than "
+            f"{max(-part['low'].min(), part['high'].max()):.1f} where they are undecided."
+            for (task, measure), part in rows.groupby(["task", "measure"], sort=False)
+        ]
 
     def values(self) -> pd.DataFrame:
         return super().values().assign(verdict=self.verdict())
+
+
+class Observation(Finding):
+    """Figures with no verdict."""
+
+    def answer(self) -> str:
+        return "This is a remark of the paper, and no result of it, so it gets no verdict."

@@ -43,6 +43,10 @@ class Baseline(NamedTuple):
     prefix: str = ""
     """What stands before a copy."""
 
+    @property
+    def is_copy(self) -> bool:
+        return self.prompt is None and self.seed is None
+
     def __str__(self) -> str:
         name = "-".join(re.findall(r"[\w.-]+", self.label))
         kind = "transfer" if self.transfer else "baselines"

@@ -1,14 +1,20 @@
-"""What the notebooks share: a check of papermill's parameters, and a live plot."""
+"""What the notebooks share: a check of their parameters, the study to show, and a live plot."""
 
 import ast
 import time
+from collections.abc import Sequence
 
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
 from morl_lib.base.settings import check_choice, check_flag
+from morl_lib.profiles.project import find_project
 from morl_lib.show.figures import learning_curves
+from morl_lib.study.study import Study
+from morl_lib.study.survey import survey
+
+PUBLISHED = "outputs/published"
 
 
 def check_parameters() -> None:
@@ -31,6 +37,30 @@ def assigned(source: str) -> dict[str, str]:
     """The source of each value that a cell assigns, by name."""
     assignments = [node for node in ast.parse(source).body if isinstance(node, ast.Assign)]
     return {ast.unparse(node.targets[0]): ast.unparse(node.value) for node in assignments}
+
+
+def open_study(
+    profile: str, out: str | None, overrides: Sequence[str], saved_only: bool = True
+) -> tuple[Study, bool]:
+    """The study that a notebook shows, and whether the notebook may write in its folder.
+
+    The published study stands in for one that has not been run. `saved_only` needs its scores.
+    """
+    study, published = Study.open(profile, out, overrides), find_project(profile) / PUBLISHED
+    is_scored = (study.folder / "profile.json").is_file()
+    is_ready = is_scored if saved_only else any(study.folder.glob("*/*/*/result.json"))
+    if not (out or is_ready) and (published / "profile.json").is_file():
+        print(f"This shows the published study, since {study.profile.name!r} has no results yet.")
+        print("`make study` makes them, and so do notebooks 01 and 02.")
+        return Study.evaluated(published), False
+    if saved_only:
+        return Study.evaluated(study.folder), True
+    if is_scored and (saved := Study.evaluated(study.folder)).profile.name != study.profile.name:
+        statuses, _ = survey(study, study.grid())
+        if "finished" not in statuses.values():
+            print(f"This shows the folder's saved scores, of profile {saved.profile.name!r}.")
+            return saved, False
+    return study, True
 
 
 class LivePlot:

@@ -1,7 +1,7 @@
 """The study's figures, from saved scores alone."""
 
+import itertools
 from collections.abc import Mapping
-from itertools import combinations, cycle
 from typing import Any
 
 import moocore
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from morl_lib.methods import METHODS, hvi
-from morl_lib.show.figures import COLOURS, MARKERS, UNIT, panels, styled
+from morl_lib.show.figures import COLOURS, MARKERS, UNIT, grid, panels, styled
 from morl_lib.study.study import Study
 from morl_lib.study.tables import PRODUCT_SCALE
 
@@ -22,7 +22,7 @@ def looks(study: Study) -> dict[str, dict[str, Any]]:
     labels = dict.fromkeys([*METHODS, *(entry.label for entry in study.profile.runs)])
     if len(labels) > len(MARKERS):  # then the paper's methods cannot keep theirs unused
         labels = dict.fromkeys(entry.label for entry in study.profile.runs)
-    styles = zip(labels, cycle(COLOURS), cycle(MARKERS), strict=False)
+    styles = zip(labels, itertools.cycle(COLOURS), itertools.cycle(MARKERS), strict=False)
     return {label: {"color": colour, "marker": marker} for label, colour, marker in styles}
 
 
@@ -30,6 +30,11 @@ def objectives_of(study: Study, task: str) -> list[str]:
     """The rewards that are traded against each other, which guards are not."""
     settings = study.profile.tasks[task]
     return [name for name in settings.rewards if name not in settings.guards()]
+
+
+def trading_tasks(study: Study) -> list[str]:
+    """Those with a trade-off to draw."""
+    return [task for task in study.evaluated_tasks() if len(objectives_of(study, task)) > 1]
 
 
 @styled
@@ -58,32 +63,50 @@ def products(study: Study) -> Figure:
 
 @styled
 def pairwise(study: Study, task: str) -> Figure:
-    """Figures 5 and 6: a point is one validation input under one prompt from the policy."""
-    names, sizes = objectives_of(study, task), study.profile.evaluation
-    points: dict[str, list[pd.DataFrame]] = {}
-    for run in study.evaluated_runs(task):
-        points.setdefault(run.label, []).append(study.scores(run, "figure").groupby("row").mean())
-    pairs = list(combinations(names, 2))
-    if len(names) == 3:  # the paper's order
-        content, second, sentiment = names
-        pairs = [(content, sentiment), (sentiment, second), (content, second)]
-    title = (
-        f"{task.capitalize()}, profile {study.profile.name}: a small mark is the mean of "
-        f"{sizes.figure_samples} outputs for one validation input, and a large one that of all"
-    )
-    figure, axes = panels(len(pairs), title)
-    styles = looks(study)
-    for axis, (x, y) in zip(axes, pairs, strict=True):
-        for label, seeds in points.items():
-            means = pd.concat(seeds)
-            axis.scatter(means[x], means[y], 12, alpha=0.5, lw=0, **styles[label])
-            centre = means[x].mean(), means[y].mean()
-            axis.scatter(*centre, 70, edgecolor="black", zorder=3, **styles[label])
-        axis.set(xlabel=x, ylabel=y, xlim=UNIT, ylim=UNIT)
-    centres = axes[0].collections[1::2]
-    columns = min(len(points), 2 * len(axes), 6)  # more would not fit
-    figure.legend(centres, list(points), loc="outside lower center", ncols=columns)
+    """Figures 5 and 6, with a row of panels for each method, and a last row for their centres."""
+    runs, styles, settings = study.evaluated_runs(task), looks(study), study.profile.tasks[task]
+    points = {run: study.scores(run, "figure").groupby("row").mean() for run in runs}
+    everyone, pairs = pd.concat(points.values()), reward_pairs(objectives_of(study, task))
+    labels = list(dict.fromkeys(run.label for run in runs))
+    figure, rows = grid(len(labels) + 1, len(pairs), pairwise_title(study, task))
+    for axes, (x, y) in zip(rows.T, pairs, strict=True):
+        for axis, label in zip(axes, labels, strict=False):
+            seeds = [means for run, means in points.items() if run.label == label]
+            own, centres = pd.concat(seeds), pd.DataFrame([means.mean() for means in seeds])
+            axis.scatter(everyone[x], everyone[y], 6, color="0.88", lw=0)
+            axis.scatter(own[x], own[y], 12, alpha=0.7, lw=0, **styles[label])
+            centre = own[x].mean(), own[y].mean()
+            axis.scatter(*centre, 110, color="black", marker="+")
+            axis.set_title(f"{label} ({centre[0]:.2f}, {centre[1]:.2f})", fontsize=10, wrap=True)
+            axis.set(xlim=UNIT, ylim=UNIT)
+            hollow = {"marker": styles[label]["marker"], "edgecolor": styles[label]["color"]}
+            axes[-1].scatter(centres[x], centres[y], 45, facecolor="none", lw=1.5, **hollow)
+        axes[-1].set_title("each seed's centre, enlarged", fontsize=10)
+        axes[-1].margins(0.15)
+        for axis in axes:
+            axis.set(xlabel=settings.label(x), ylabel=settings.label(y))
+    columns = min(len(labels), 2 * len(pairs), 6)  # more would not fit
+    figure.legend(rows[-1, 0].collections, labels, loc="outside lower center", ncols=columns)
     return figure
+
+
+def reward_pairs(names: list[str]) -> list[tuple[str, str]]:
+    """Three rewards are paired in the paper's order. Of more, each is set against the next."""
+    if len(names) == 3:
+        content, second, sentiment = names
+        return [(content, sentiment), (sentiment, second), (content, second)]
+    return list(itertools.pairwise(names))
+
+
+def pairwise_title(study: Study, task: str) -> str:
+    samples, prompts = study.profile.evaluation.figure_samples, "under its run's prompt"
+    if any(run.entry.has_policy for run in study.evaluated_runs(task)):
+        prompts = "under a prompt sampled from the policy, if any; Table 1 has the greedy prompt"
+    return (
+        f"{task.capitalize()}, profile {study.profile.name}. A mark is the mean of {samples} "
+        f"outputs for one validation input, {prompts}. A cross is a method's centre, and grey "
+        "marks are the other methods'."
+    )
 
 
 @styled
@@ -116,6 +139,7 @@ def figure1(study: Study, task: str) -> Figure:
     samples = study.profile.evaluation.volume_samples
     for run in study.evaluated_runs(task):
         cloud = study.scores(run, "volume")[names].head(samples)
+        cloud = cloud.rename(columns=study.profile.tasks[task].label)
         clouds.setdefault(f"trained with {run.label}", cloud)
     title = f"{task.capitalize()}, profile {study.profile.name}: {samples} outputs for one input"
     return volumes(clouds, title)

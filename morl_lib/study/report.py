@@ -14,30 +14,46 @@ from matplotlib.figure import Figure
 from morl_lib.base.storage import atomic, write_bytes
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.study import checks, claims, plots, tables
+from morl_lib.study import checks, claims, paper, plots, summary, tables
 from morl_lib.study.findings import Finding
+from morl_lib.study.observations import observations
 from morl_lib.study.pairs import pairs
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
+LEGIBLE_DPI = 58  # a screen too narrow for this scrolls a figure, and does not shrink it
 TABLES = [tables.show_table1, tables.show_table2, checks.show_table3, checks.show_table4]
+
+
+def draw_figures(study: Study) -> dict[str, Figure]:
+    """By file name."""
+    tasks = plots.trading_tasks(study)
+    figures = {"products": plots.products(study)}
+    figures |= {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
+    figures |= {pairwise_name(task): plots.pairwise(study, task) for task in tasks}
+    if study.profile.evaluation.curve_points:
+        figures["budget"] = plots.budget(study)
+    return figures
+
+
+def pairwise_name(task: str) -> str:
+    return FIGURE_NAMES.get(task, f"pairwise-{task}")
+
+
+def save_figure(study: Study, name: str, figure: Figure) -> None:
+    with plt.rc_context(STYLE):
+        with atomic(study.folder / f"{name}.png") as draft:
+            figure.savefig(draft, dpi=150)
+        with atomic(study.folder / f"{name}.pdf") as draft:
+            figure.savefig(draft, metadata={"CreationDate": None})
 
 
 def write_figures(study: Study) -> dict[str, Figure]:
     """Save each figure as PNG and PDF, and return them by file name."""
-    tasks = [task for task in study.evaluated_tasks() if len(plots.objectives_of(study, task)) > 1]
-    figures = {"products": plots.products(study)}
-    figures |= {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
-    figures |= {FIGURE_NAMES.get(t, f"pairwise-{t}"): plots.pairwise(study, t) for t in tasks}
-    if study.profile.evaluation.curve_points:
-        figures["budget"] = plots.budget(study)
-    with plt.rc_context(STYLE):
-        for name, figure in figures.items():
-            with atomic(study.folder / f"{name}.png") as draft:
-                figure.savefig(draft, dpi=150)
-            with atomic(study.folder / f"{name}.pdf") as draft:
-                figure.savefig(draft, metadata={"CreationDate": None})
+    figures = draw_figures(study)
+    for name, figure in figures.items():
+        save_figure(study, name, figure)
     return figures
 
 
@@ -54,13 +70,18 @@ def write_tables(study: Study) -> dict[str, list[Table]]:
         if any(notes.values()):
             table["note"] = table.index.get_level_values("task").map(notes)
         write_csv(study.folder / f"{name}.csv", table)
-        write_bytes(study.folder / f"{name}.tex", "\n".join(t.latex() for t in parts).encode())
+        floats = [
+            (tables.printed_table1(study, task) if number == 1 else part).latex(f"{name}-{task}")
+            for task, part in zip(tasks, parts, strict=True)
+        ]
+        write_bytes(study.folder / f"{name}.tex", "\n".join(floats).encode())
     return shown
 
 
 def write_findings(study: Study) -> dict[str, Sequence[Finding]]:
     """Save every comparison behind the claims and questions, and return those."""
     findings: dict[str, Sequence[Finding]] = {"claims": claims.claims(study)}
+    findings |= {"observations": observations(study)}
     findings |= {"questions": questions(study), "pairs": pairs(study)}
     path, name = study.folder / "findings.csv", study.profile.name
     parts = {(name, each.title): each.values() for kind in findings.values() for each in kind}
@@ -122,12 +143,15 @@ def precisions(study: Study) -> dict[str, list[str]]:
 def write_report(study: Study) -> Path:
     """Rebuild every table and figure, and gather them in one self-contained page."""
     shown = write_tables(study) | {"prompts": [prompts_table(study)]}
-    if claims.follows_paper(study):
-        tasks = [task for task in study.evaluated_tasks() if task in claims.TASKS]
-        shown["paper"] = [claims.beside_paper(study, task) for task in tasks]
+    if paper.follows_paper(study):
+        tasks = [task for task in study.evaluated_tasks() if task in paper.TASKS]
+        shown["paper"] = [paper.beside_paper(study, task) for task in tasks]
     images = {
-        name: base64.b64encode((study.folder / f"{name}.png").read_bytes()).decode()
-        for name in write_figures(study)
+        name: {
+            "data": base64.b64encode((study.folder / f"{name}.png").read_bytes()).decode(),
+            "least_width": round(LEGIBLE_DPI * figure.get_figwidth()),
+        }
+        for name, figure in write_figures(study).items()
     }
     loader = jinja2.PackageLoader("morl_lib.study", ".")
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html.jinja")
@@ -136,8 +160,10 @@ def write_report(study: Study) -> Path:
         missing=list(map(str, study.missing_runs())),
         parts=shown | write_findings(study),
         images=images,
+        summaries=[summary.summarise(study, task) for task in study.evaluated_tasks()],
+        terms=summary.terms(study),
         precisions=precisions(study),
-        smaller=claims.follows_paper(study) and claims.PAPER_OUTPUTS // claims.budget(study),
+        smaller=paper.follows_paper(study) and paper.PAPER_OUTPUTS // paper.budget(study),
     )
     path = study.folder / "report.html"
     write_bytes(path, page.encode())

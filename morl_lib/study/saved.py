@@ -73,12 +73,16 @@ class Saved(Layout):
     def saved(self, row: Run | Baseline, name: str) -> pd.DataFrame:
         return read_table(self.evaluation_path(row) / f"{name}.parquet")
 
+    def best_runs(self, task: str) -> dict[str, Run]:
+        """Each learner's run with the highest validation product."""
+        ranked = sorted(self.evaluated_runs(task), key=self.validation_product)
+        return {run.entry.learner_name: run for run in ranked}
+
     def transfers(self, task: str) -> list[Baseline]:
         """Each learner's best prompt and the fixed ones, if the task has a `transfer_model`."""
         if self.profile.tasks[task].transfer_model is None:
             return []
-        ranked = sorted(self.evaluated_runs(task), key=self.validation_product)
-        best = {run.entry.learner_name: self.summary(run)["best_prompt"] for run in ranked}
+        best = {name: self.summary(r)["best_prompt"] for name, r in self.best_runs(task).items()}
         names = [name for name in dict.fromkeys([*LEARNERS, *sorted(best)]) if name in best]
         rows = [Baseline(task, f"best of {name}", best[name]) for name in names]
         rows += [baseline for baseline in self.baselines(task) if baseline.prompt is not None]

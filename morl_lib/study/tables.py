@@ -1,5 +1,8 @@
 """Tables 1 and 2, from saved scores alone."""
 
+from dataclasses import replace
+
+import numpy as np
 import pandas as pd
 
 from morl_lib.show.text import Table, quote
@@ -37,14 +40,37 @@ def summarise(study: Study, seeds: list[Run | Baseline]) -> dict[str, float]:
 
 
 def show_table1(study: Study, task: str) -> Table:
-    table, sizes = table1(study, task), study.profile.evaluation
+    table = table1(study, task)
+    spreads = [name for name in table if f"{name}_min" in table]
+    return as_cells(study, task, table, spreads)
+
+
+def printed_table1(study: Study, task: str) -> Table:
+    """For a page: only the product has its range, and each column's highest is bold."""
+    table = table1(study, task)
+    shown = as_cells(study, task, table, spreads=[])
+    if (several := table["seeds"] > 1).any():
+        ranges = table.apply("({0.product_min:.1f}–{0.product_max:.1f})".format, axis=1)
+        shown.rows["range of product"] = ranges.where(several, "").to_numpy()
+    copies = [row.label for row in study.baselines(task) if row.is_copy]
+    means = table[[name for name in table if f"{name}_min" in table]].round(1)
+    is_best = means == means.drop(copies, errors="ignore").max()
+    bold = {(row, column + 1) for row, column in np.argwhere(is_best).tolist()}
+    caption = f"{shown.caption} Bold is the highest that any prompt reached."
+    return replace(shown, caption=caption, bold=bold)
+
+
+def as_cells(study: Study, task: str, table: pd.DataFrame, spreads: list[str]) -> Table:
+    """Table 1 as text, in which the columns `spreads` have their range over seeds."""
+    settings, sizes = study.profile.tasks[task], study.profile.evaluation
 
     def cell(row: pd.Series, name: str) -> str:
-        spread = f" ({row[f'{name}_min']:.1f}–{row[f'{name}_max']:.1f})" if row["seeds"] > 1 else ""
-        return f"{row[name]:.1f}{spread}"
+        if row["seeds"] == 1 or name not in spreads:
+            return f"{row[name]:.1f}"
+        return f"{row[name]:.1f} ({row[f'{name}_min']:.1f}–{row[f'{name}_max']:.1f})"
 
     names = [name for name in table if f"{name}_min" in table]
-    cells = pd.DataFrame({name: table.apply(cell, axis=1, args=(name,)) for name in names})
+    cells = pd.DataFrame({settings.label(n): table.apply(cell, axis=1, args=(n,)) for n in names})
     cells["s.e. of product"] = table["product_se"].map("{:.1f}".format)
     inputs = study.scores(study.evaluated_runs(task)[0], "test").index.nunique()
     caption = (
@@ -52,6 +78,8 @@ def show_table1(study: Study, task: str) -> Table:
         f"{sizes.test_samples} outputs, on 0–100; the product is 1000 × the expected product, with "
         "its standard error over inputs. Brackets give the range over seeds, if there are several."
     )
+    if "corpus BLEU" in table:
+        caption += " Corpus BLEU is the standard one, over 4-grams."
     caption += study.missing(task)
     return Table(cells.reset_index(), caption, number=1, numbers=table.reset_index())
 
@@ -71,4 +99,6 @@ def show_table2(study: Study, task: str) -> Table:
         f"{task.capitalize()}, profile {study.profile.name}. For the first seed of each method, "
         "the test output with the highest product (best) and the median one (typical)."
     )
-    return Table(table2(study, task), caption + study.missing(task), number=2)
+    table = table2(study, task)
+    cells = table.rename(columns=study.profile.tasks[task].label)
+    return Table(cells, caption + study.missing(task), number=2, numbers=table)

@@ -1,0 +1,50 @@
+"""The paper's own figures, and a study's beside them."""
+
+import pandas as pd
+
+from morl_lib.methods import METHODS
+from morl_lib.show.text import Table
+from morl_lib.study.study import Study
+from morl_lib.study.tables import table1
+
+PAPER_OUTPUTS = 12_000 * 8 * 128  # for one run
+PAPER_TABLE = {  # its three rewards, product and average
+    "style": {
+        "average": (19.56, 79.25, 38.28, 30.91, 45.69),
+        "product": (34.58, 57.78, 35.11, 36.04, 42.49),
+        "hvi": (25.39, 67.91, 38.76, 32.44, 44.02),
+        "mgda": (22.37, 66.51, 38.11, 31.16, 42.33),
+    },
+    "translation": {
+        "average": (32.07, 32.00, 46.36, 65.48, 36.81),
+        "product": (32.95, 31.70, 46.47, 65.98, 37.04),
+        "hvi": (31.18, 30.51, 48.69, 63.21, 36.79),
+        "mgda": (31.46, 31.85, 46.03, 62.87, 36.45),
+    },
+}
+TASKS = list(PAPER_TABLE)
+
+
+def follows_paper(study: Study) -> bool:
+    """Whether the profile has the paper's methods, and its tasks with three rewards each."""
+    tasks, labels = study.profile.tasks, {entry.label for entry in study.profile.runs}
+    return labels >= set(METHODS) and all(t in tasks and len(tasks[t].rewards) == 3 for t in TASKS)
+
+
+def budget(study: Study) -> int:
+    """The most outputs that a run of the paper's methods draws."""
+    return max(study.profile.budget(e) for e in study.profile.runs if e.label in METHODS)
+
+
+def beside_paper(study: Study, task: str) -> Table:
+    names = [*study.profile.tasks[task].rewards, "product", "average"]
+    paper = pd.DataFrame(PAPER_TABLE[task], index=names).T.map("{:.1f}".format)
+    ours = table1(study, task)[names].map("{:.1f}".format)
+    cells = ours.reindex(paper.index, fill_value="not run") + " / " + paper
+    caption = f"{task.capitalize()}. Each cell is profile {study.profile.name} / the paper."
+    cells = cells.rename(columns=study.profile.tasks[task].label)
+    return Table(cells.reset_index(names="method"), caption)
+
+
+def others(method: str) -> list[str]:
+    return [other for other in METHODS if other != method]
