@@ -20,7 +20,7 @@
 # # 03. How do the methods trade one reward for another?
 #
 # The paper's Figures 1, 5 and 6, drawn from the scores that [02_evaluate](02_evaluate.ipynb)
-# saved. No model is loaded. Until you have scores of your own, it shows the published study.
+# saved. No model is loaded. Until you have a run of your own, it shows the published study.
 
 # %%
 import moocore

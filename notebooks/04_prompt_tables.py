@@ -20,13 +20,13 @@
 # # 04. What do the prompts and their outputs look like?
 #
 # The paper's Table 2, from the examples that [02_evaluate](02_evaluate.ipynb) saved. No model is
-# loaded. Until you have scores of your own, it shows the published study.
+# loaded. Until you have a run of your own, it shows the published study.
 
 # %%
 from os.path import relpath
 
 import pandas as pd
-from IPython.display import Markdown, display
+from IPython.display import display
 
 from morl_lib.show.text import Table, quote
 from morl_lib.study.notebook import check_parameters, open_study
@@ -96,4 +96,4 @@ for task in study.evaluated_tasks():
 
 # %% tags=["nbval-ignore-output"]
 report = write_report(study) if may_write else study.folder / "report.html"
-Markdown(f"[Open the report](<{relpath(report)}>)")
+print(relpath(report))

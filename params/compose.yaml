@@ -10,9 +10,11 @@ runs:
     learner: compose
     tasks: [style]
     max_samples: 3100  # its instruction took 16,894 more
-    floors: {style: 0.48}  # the race aims about 0.08 above a floor
+    floors: {style: 0.45}  # the race aims about 0.08 above a floor
     compose:
-      instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
+      instruction:
+        - &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
+        - "\u0652 Ye behold\u064e hath\u0652 Ye behold\u064e hath"  # twice, since examples cost style
       max_opening: 0.25
   - name: compose
     learner: compose
@@ -28,7 +30,7 @@ compose:
 evaluation:
   test_inputs: 400
   test_samples: 1
-  figure_inputs: 16
+  figure_inputs: 8
   figure_samples: 2
   volume_samples: 16
 

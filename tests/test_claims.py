@@ -76,6 +76,8 @@ def test_an_undecided_claim_says_what_is_ruled_out():
     gaps = [Estimate(1, -2, 4, 0.7), Estimate(-3, -7.5, 1.5, 0.1), Estimate(20, 10, 30, 1)]
     claim = Claim("", "", [Comparison("style", "product", "a", "b", gap=gap) for gap in gaps])
     assert "rule out a difference in the product of more than 7.5 " in claim.answer()
+    claim.comparisons.append(Comparison("style", "product", "a", "c", gap=Estimate(30)))
+    assert "rule out" not in claim.answer()
 
 
 @pytest.mark.parametrize("doubt", [{"luck": 0.25}, {"seeds": [0]}])

@@ -10,6 +10,7 @@ from toys import INPUTS, echo, share_of
 
 from morl_lib import HFModel, Search, optimize, rewards
 from morl_lib.explore import Explorer
+from morl_lib.explore.trial import rebuilt
 from morl_lib.profiles import stand_in
 from morl_lib.profiles.profile import load_profile
 
@@ -172,7 +173,6 @@ def test_outputs_come_before_a_classifier_is_trained(folder, tmp_path, monkeypat
 
 def test_a_translation_is_never_scored_against_its_source(folder, tmp_path):
     explorer = with_rewards_of("translation", folder, tmp_path)
-    explorer.form.examples = explorer.form.examples.assign(reference="any")
     explorer.inputs.value = "Guten Tag."
     explorer.attempt()
     assert "Type references to score content, BLEU." in explorer.outcome.value
@@ -180,3 +180,8 @@ def test_a_translation_is_never_scored_against_its_source(folder, tmp_path):
     explorer.form.references.value = "Good day."
     explorer.attempt()
     assert ">content</th>" in explorer.outcome.value
+
+
+def test_a_function_that_a_params_file_names_is_not_rebuilt():
+    saved = {"kind": "function", "path": "mine:judge", "stands_for": "a model"}
+    assert rebuilt({"rewards": {"judged": saved}}, {}) == {}

@@ -75,3 +75,9 @@ def test_notebooks_show_the_published_study_in_place_of_one_not_yet_run(saved_on
 def test_another_profiles_folder_is_shown_and_not_scored_again(tiny):
     study, may_write = open_study("tiny", str(PUBLISHED), [], saved_only=False)
     assert (study.profile.name, may_write) == ("cpu", False)
+
+
+def test_a_study_whose_runs_have_lost_their_scores_is_scored_again(tiny, tmp_path):
+    shutil.copy(PUBLISHED / "profile.json", tmp_path)
+    study, may_write = open_study("tiny", str(tmp_path), [], saved_only=False)
+    assert (study.profile.name, may_write) == ("tiny", True)

@@ -116,6 +116,9 @@ class Composer:
         objectives = [r for r in task.rewards.values() if not getattr(r, "is_guard", False)]
         has_cost = any("prompts" in extras(reward) for reward in objectives)
         noisy = task.model.pretrained() and not self.race.greedy
+        if noisy:  # the starting prompts are validated anyway, and the race may have misjudged
+            starts = self.job.starting_prompts
+            ranked = [d for d in ranked if self.writer.write(d) not in starts] or ranked
         each = VALIDATION if noisy and not has_cost else min(len(self.job.validation), 16)
         reserved = outputs // (VALIDATION_SHARE - 1)
         count = min(reserved // each - len(self.job.starting_prompts), 4)

@@ -23,8 +23,10 @@ class Form:
     """The inputs to use if none is typed."""
     label: Callable[[str], str]
 
-    def __init__(self, model: ModelFunction | None, rewards: Mapping[str, Reward]) -> None:
-        self.model, self.rewards = model, rewards
+    def __init__(
+        self, given: Callable[[], tuple[ModelFunction | None, Mapping[str, Reward]]]
+    ) -> None:
+        self.given = given  # the user's own model and rewards, which a run's folder only names
         self.allowed: list[Reward] = []  # those that the user has agreed to load
         self.prompt = w.Textarea(description="prompt", rows=2, layout=WIDE)
         hint = "One a line. If empty, some from the runs."
@@ -44,9 +46,14 @@ class Form:
     def start(self, prompt: str, params: dict[str, Any], examples: pd.DataFrame) -> None:
         """Turn to another prompt, under the settings of its run."""
         self.prompt.value, self.params, self.examples = prompt, params, examples
-        self.references.layout.display = None if "reference" in examples else "none"
+        self.references.layout.display = None if self.had_references() else "none"
         self.outcome.value = self.offer.value = ""
         self.score.layout.display = "none"
+
+    def had_references(self) -> bool:
+        """A run's folder may lack its texts, and then only its rewards can tell."""
+        rewards = trial.rebuilt(self.params, {}).values()
+        return "reference" in self.examples or any(trial.reads_references(r) for r in rewards)
 
     def attempt(self, load_rewards: bool) -> None:
         self.button.disabled = self.score.disabled = True
@@ -64,8 +71,9 @@ class Form:
         self.button.disabled = self.score.disabled = False
 
     def run(self, load_rewards: bool) -> None:
-        inputs, known = self.typed(), trial.rebuilt(self.params, self.rewards)
-        had_references = "reference" in self.examples
+        model, own_rewards = self.given()
+        inputs, known = self.typed(), trial.rebuilt(self.params, own_rewards)
+        had_references = self.had_references()
         usable = {
             name: reward
             for name, reward in known.items()
@@ -76,7 +84,7 @@ class Form:
         waiting = {n: trial.cost(r) for n, r in usable.items() if r not in self.allowed}
         waiting = {name: cost for name, cost in waiting.items() if cost}
         ready = {name: reward for name, reward in usable.items() if name not in waiting}
-        scored = trial.sample(self.prompt.value, inputs, self.params, self.model, ready)
+        scored = trial.sample(self.prompt.value, inputs, self.params, model, ready)
 
         page = outputs_table(scored, list(ready), self.label)
         if names := [name for name in known if name not in usable]:

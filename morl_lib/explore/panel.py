@@ -48,7 +48,8 @@ class Explorer:
         self.scatter = Scatter(lambda position: setattr(self.point, "index", position))
         self.point = w.Dropdown(description="selected", layout=WIDE)
         self.chosen, self.reading = w.HTML(), w.HTML()
-        self.form = form = Form(model, rewards or {})
+        self.model, self.rewards = model, rewards or {}
+        self.form = form = Form(lambda: (self.model, self.rewards))
         self.prompt, self.inputs = form.prompt, form.inputs
         self.button, self.outcome = form.button, form.outcome
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -17,27 +17,43 @@ from morl_lib.run.result import Result
 EXAMPLES = 8
 
 
+class Group(NamedTuple):
+    task: Path | None
+    """The task's folder, if the runs are a study's."""
+    shared: dict[str, Any]
+    runs: list[str]
+
+
 def find_runs(folder: Path) -> dict[str, list[str]]:
     """The runs in and under `folder`, by task. A study's come first, under its tasks' names."""
-    groups: list[tuple[Path | None, dict[str, Any], list[str]]] = []
-    for marker in sorted(folder.rglob("result.json")):
-        if (path := marker.with_name("params.json")).is_file():
-            task, own = study_task(marker.parent), scoring(read_json(path))
-            own = {"rewards": list(own["rewards"])} if task else own
-            alike = (runs for t, o, runs in groups if t == task and not any(differences(o, own)))
-            if not (runs := next(alike, [])):
-                groups.append((task, own, runs))
-            runs.append(marker.parent.relative_to(folder).as_posix())
-    if not groups:
+    if not (groups := group_runs(folder)):
         raise FileNotFoundError(
             f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
         )
+    groups.sort(key=lambda group: len(group.task.parts) if group.task else math.inf)
+    studies = {group.task.parent for group in groups if group.task}
     tasks: dict[str, list[str]] = {}
-    for task, own, runs in sorted(groups, key=lambda g: len(g[0].parts) if g[0] else math.inf):
-        labels = [task.name, f"{task.name} ({task.parent.name})"] if task else []
-        labels.append(f"{', '.join(own['rewards'])}, as in {runs[0]}")
+    for task, shared, runs in groups:
+        labels = [f"{', '.join(shared['rewards'])}, as in {runs[0]}"]
+        if task:  # a study that holds all the others goes without saying
+            holds_all = all(study.is_relative_to(task.parent) for study in studies)
+            labels.insert(0, task.name if holds_all else f"{task.name} ({task.parent.name})")
         tasks[next(label for label in labels if label not in tasks)] = runs
     return tasks
+
+
+def group_runs(folder: Path) -> list[Group]:
+    """The runs of a study's task belong together, and so do any others that were scored alike."""
+    groups: list[Group] = []
+    for marker in sorted(folder.rglob("result.json")):
+        if (path := marker.with_name("params.json")).is_file():
+            task, params = study_task(marker.parent), read_json(path)
+            shared = {"rewards": list(params["rewards"])} if task else scoring(params)
+            alike = [g for g in groups if g.task == task and not any(differences(g.shared, shared))]
+            if not alike:
+                groups.append(Group(task, shared, []))
+            (alike or groups)[-1].runs.append(marker.parent.relative_to(folder).as_posix())
+    return groups
 
 
 def study_task(run: Path) -> Path | None:

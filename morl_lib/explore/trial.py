@@ -9,7 +9,6 @@ from pydantic import TypeAdapter
 from morl_lib.data import cross
 from morl_lib.engine.source import Pretrained
 from morl_lib.models import HFModel, ModelFunction, as_model
-from morl_lib.profiles.imports import Function
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.profiles.tasks import AnyReward
 from morl_lib.rewards import BERTScore, Reward
@@ -25,14 +24,12 @@ def rebuilt(params: dict[str, Any], given: Mapping[str, Reward]) -> dict[str, Re
     for name, saved in params["rewards"].items():
         if name in given:
             rewards[name] = given[name]
-        elif "kind" in saved:
-            reward = TypeAdapter[Any](AnyReward).validate_python(saved)
-            if not isinstance(reward, Function):
-                rewards[name] = reward
+        elif saved.get("kind", "function") != "function":
+            rewards[name] = TypeAdapter[Any](AnyReward).validate_python(saved)
     return rewards
 
 
-def reads_references(reward: Reward, run_had_them: bool) -> bool:
+def reads_references(reward: Reward, run_had_them: bool = False) -> bool:
     """BERTScore would fall back on the input, and so score a translation against its source."""
     if isinstance(reward, BERTScore) and reward.against != "input" and run_had_them:
         return True
@@ -77,6 +74,6 @@ def try_prompt(
     usable = {
         name: reward
         for name, reward in rebuilt(params, rewards).items()
-        if "reference" in inputs or not reads_references(reward, run_had_them=False)
+        if "reference" in inputs or not reads_references(reward)
     }
     return sample(prompt, inputs, params, model, usable)

@@ -39,7 +39,7 @@ def imported(path: str) -> Any:
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"Cannot import {path!r}: {error}. Write `module:function`, for a module that "
-            "is installed or is beside the params file."
+            "is installed, on PYTHONPATH or beside the params file."
         ) from None
 
 

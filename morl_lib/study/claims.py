@@ -1,14 +1,21 @@
-"""The claims of the paper's section 5, and the comparisons that decide each.
-
-A judge makes one comparison. The trained runs are one judge, and a pool of outputs is another.
-"""
+"""The claims of the paper's section 5, and the comparisons that decide each."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
-from morl_lib.study.observations import GROUP_SIZES, outliers, shared_words, shift, words
+from morl_lib.study.observations import (
+    GROUP_SIZES,
+    against_chance,
+    best_words,
+    commonest,
+    outliers,
+    shared_words,
+    shift,
+    unrelated,
+    words,
+)
 from morl_lib.study.paper import (
     PAPER_OUTPUTS,
     PAPER_TABLE,
@@ -21,8 +28,10 @@ from morl_lib.study.paper import (
 from morl_lib.study.study import Study
 
 __all__ = ["RULES", "Rule", "balance", "claims", "collapse", "highest_product"]
-__all__ += ["GROUP_SIZES", "PAPER_OUTPUTS", "PAPER_TABLE", "beside_paper", "budget", "outliers"]
-__all__ += ["shared_words", "shift", "words"]  # version 0.1 had these here
+# Version 0.1 had these here too.
+__all__ += ["GROUP_SIZES", "PAPER_OUTPUTS", "PAPER_TABLE", "against_chance", "beside_paper"]
+__all__ += ["best_words", "budget", "commonest", "outliers", "shared_words", "shift"]
+__all__ += ["unrelated", "words"]
 
 Judge = Callable[[str, str, str, str], Comparison]  # of a task, a measure and two methods
 BALANCE = f"The paper measures balance by the product, which is {PRODUCT}"
@@ -97,4 +106,4 @@ def collapse(study: Study) -> Claim:
 
 
 def balance(study: Study) -> Claim:
-    return RULES[3].judged_by(partial(compare, study))
+    return RULES[2].judged_by(partial(compare, study))

@@ -134,11 +134,12 @@ class Claim(Finding):
 
     def limits(self) -> list[str]:
         """For the undecided comparisons, the largest difference that their intervals allow."""
-        rows = super().values().query("decisive and result == 'undecided'").dropna(subset="low")
+        rows = super().values().query("decisive and result == 'undecided'")
         return [
             f"On {task}, the intervals rule out a difference in the {measure} of more than "
             f"{max(-part['low'].min(), part['high'].max()):.1f} where they are undecided."
             for (task, measure), part in rows.groupby(["task", "measure"], sort=False)
+            if part["low"].notna().all()
         ]
 
     def values(self) -> pd.DataFrame:
@@ -147,6 +148,9 @@ class Claim(Finding):
 
 class Observation(Finding):
     """Figures with no verdict."""
+
+    def verdict(self) -> str:
+        return "not judged"
 
     def answer(self) -> str:
         return "This is a remark of the paper, and no result of it, so it gets no verdict."

@@ -3,12 +3,14 @@
 import ast
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
 from morl_lib.base.settings import check_choice, check_flag
+from morl_lib.base.storage import DamagedFile
 from morl_lib.profiles.project import find_project
 from morl_lib.show.figures import learning_curves
 from morl_lib.study.study import Study
@@ -46,21 +48,26 @@ def open_study(
 
     The published study stands in for one that has not been run. `saved_only` needs its scores.
     """
-    study, published = Study.open(profile, out, overrides), find_project(profile) / PUBLISHED
-    is_scored = (study.folder / "profile.json").is_file()
-    is_ready = is_scored if saved_only else any(study.folder.glob("*/*/*/result.json"))
-    if not (out or is_ready) and (published / "profile.json").is_file():
-        print(f"This shows the published study, since {study.profile.name!r} has no results yet.")
-        print("`make study` makes them, and so do notebooks 01 and 02.")
-        return Study.evaluated(published), False
+    study = Study.open(profile, out, overrides)
+    if not (out or any(study.folder.glob("*/*/*/result.json"))):
+        published = find_project(profile) / PUBLISHED
+        if (published / "profile.json").is_file():
+            print(f"This shows the published study, since {study.profile.name!r} has no run yet.")
+            print("`make study` makes them all, and notebook 01 one at a time.")
+            return Study.evaluated(published), False
     if saved_only:
         return Study.evaluated(study.folder), True
-    if is_scored and (saved := Study.evaluated(study.folder)).profile.name != study.profile.name:
-        statuses, _ = survey(study, study.grid())
-        if "finished" not in statuses.values():
+    with suppress(FileNotFoundError, DamagedFile):  # it has no scores to show
+        saved = Study.evaluated(study.folder)
+        if saved.profile.name != study.profile.name and not has_finished_run(study):
             print(f"This shows the folder's saved scores, of profile {saved.profile.name!r}.")
             return saved, False
     return study, True
+
+
+def has_finished_run(study: Study) -> bool:
+    statuses, _ = survey(study, study.grid())
+    return "finished" in statuses.values()
 
 
 class LivePlot:

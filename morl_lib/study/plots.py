@@ -91,11 +91,11 @@ def pairwise(study: Study, task: str) -> Figure:
 
 
 def reward_pairs(names: list[str]) -> list[tuple[str, str]]:
-    """Three rewards are paired in the paper's order. Of more, each is set against the next."""
+    """Three rewards are paired in the paper's order. Of over four, each is set against the next."""
     if len(names) == 3:
         content, second, sentiment = names
         return [(content, sentiment), (sentiment, second), (content, second)]
-    return list(itertools.pairwise(names))
+    return list(itertools.pairwise(names) if len(names) > 4 else itertools.combinations(names, 2))
 
 
 def pairwise_title(study: Study, task: str) -> str:

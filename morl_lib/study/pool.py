@@ -20,7 +20,7 @@ from morl_lib.sql import SQL
 from morl_lib.study.study import Study
 from morl_lib.task import TEXT_COLUMNS
 
-MIXED = 0.25  # of the prompts, or more if the runs offer too few
+MIXED = 0.25  # the share of the prompts that is kept for mixtures
 
 
 class Pool(NamedTuple):
@@ -106,6 +106,11 @@ def choose_prompts(study: Study, task: str, count: int) -> pd.DataFrame:
 
     mixed = mixtures(study.profile.sql, list(sources), count - len(sources))
     sources |= dict.fromkeys(mixed, "mixture")
+    # Where few mixtures can be made, more of the runs' own prompts take their place.
+    spare = farthest(means, list(sources), count - len(sources))
+    sources |= dict.fromkeys(spare, "checkpoint or finalist")
+    if len(sources) < count:
+        raise ValueError(f"The study's runs give only {len(sources)} prompts. Ask for fewer.")
     return pd.DataFrame(sources.items(), columns=["prompt", "source"])
 
 
@@ -123,18 +128,14 @@ def farthest(means: pd.DataFrame, taken: list[str], count: int) -> list[str]:
 
 
 def mixtures(sql: SQL, parents: list[str], count: int) -> list[str]:
-    """New prompts, each with the token in every place from one or other of two parents."""
+    """Up to `count` new prompts, with each token from one or other of two parents of one length."""
     tokenizer = load_tokenizer(sql.policy)
-    rows = tokenize(tokenizer, parents, add_special_tokens=False)
-    tokens = [row[: sql.prompt_length] for row in rows if len(row) >= sql.prompt_length] or rows
+    tokens = tokenize(tokenizer, parents, add_special_tokens=False)
     rng, children = np.random.default_rng(0), dict[str, None]()
     for _ in range(100 * count):
-        pair = [tokens[i] for i in rng.integers(len(tokens), size=2)]
-        child = tokenizer.decode([rng.choice(place) for place in zip(*pair, strict=False)])
-        if child and child not in parents and "\ufffd" not in child:
+        first, second = (tokens[i] for i in rng.integers(len(tokens), size=2))
+        child = tokenizer.decode([rng.choice(place) for place in zip(first, second, strict=False)])
+        is_new = child not in parents and "\ufffd" not in child
+        if is_new and len(first) == len(second):
             children[child] = None
-    if len(children) < count:
-        raise ValueError(
-            f"The runs give only {len(parents) + len(children)} prompts. Ask for fewer."
-        )
     return list(children)[:count]

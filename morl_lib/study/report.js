@@ -2,8 +2,12 @@
 for (const button of document.querySelectorAll("button[data-text]")) {
   const label = button.textContent;
   button.onclick = async () => {
-    await navigator.clipboard.writeText(JSON.parse(button.dataset.text));
-    button.textContent = "Copied";
+    try {
+      await navigator.clipboard.writeText(JSON.parse(button.dataset.text));
+      button.textContent = "Copied";
+    } catch {
+      button.textContent = "The browser refused";
+    }
     setTimeout(() => (button.textContent = label), 1500);
   };
 }

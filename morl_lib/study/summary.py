@@ -9,8 +9,8 @@ from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import input_means, table1
 
 TERMS = {
-    "sql": "is the paper's learner, which trains a small policy to write a few tokens. A row that "
-    "names no learner has this one.",
+    "sql": "is the paper's learner, which trains a small policy to write a few tokens. A row named "
+    "after a method alone has this learner.",
     "search": "is a learner that races prompts of a few tokens against each other.",
     "compose": "is a learner that builds a prompt from an instruction, examples and some tokens.",
     "average": "is the method that takes the mean of an output's rewards.",
@@ -28,6 +28,7 @@ class Prompt(NamedTuple):
     """Its test means, on the scales of Table 1."""
     is_offered: bool
     """A fixed prompt, or a learner's best on validation inputs. No seed wins on the test."""
+    caveat: str = ""
 
 
 class Summary(NamedTuple):
@@ -58,11 +59,16 @@ def scored_prompts(study: Study, task: str) -> list[Prompt]:
     runs, chosen = study.evaluated_runs(task), study.best_runs(task).values()
 
     def learned(run: Run) -> Prompt:
-        # The scores of a conditioned policy are not those of any one prompt.
-        is_single = study.scores(run, "test", by="prompt").index.nunique() == 1
-        label = f"{run.label}, seed {run.seed}" + ("" if is_single else ", its commonest prompt")
-        text = study.summary(run)["best_prompt"]
-        return Prompt(label, text, input_means(study, run).mean(), is_single and run in chosen)
+        summary, caveats = study.summary(run), []
+        if study.scores(run, "test", by="prompt").index.nunique() > 1:
+            caveats.append(
+                "This policy writes a prompt for each input. The scores are the policy's, and the "
+                "prompt is only its most frequent."
+            )
+        if not summary["floors_met"]:
+            caveats.append("It missed its floors on validation inputs.")
+        label, scores = f"{run.label}, seed {run.seed}", input_means(study, run).mean()
+        return Prompt(label, summary["best_prompt"], scores, run in chosen, " ".join(caveats))
 
     def fixed(row: Baseline) -> Prompt:
         return Prompt(row.label, row.prompt or "", input_means(study, row).mean(), True)
@@ -92,6 +98,8 @@ def outcome(study: Study, task: str) -> list[str]:
 
 def in_words(comparison: Comparison) -> str:
     gap, other = comparison.gap, f"“{comparison.second}” ({comparison.second_value:.1f})"
+    if round(gap.value, 1) == 0:
+        return f"It is level with {other}."
     side = "ahead of" if gap.value >= 0 else "behind"
     if comparison.result != "undecided":
         return f"It is {side} {other} by more than luck: {gap.text('+.1f', ' to ')}."

@@ -54,9 +54,10 @@ def printed_table1(study: Study, task: str) -> Table:
         shown.rows["range of product"] = ranges.where(several, "").to_numpy()
     copies = [row.label for row in study.baselines(task) if row.is_copy]
     means = table[[name for name in table if f"{name}_min" in table]].round(1)
-    is_best = means == means.drop(copies, errors="ignore").max()
+    means.loc[means.index.isin(copies)] = np.nan
+    is_best = means == means.max()
     bold = {(row, column + 1) for row, column in np.argwhere(is_best).tolist()}
-    caption = f"{shown.caption} Bold is the highest that any prompt reached."
+    caption = f"{shown.caption} Bold is the highest mean among the rows that use the model."
     return replace(shown, caption=caption, bold=bold)
 
 
