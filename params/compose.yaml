@@ -10,11 +10,10 @@ runs:
     learner: compose
     tasks: [style]
     max_samples: 3100  # its instruction took 16,894 more
-    floors: {style: 0.45}  # the race aims about 0.08 above a floor
+    floors: {style: 0.4}  # the race aims about 0.13 above a floor
     compose:
-      instruction:
-        - &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
-        - "\u0652 Ye behold\u064e hath\u0652 Ye behold\u064e hath"  # twice, since examples cost style
+      instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
+      examples: 2  # each one more costs style
       max_opening: 0.25
   - name: compose
     learner: compose

@@ -11,9 +11,9 @@ from morl_lib.learning.trials import Trials
 from morl_lib.rewards.guards import stock_openings
 
 PROVEN = 12  # rows that a leader must have met more than, if the budget allows
-# It aims above a floor by this many times one output's noise: 2.5 standard errors of a validation
-# of 100 outputs. A prompt that validation finds below a floor loses to any that is above it.
-MARGIN = 0.25
+# It aims above a floor by this many times one output's noise, for the luck of the winner and of a
+# validation on other inputs. A prompt that validation finds below a floor loses to any above it.
+MARGIN = 0.4
 
 
 class Race:
