@@ -1,8 +1,8 @@
 # The `compose` learner on the paper's two tasks, with guards against the ways to game them.
 note: >-
-  Prompts of an instruction, examples and learned tokens. The last reward of each task is a guard,
-  so the product is a guarded product. The paper's prompts have five tokens, and these up to 80.
-  The classifiers are the stand-ins of the cpu profile.
+  Prompts of an instruction, examples and learned tokens. The rewards "no copy" and "no echo" are
+  guards, 0 or 1 for each output, so the product is a guarded product. The paper's prompts have five
+  tokens, and these up to 80. The classifiers are the stand-ins of the cpu profile.
 
 seeds: [0, 1, 2]
 runs:
@@ -10,7 +10,7 @@ runs:
     learner: compose
     tasks: [style]
     max_samples: 3100  # its instruction took 16,894 more
-    floors: {style: 0.4}  # the race aims about 0.13 above a floor
+    floors: {style: 0.4, no echo: 0.9}  # the race aims about 0.13 higher
     compose:
       instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
       examples: 2  # each one more costs style
@@ -56,6 +56,7 @@ tasks:
         model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
         label: positive
       no copy: {kind: not_copied}
+      no echo: {kind: not_echoed}  # quoting an example would pass for style
     training_rewards:
       # BERTScore does not notice a new first word, so a copy with "Ye" in its place would win.
       no copy: &stricter {kind: not_copied, skip: 1}
