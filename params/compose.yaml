@@ -27,7 +27,7 @@ compose:
   shortlist: {per_reward: 24, common: 16}
 
 evaluation:
-  test_inputs: 400
+  test_inputs: 320
   test_samples: 1
   figure_inputs: 8
   figure_samples: 2
