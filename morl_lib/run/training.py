@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from morl_lib.base.describe import names_function
 from morl_lib.base.storage import locked, write_json
+from morl_lib.engine.pretrained import load_config
 from morl_lib.learning import word_scores
 from morl_lib.learning.job import Job, Move, State
 from morl_lib.learning.protocol import Learner
@@ -59,6 +60,9 @@ class Training:
         """Open the run if it is finished, or else train it and save every so many `seconds`."""
         if finished := not overwrite and self.finished():
             return finished
+        if self.folder:
+            for model in self.models.values():  # a wrong name must not leave a folder behind
+                load_config(model.pinned())
         with locked(self.folder) if self.folder else nullcontext(), torch.inference_mode(False):
             if finished := not overwrite and self.finished():  # by the process that had the lock
                 return finished
