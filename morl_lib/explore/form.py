@@ -73,12 +73,7 @@ class Form:
     def run(self, load_rewards: bool) -> None:
         model, own_rewards = self.given()
         inputs, known = self.typed(), trial.rebuilt(self.params, own_rewards)
-        had_references = self.had_references()
-        usable = {
-            name: reward
-            for name, reward in known.items()
-            if "reference" in inputs or not trial.reads_references(reward, had_references)
-        }
+        usable = trial.usable(known, inputs, self.had_references())
         if load_rewards:
             self.allowed += usable.values()
         waiting = {n: trial.cost(r) for n, r in usable.items() if r not in self.allowed}

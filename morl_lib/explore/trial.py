@@ -36,6 +36,17 @@ def reads_references(reward: Reward, run_had_them: bool = False) -> bool:
     return isinstance(reward, BuiltIn) and reward.needs_references()
 
 
+def usable(
+    rewards: Mapping[str, Reward], inputs: pd.DataFrame, run_had_references: bool = False
+) -> dict[str, Reward]:
+    """All but those that read references which `inputs` lack."""
+    return {
+        name: reward
+        for name, reward in rewards.items()
+        if "reference" in inputs or not reads_references(reward, run_had_references)
+    }
+
+
 def cost(reward: Reward) -> str | None:
     """What a reward does before its first score, if that may take long."""
     if isinstance(reward, StandIn):
@@ -71,9 +82,4 @@ def try_prompt(
     rewards: Mapping[str, Reward],
 ) -> pd.DataFrame:
     """Outputs, scored by every reward that can be rebuilt and that the inputs allow."""
-    usable = {
-        name: reward
-        for name, reward in rebuilt(params, rewards).items()
-        if "reference" in inputs or not reads_references(reward)
-    }
-    return sample(prompt, inputs, params, model, usable)
+    return sample(prompt, inputs, params, model, usable(rebuilt(params, rewards), inputs))

@@ -39,21 +39,24 @@ def summarise(study: Study, seeds: list[Run | Baseline]) -> dict[str, float]:
     }
 
 
+def measures(table: pd.DataFrame) -> list[str]:
+    """The columns of `table1` that are means over seeds."""
+    return [name for name in table if f"{name}_min" in table]
+
+
 def show_table1(study: Study, task: str) -> Table:
-    table = table1(study, task)
-    spreads = [name for name in table if f"{name}_min" in table]
-    return as_cells(study, task, table, spreads)
+    return as_cells(study, task, table1(study, task), ranges=True)
 
 
 def printed_table1(study: Study, task: str) -> Table:
     """For a page: only the product has its range, and each column's highest is bold."""
     table = table1(study, task)
-    shown = as_cells(study, task, table, spreads=[])
+    shown = as_cells(study, task, table, ranges=False)
     if (several := table["seeds"] > 1).any():
         ranges = table.apply("({0.product_min:.1f}–{0.product_max:.1f})".format, axis=1)
         shown.rows["range of product"] = ranges.where(several, "").to_numpy()
     copies = [row.label for row in study.baselines(task) if row.is_copy]
-    means = table[[name for name in table if f"{name}_min" in table]].round(1)
+    means = table[measures(table)].round(1)
     means.loc[means.index.isin(copies)] = np.nan
     is_best = means == means.max()
     bold = {(row, column + 1) for row, column in np.argwhere(is_best).tolist()}
@@ -61,16 +64,16 @@ def printed_table1(study: Study, task: str) -> Table:
     return replace(shown, caption=caption, bold=bold)
 
 
-def as_cells(study: Study, task: str, table: pd.DataFrame, spreads: list[str]) -> Table:
-    """Table 1 as text, in which the columns `spreads` have their range over seeds."""
+def as_cells(study: Study, task: str, table: pd.DataFrame, *, ranges: bool) -> Table:
+    """Table 1 as text, with or without each mean's range over seeds."""
     settings, sizes = study.profile.tasks[task], study.profile.evaluation
 
     def cell(row: pd.Series, name: str) -> str:
-        if row["seeds"] == 1 or name not in spreads:
+        if row["seeds"] == 1 or not ranges:
             return f"{row[name]:.1f}"
         return f"{row[name]:.1f} ({row[f'{name}_min']:.1f}–{row[f'{name}_max']:.1f})"
 
-    names = [name for name in table if f"{name}_min" in table]
+    names = measures(table)
     cells = pd.DataFrame({settings.label(n): table.apply(cell, axis=1, args=(n,)) for n in names})
     cells["s.e. of product"] = table["product_se"].map("{:.1f}".format)
     inputs = study.scores(study.evaluated_runs(task)[0], "test").index.nunique()
