@@ -3,7 +3,7 @@ note: >-
   Each task is one split, with 16 training and 16 validation rows for each label. The reward
   "right" is accuracy; training and validation use the right label's probability in its place.
 
-max_samples: 12000
+max_samples: 4000
 runs: [{name: compose, learner: compose}]
 compose: {max_tokens: 5}
 evaluation: {test_inputs: null, test_samples: 1}
@@ -15,6 +15,7 @@ tasks:
     template: "{input} {prompt} <mask> ."
     rewards: {right: {kind: exact}}
     training_rewards: {right: {kind: label_probability}}
+    training_precision: int7
     instruction: It was
     published_prompts: {RLPrompt: AgentMediaGradeOfficials Grade}
   sst-2-13: {<<: *sst, corpus: sst-2-13}

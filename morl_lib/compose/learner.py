@@ -111,7 +111,7 @@ class Composer:
         self.leaders = race.best()[:LEADERS] or self.leaders
 
     def finalists(self, outputs: int) -> list[Draft]:
-        """The best, and with several rewards up to three more, if validation can judge them."""
+        """The best, and after edits or with several rewards up to three more, to be validated."""
         task, ranked = self.job.task, self.race.best()
         objectives = [r for r in task.rewards.values() if not getattr(r, "is_guard", False)]
         has_cost = any("prompts" in extras(reward) for reward in objectives)
@@ -122,8 +122,10 @@ class Composer:
         each = VALIDATION if noisy and not has_cost else min(len(self.job.validation), 16)
         reserved = outputs // (VALIDATION_SHARE - 1)
         count = min(reserved // each - len(self.job.starting_prompts), 4)
-        if not ranked or len(task.rewards) == 1 or count < 2:
+        if not ranked or count < 2:
             return ranked[:1] or self.leaders[:1]
+        if len(task.rewards) == 1:  # many edits on a few rows overfit them, so validation chooses
+            return ranked[: count if self.edits else 1]
         return self.race.front(ranked, count)
 
     def words(self) -> list[str]:

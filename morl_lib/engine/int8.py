@@ -1,4 +1,8 @@
-"""Linear layers in 8-bit integers, which a CPU with VNNI multiplies four times as fast."""
+"""Linear layers in 8-bit integers, which a CPU with VNNI multiplies four times as fast.
+
+Without VNNI, pairs of products are summed in 16 bits. Those overflow unless the weights keep to 7
+bits, which is rougher, and twice as fast as float32.
+"""
 
 from typing import Any
 
@@ -22,7 +26,7 @@ class Int8Linear(nn.Module):
     each is centred, and the weights take half of its spread (Xiao et al. 2023, SmoothQuant).
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, typical: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, typical: Tensor, bits: int = 8) -> None:
         super().__init__()
         mean, spread = typical.mean(0), typical.std(0)
         size = (spread.clamp(min=spread.median()) / weight.norm(dim=0)).sqrt().clamp(1e-4, 1e4)
@@ -32,7 +36,7 @@ class Int8Linear(nn.Module):
         self.bias = nn.functional.linear(mean, weight, bias)
 
         weight = (weight * size).contiguous()
-        self.steps = weight.abs().amax(1).clamp(min=1e-12) / 127
+        self.steps = weight.abs().amax(1).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
         self.zeros = torch.zeros(len(weight), dtype=torch.long)
         whole = (weight / self.steps[:, None]).round().to(torch.int8)
         self.packed = torch.ops.onednn.qlinear_prepack(whole, [TYPICAL_ROWS, weight.shape[1]])
@@ -49,7 +53,7 @@ class Int8Linear(nn.Module):
         return torch.addcmul(self.bias, y, step, out=y).view(*x.shape[:-1], -1)
 
 
-def quantise(model: Any, tokenizer: Any) -> Any:
+def quantise(model: Any, tokenizer: Any, bits: int = 8) -> Any:
     """Read a sample, to see each linear layer's typical input, and then replace the layer."""
     layers, typical = list(linear_layers(model)), dict[nn.Module, Tensor]()
 
@@ -63,5 +67,5 @@ def quantise(model: Any, tokenizer: Any) -> Any:
         hook.remove()
         rows = typical.get(model.get_submodule(name))
         if rows is not None and len(rows) > 1:  # a classifier's head reads only one
-            model.set_submodule(name, Int8Linear(weight, bias, rows))
+            model.set_submodule(name, Int8Linear(weight, bias, rows, bits))
     return model

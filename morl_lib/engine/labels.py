@@ -34,7 +34,7 @@ def at_masks(
 ) -> Tensor:
     """`[texts, tokens]`, for one place in each text."""
     chances = torch.empty(len(texts), len(tokens), dtype=torch.float32, device=model.device)
-    for batch in batches(list(map(len, texts)), 2 * batch_tokens()):
+    for batch in batches(list(map(len, texts)), batch_tokens(), tight=True):
         logits = logits_at(model, [texts[i] for i in batch], [places[i] for i in batch])
         chances[batch] = logits.float().log_softmax(-1)[:, list(tokens)]
     return chances

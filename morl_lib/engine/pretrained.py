@@ -17,7 +17,8 @@ from torch import Tensor
 from morl_lib.engine.int8 import quantise
 from morl_lib.engine.kernels import PACKABLE, accelerate, can_pack, centre_head
 
-Precision = Literal["auto", "float32", "bfloat16", "int8"]
+Precision = Literal["auto", "float32", "bfloat16", "int8", "int7"]
+BITS = {"int8": 8, "int7": 7}  # of the weights
 Tokens = tuple[int, ...]
 FLOAT32_ONLY = {"xlnet"}  # some of their tensors stay in float32, whatever the weights are in
 
@@ -27,7 +28,7 @@ def device() -> torch.device:
 
 
 def resolve_precision(precision: Precision, model: str | None = None) -> str:
-    """`auto` is bfloat16 where that beats float32. `int8` is `auto` where it cannot be had."""
+    """`auto` is bfloat16 where that beats float32. So is an integer that cannot be had."""
     if precision != "float32" and model and load_config(model).model_type in FLOAT32_ONLY:
         if precision == "bfloat16":
             raise ValueError(f"{model} cannot run in bfloat16. Give it `precision='float32'`.")
@@ -37,9 +38,13 @@ def resolve_precision(precision: Precision, model: str | None = None) -> str:
     if torch.cuda.is_available():
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     cpu = torch.cpu.get_capabilities()
-    vnni = (cpu.get("avx512_vnni") or cpu.get("avx_vnni")) and can_pack(device(), torch.float32)
-    if precision == "int8" and vnni and model and load_config(model).model_type in PACKABLE:
-        return "int8"
+    vnni = cpu.get("avx512_vnni") or cpu.get("avx_vnni")
+    integers = precision in BITS and model and can_pack(device(), torch.float32)
+    if integers and load_config(model).model_type in PACKABLE:
+        if vnni:
+            return "int8"
+        if precision == "int7" and cpu.get("avx2"):
+            return "int7"
     # Intel's AVX-512 has bfloat16 too, but at 0.6 times the speed of its float32.
     fast = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"])
     return "bfloat16" if fast else "float32"
@@ -127,7 +132,7 @@ def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
     """One copy serves all who ask. Only a model that is not packed passes gradients."""
-    used = resolve_precision("auto" if precision == "int8" and not pack else precision, name)
+    used = resolve_precision("auto" if precision in BITS and not pack else precision, name)
     return load_once(kind, name, used, pack, **options)
 
 
@@ -151,8 +156,8 @@ def load_once(kind: Any, name: str, used: str, pack: bool, **options: Any) -> An
     if centred:
         model = centre_head(model).to(dtype)
     model.to(device()).eval().requires_grad_(False)
-    if used == "int8":
-        quantise(model, load_tokenizer(name))
+    if used in BITS:
+        quantise(model, load_tokenizer(name), BITS[used])
     return accelerate(model, pack)
 
 
@@ -169,11 +174,16 @@ def batch_tokens() -> int:
     return 16_384 if device().type == "cuda" else 512
 
 
-def batches(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
-    """Group indices by length, so that each padded batch holds at most `max_tokens`."""
+def batches(lengths: Sequence[int], max_tokens: int, tight: bool = False) -> Iterator[list[int]]:
+    """Group indices by length, so that each padded batch holds at most `max_tokens`.
+
+    If `tight`, a batch also ends where the next row would pad it by more than a call costs.
+    """
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > max_tokens:
+        full = (len(batch) + 1) * lengths[index] > max_tokens
+        padding = len(batch) * (lengths[index] - lengths[batch[-1]]) if batch else 0
+        if batch and (full or (tight and padding > max_tokens // 24)):
             yield batch
             batch = []
         batch.append(index)

@@ -18,7 +18,7 @@ from pydantic import (
 from morl_lib import rewards as built_in
 from morl_lib.base.settings import Settings, check_choice, if_given, one_of
 from morl_lib.data import as_table, split, warn_of_imbalance
-from morl_lib.engine.pretrained import Precision
+from morl_lib.engine.pretrained import BITS, Precision
 from morl_lib.files import DataFile
 from morl_lib.models import HFModel, as_model
 from morl_lib.profiles.corpora import CORPORA, SPLITS
@@ -99,8 +99,11 @@ class TaskSettings(Settings):
         for group in ("training_rewards", "second_opinions"):
             for name in getattr(self, group):
                 check_choice(f"reward in {group}", name, self.rewards)
-        if any(vars(part).get("precision") == "int8" for part in self.reported()):
-            raise ValueError("int8 is too rough for the tables. Set `training_precision` instead.")
+        for part in self.reported():
+            if (asked := vars(part).get("precision")) in BITS:
+                raise ValueError(
+                    f"{asked} is too rough for the tables. Set `training_precision` instead."
+                )
         self.task()
         return self
 

@@ -16,7 +16,7 @@ from morl_lib.engine import identity
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.rewards import BLEU
 from morl_lib.rewards.builtin import each
-from morl_lib.run.folder import damaged, load_run, save_outputs, write_table
+from morl_lib.run.folder import damaged, load_outputs, load_run, save_outputs, write_table
 from morl_lib.run.provenance import provenance
 from morl_lib.run.result import Result
 from morl_lib.run.resume import changed_models
@@ -57,7 +57,12 @@ def refresh(study: Study, row: Run | Baseline) -> None:
     made_by["stand_ins"] = list(map(identity.fingerprint, stand_ins(study, row)))
     if is_current(study, row, made_by):
         return
-    outputs = score_run(study, row) if isinstance(row, Run) else score_baseline(study, row)
+    if isinstance(row, Run):
+        outputs = score_run(study, row)
+    elif twin := scored_elsewhere(study, row, made_by):
+        outputs = load_outputs(twin)
+    else:
+        outputs = score_baseline(study, row)
     test = outputs.query("split == 'test'")
     checks = audit(test, held_out(study, row.task), settings, study.profile.evaluation.fluency)
     (marker := folder / "evaluation.json").unlink(missing_ok=True)
@@ -66,6 +71,18 @@ def refresh(study: Study, row: Run | Baseline) -> None:
     save(folder, outputs, list(settings.rewards))
     summary = {"key": keys(study, row, made_by)[0], **summarise(study, row, test)}
     write_json(marker, summary | {"provenance": made_by})
+
+
+def scored_elsewhere(study: Study, baseline: Baseline, made_by: dict[str, Any]) -> Path | None:
+    """The folder of the same baseline in a task that differs only in the rows it learns from."""
+    others = (baseline._replace(task=task) for task in study.profile.tasks if task != baseline.task)
+    for other in filter(study.is_evaluated, others):
+        saved, folder = study.evaluation_summary(other), study.evaluation_path(other)
+        data = saved["provenance"]["data"] | {"test": made_by["data"]["test"]}
+        is_same = saved["key"] in keys(study, baseline, made_by | {"data": data})
+        if is_same and not damaged(folder, ["scores.parquet", "texts.parquet"]):
+            return folder
+    return None
 
 
 def stand_ins(study: Study, row: Run | Baseline) -> list[str]:
