@@ -10,7 +10,7 @@ TINY_MODELS = outputs/tiny-models/.built
 # The stored notebook outputs come from a CPU and an empty cache.
 AS_STORED = $(RUN) CUDA_VISIBLE_DEVICES= MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
 
-.PHONY: study lab bench test test-all lint tiny-models notebooks
+.PHONY: study lab bench gpu-check test test-all lint tiny-models notebooks
 
 study: $(INSTALLED)
 	$(RUN) morl study params/$(PROFILE).yaml
@@ -21,6 +21,9 @@ lab: $(INSTALLED)
 # BENCH=--help lists the options.
 bench: $(INSTALLED)
 	$(RUN) python benchmarks/step.py $(BENCH)
+
+gpu-check: $(TINY_MODELS)
+	$(RUN) python benchmarks/gpu_check.py
 
 test: lint $(TINY_MODELS)
 	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile -m "not full" --ignore tests/notebooks

@@ -45,8 +45,11 @@ def roberta(width: int, layers: int, **options: Any) -> Any:
     return hf.AutoConfig.for_model("roberta", vocab_size=50265, **sizes, **shape, **IDS, **options)
 
 
-def build(name: str) -> str:
-    """The folder of a random model shaped like the one called `name`."""
+def build(name: str, narrow: bool = False) -> str:
+    """The folder of a random model shaped like the one called `name`.
+
+    A `narrow` one makes the same calls, on far smaller tensors.
+    """
     t5 = {"d_ff": 1024, "num_layers": 8, "num_heads": 6, "feed_forward_proj": "gated-gelu"}
     labels = {"id2label": {0: "shakespearean", 1: "positive"}}
     kind, config, template = {
@@ -74,6 +77,12 @@ def build(name: str) -> str:
             "<s> $A </s>",
         ),
     }[name]
+    if narrow:
+        name += "-narrow"
+        config.hidden_size, config.num_attention_heads = 32, 1
+        config.update(
+            {key: 32 for key in ("intermediate_size", "hidden_dim", "d_ff") if key in config}
+        )
     if not (FOLDER / name).exists():
         torch.manual_seed(0)
         model = kind.from_config(config).bfloat16()

@@ -12,12 +12,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import random_models
 import torch
+from simulated_cuda import simulated_cuda
 from stock import Stock
 
 from morl_lib import HFModel, rewards
@@ -39,16 +41,19 @@ DTYPE = getattr(torch, resolve_precision("auto"))
 Row = dict[str, Any]
 
 
-def make_task(name: str, step: str, random_weights: bool, int8: bool = False) -> Task:
+def make_task(
+    name: str, step: str, random_weights: bool, int8: bool = False, narrow: bool = False
+) -> Task:
     """The `quick` profile's task, whose models are shaped like `cpu`'s, with a step's encoder."""
     task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name], STEPS[step]
     model, scorers = task.model, {**task.rewards, "content": rewards.bertscore(encoder)}
     if random_weights:
-        model = HFModel(random_models.build(model.name.split("/")[1]))
-        folder = random_models.build(encoder.split("/")[1])
+        build = partial(random_models.build, narrow=narrow)
+        model = HFModel(build(model.name.split("/")[1]))
+        folder = build(encoder.split("/")[1])
         scorers["content"] = rewards.bertscore(folder, layer=layer, baseline=0)
         for reward in scorers.keys() & {"style", "sentiment"}:
-            scorers[reward] = rewards.classifier(random_models.build("distilbert"), "positive")
+            scorers[reward] = rewards.classifier(build("distilbert"), "positive")
     task = task.model_copy(update={"model": model, "rewards": scorers})
     return task.training_task() if int8 else task.task()
 
@@ -151,6 +156,16 @@ def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) ->
     return results
 
 
+def count_calls(name: str) -> Row:
+    """On a GPU a step is bound by Python: by its calls on the device, and by its waits for it."""
+    task, rows = make_task(name, "paper", True, narrow=True), case(name, "paper", "typical")
+    with simulated_cuda() as simulated:
+        task.prepare()
+        simulated.calls, simulated.waits = 0, Counter()
+        task.sample(rows.assign(row=range(len(rows))), 1, seed=0)
+    return {"task": name, "calls on the device": simulated.calls, "waits": simulated.waits.total()}
+
+
 def matrix_rate() -> float:
     """The best GFLOP/s of a large matrix product, in the precision that we use here."""
     size = 8192 if torch.cuda.is_available() else 2048
@@ -206,6 +221,8 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     options = parser.parse_args()
 
+    counts = pd.DataFrame([alone(count_calls, name) for name in options.tasks])
+    print(f"A paper-size step on a simulated GPU:\n{counts.to_string(index=False)}\n")
     rate = alone(prepare, options)
     print(f"{device()}, {resolve_precision('auto')}: matrix products reach {rate:.0f} GFLOP/s.")
     if not options.full:

@@ -1,19 +1,11 @@
 """Multi-objective reinforcement learning for discrete prompts."""
 
-from morl_lib import rewards
-from morl_lib.api import compare, optimize, score
+import lazy_loader
+
 from morl_lib.base import moved
-from morl_lib.compose import Compose
-from morl_lib.files import DataFile
-from morl_lib.goal import tchebycheff
-from morl_lib.learning.shortlist import Shortlist
-from morl_lib.learning.trials import Trials
-from morl_lib.methods import by_gradients
-from morl_lib.models import HFModel
-from morl_lib.run.folder import load_run
-from morl_lib.run.result import Result
-from morl_lib.search import Search
-from morl_lib.sql import SQL
+
+# `__init__.pyi` says where each name is. It is imported on first use, since torch takes seconds.
+__getattr__, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
 
 moved.install()
 

@@ -1,19 +1,12 @@
-"""The `morl` command."""
+"""The `morl` command. Each part imports what it needs, so that help and errors come at once."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from morl_lib.base.settings import check_integer
 from morl_lib.profiles.project import init
-from morl_lib.runner.grid import run_study
-from morl_lib.runner.kernel import NotebookError
-from morl_lib.study.pool import build_pool
-from morl_lib.study.report import write_report
-from morl_lib.study.study import Study
-from morl_lib.study.survey import forecast, select, survey
-from morl_lib.study.tables import show_table1
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -61,41 +54,62 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
     try:
-        if args.command == "init":
-            init(args.folder)
-            print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
-        elif args.command == "report":
-            write_report(study := Study.evaluated(args.folder))
-            show(study)
-        elif args.command == "pool":
-            sizes = args.prompts, args.inputs, args.samples
-            print(f"The pool is in {build_pool(Study.evaluated(args.folder), args.task, *sizes)}")
-        elif args.dry_run:
-            study = Study.open(args.profile, args.out, args.set)
-            statuses, changes = survey(study, select(study, args.only))
-            print(
-                forecast(study, statuses, check_integer("--jobs", args.jobs, 1)),
-                *changes,
-                sep="\n\n",
-            )
-        else:
-            study = run_study(
-                args.profile,
-                args.out,
-                args.set,
-                only=args.only,
-                overwrite=args.overwrite,
-                jobs=check_integer("--jobs", args.jobs, 1),
-                scheduler=args.scheduler,
-            )
-            show(Study.evaluated(study.folder))
-    except (ValueError, OSError, NotebookError) as error:
+        {"study": study, "report": report, "pool": pool, "init": new_project}[args.command](args)
+    except (ValueError, OSError) as error:
         sys.exit(f"morl: {error}")
     except KeyboardInterrupt:
         sys.exit("morl: interrupted. The same command goes on from here.")
 
 
-def show(study: Study) -> None:
+def study(args: argparse.Namespace) -> None:
+    from morl_lib.base.settings import check_integer
+    from morl_lib.study.study import Study
+    from morl_lib.study.survey import forecast, select, survey
+
+    jobs, opened = (
+        check_integer("--jobs", args.jobs, 1),
+        Study.open(args.profile, args.out, args.set),
+    )
+    if args.dry_run:
+        statuses, changes = survey(opened, select(opened, args.only))
+        print(forecast(opened, statuses, jobs), *changes, sep="\n\n")
+        return
+
+    from morl_lib.runner.grid import run_study
+    from morl_lib.runner.kernel import NotebookError
+
+    options = {"only": args.only, "overwrite": args.overwrite, "scheduler": args.scheduler}
+    try:
+        run_study(args.profile, args.out, args.set, jobs=jobs, **options)
+    except NotebookError as error:
+        sys.exit(f"morl: {error}")
+    show(Study.evaluated(opened.folder))
+
+
+def report(args: argparse.Namespace) -> None:
+    from morl_lib.study.report import write_report
+    from morl_lib.study.study import Study
+
+    write_report(evaluated := Study.evaluated(args.folder))
+    show(evaluated)
+
+
+def pool(args: argparse.Namespace) -> None:
+    from morl_lib.study.pool import build_pool
+    from morl_lib.study.study import Study
+
+    sizes = args.prompts, args.inputs, args.samples
+    print(f"The pool is in {build_pool(Study.evaluated(args.folder), args.task, *sizes)}")
+
+
+def new_project(args: argparse.Namespace) -> None:
+    init(args.folder)
+    print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
+
+
+def show(study: Any) -> None:
+    from morl_lib.study.tables import show_table1
+
     for task in study.evaluated_tasks():
         print(f"\n{show_table1(study, task)}")
     print(f"\nThe report is {study.folder / 'report.html'}")

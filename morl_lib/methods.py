@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import moocore
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 
@@ -72,7 +72,9 @@ def min_norm_weights(gradients: Tensor) -> Tensor:
     gram = inner_products(gradients)
     values, vectors = np.linalg.eigh(gram / (gram.max() or 1))
     root = np.sqrt(values.clip(min=0))[:, None] * vectors.T  # root.T @ root is the Gram matrix
-    u, _ = nnls(np.vstack([root, np.ones(len(gram))]), np.append(np.zeros(len(gram)), 1))
+    u, _ = scipy.optimize.nnls(
+        np.vstack([root, np.ones(len(gram))]), np.append(np.zeros(len(gram)), 1)
+    )
     return torch.from_numpy(u / u.sum()).to(gradients)
 
 

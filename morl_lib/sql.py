@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -141,7 +141,7 @@ class SQL(Learner):
             )
         return policy
 
-    def learn(self, job: Job, state: State | None, entries: list[Record]) -> "Trainer":
+    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> "Trainer":
         if state is None:
             policy = self.untrained_policy(
                 job.task, job.train, job.seed, job.max_samples, job.folder

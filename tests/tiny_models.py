@@ -76,6 +76,12 @@ def build():
         config = encoder(id2label=dict(enumerate(labels)))
         save(name, hf.RobertaForSequenceClassification(config), "<s> $A </s>")
 
+    masking, config = tokenizer("<s> $A </s>"), encoder()
+    masking.add_special_tokens({"mask_token": "<mask>"})
+    config.vocab_size = len(masking)
+    save("masked", hf.RobertaForMaskedLM(config), "<s> $A </s>")
+    masking.save_pretrained(FOLDER / "masked")
+
 
 if __name__ == "__main__":
     build()

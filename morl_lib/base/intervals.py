@@ -4,7 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy  # which imports `stats` on first use
 
 
 class Estimate(NamedTuple):
@@ -31,7 +31,9 @@ def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
     with warnings.catch_warnings(action="ignore"):  # a mean of 0 gives NaN
         if len(ours) < 2:
             return Estimate(of_means(ours, theirs))
-        draws = stats.bootstrap((ours, theirs), of_means, paired=True, method="percentile", rng=0)
+        draws = scipy.stats.bootstrap(
+            (ours, theirs), of_means, paired=True, method="percentile", rng=0
+        )
         return Estimate(of_means(ours, theirs), *draws.confidence_interval)
 
 
@@ -51,6 +53,6 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
     if not (total := variances.sum()):
         return Estimate(value, value, value, float(value >= 0))
     freedom = 1 / ((variances / total) ** 2 / (sizes - 1)).sum()
-    luck = stats.t(freedom, scale=total**0.5)
+    luck = scipy.stats.t(freedom, scale=total**0.5)
     low, high = luck.interval(0.95)
     return Estimate(value, value + low, value + high, luck.cdf(value))

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -41,7 +42,7 @@ class Compose(Options):
         model = self.rewriter and as_rewriter(self.rewriter).pretrained()
         return {"rewriter": model} if model else {}
 
-    def learn(self, job: Job, state: State | None, entries: list[Record]) -> Calls:
+    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> Calls:
         if self.rewriter:
             as_rewriter(self.rewriter).load()
         return Calls(self.name, Composer(self, job), job, state, entries)

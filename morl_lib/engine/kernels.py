@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 # Some other architectures read a layer's weights without calling it, which packed ones forbid.
 PACKABLE = {"bart", "distilbert", "gpt2", "llama", "roberta", "t5"}
@@ -49,6 +47,8 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
 
 def linear_layers(model: Any) -> Iterator[tuple[str, Tensor, Tensor | None]]:
     """The name, weights `[outputs, inputs]` and bias of each one that has not been replaced."""
+    from transformers.pytorch_utils import Conv1D  # takes seconds to import
+
     for name in [name for name, _ in model.named_modules()]:
         if type(layer := model.get_submodule(name)) in (nn.Linear, Conv1D):
             yield name, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias
@@ -59,6 +59,8 @@ def is_packed(model: Any) -> bool:
 
 
 def accelerate(model: Any, pack: bool = True) -> Any:
+    from transformers.activations import NewGELUActivation
+
     if model.device.type == "cuda":  # cuDNN plans anew for each shape, and few of ours repeat
         torch.backends.cuda.enable_cudnn_sdp(False)
     for name, module in list(model.named_modules()):

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from morl_lib.engine.pretrained import Tokens, batch_tokens, batches, pad
+from morl_lib.engine.pretrained import Tokens, batch_tokens, batches, pad, to_device
 from morl_lib.engine.sampler import start
 
 
@@ -14,17 +15,20 @@ from morl_lib.engine.sampler import start
 def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> Tensor:
     """`[prefixes, labels]`. A prefix is read once, and then only labels of several tokens."""
     rows = [prefix for prefix in prefixes for _ in labels]
-    tokens, real = (part.repeat(len(prefixes), 1) for part in pad(labels, 0))
-    totals, lengths = tokens.new_zeros(len(rows), dtype=torch.float32), real.sum(1)
+    wanted = list(labels) * len(prefixes)
+    totals = torch.zeros(len(rows), dtype=torch.float32, device=model.device)
+    lengths = np.array(list(map(len, wanted)))
     for batch, branches in start(model, rows, lengths.tolist()):
-        live = tokens.new_tensor(batch)
+        live = np.array(batch)
         for step in range(branches.steps):
-            chances, token = branches.next_logits().float().log_softmax(-1), tokens[live, step]
-            totals[live] += chances[branches.branch, token]
+            chances = branches.next_logits().float().log_softmax(-1)
+            tokens = np.array([wanted[i][step] for i in live])
+            row, branch, token = to_device(np.stack([live, branches.branch, tokens]))
+            totals[row] += chances[branch, token]
             if step + 1 < branches.steps:
-                going = (lengths[live] > step + 1).nonzero()[:, 0]
+                going = lengths[live] > step + 1
                 live = live[going]
-                branches.grow(token, going)
+                branches.grow(tokens, going)
     return totals.view(len(prefixes), len(labels))
 
 

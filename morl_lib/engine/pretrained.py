@@ -197,4 +197,9 @@ def pad(rows: Sequence[Sequence[int]], value: int, side: str = "right") -> tuple
     mask = np.arange(lengths.max())[:: -1 if side == "left" else 1] < lengths[:, None]
     ids = np.full(mask.shape, value)
     ids[mask] = list(chain.from_iterable(rows))
-    return torch.from_numpy(ids).to(device()), torch.from_numpy(mask).to(device(), torch.long)
+    return to_device(ids), to_device(mask.astype(np.int64))
+
+
+def to_device(values: np.ndarray) -> Tensor:
+    """Without waiting for the work that a GPU has queued."""
+    return torch.from_numpy(values).to(device(), non_blocking=True)

@@ -8,11 +8,12 @@ rest of the batch, and two prompts can be compared under the same noise.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from morl_lib.engine.branches import Branches, paddable
-from morl_lib.engine.pretrained import Tokens, batches
+from morl_lib.engine.pretrained import Tokens, batches, to_device
 from morl_lib.engine.stems import Stems, find_stems
 
 CPU_CACHE_BYTES = 500_000_000
@@ -34,9 +35,11 @@ def sample(
     Tokens in the mask `blanks` stop nothing at the start of an output.
     """
     outputs: list[list[int]] = [[] for _ in prefixes]
+    ends = stops.numpy(force=True)
+    skipped = np.zeros_like(ends) if blanks is None else blanks.numpy(force=True)
     for rows, branches in start(model, prefixes, limits):
-        limit, seed = torch.tensor([(limits[i], seeds[i]) for i in rows], device=model.device).T
-        tokens = decode(branches, limit, seed, stops, top_k, temperature, blanks)
+        limit, seed = np.array([(limits[i], seeds[i]) for i in rows]).T
+        tokens = decode(branches, limit, seed, ends, top_k, temperature, skipped)
         for row, drawn in zip(rows, tokens.tolist(), strict=True):
             outputs[row] = [token for token in drawn if token >= 0]
     return outputs
@@ -61,8 +64,8 @@ def start(
             starts: dict[tuple[int, Tokens], int] = {}
             branch = [starts.setdefault((numbers[stem_of[i]], rests[i]), len(starts)) for i in rows]
             stem, unread = zip(*starts, strict=True)
-            tensor, steps = torch.tensor(branch, device=model.device), max(limits[i] for i in rows)
-            yield rows, Branches(model, unread, tensor, steps, stems, stem)
+            steps = max(limits[i] for i in rows)
+            yield rows, Branches(model, unread, np.array(branch), steps, stems, stem)
 
 
 def row_batches(
@@ -91,31 +94,27 @@ def token_budget(model: Any) -> int:
 
 def decode(
     branches: Branches,
-    limits: Tensor,
-    seeds: Tensor,
-    stops: Tensor,
+    limits: np.ndarray,
+    seeds: np.ndarray,
+    stops: np.ndarray,
     top_k: int,
     temperature: float,
-    blanks: Tensor | None,
-) -> Tensor:
+    blanks: np.ndarray,
+) -> np.ndarray:
     """Tokens `[rows, longest limit]`, with -1 after a row's end."""
-    vocabulary = len(stops)
-    outputs = limits.new_full((len(limits), branches.steps), -1)
-    live = torch.arange(len(limits), device=limits.device)
-    blank = torch.ones_like(live, dtype=torch.bool)
+    vocabulary, live = len(stops), np.arange(len(limits))
+    outputs, blank = np.full((len(live), branches.steps), -1), np.ones(len(live), dtype=bool)
     for step in range(branches.steps):
         logits, candidates = branches.next_logits().topk(min(top_k, vocabulary))
-        logits, candidates = logits[branches.branch], candidates[branches.branch]
-        noise = gumbel(seeds[live, None], step * vocabulary + candidates)
-        tokens = candidates.gather(1, (logits.float() / temperature + noise).argmax(1, True))[:, 0]
-        outputs[live, step] = tokens
+        branch, seed = to_device(np.stack([branches.branch, seeds[live]]))
+        logits, candidates = logits[branch], candidates[branch]
+        noise = gumbel(seed[:, None], step * vocabulary + candidates)
+        drawn = candidates.gather(1, (logits.float() / temperature + noise).argmax(1, True))
+        outputs[live, step] = tokens = drawn.numpy(force=True)[:, 0]  # waits for a GPU
 
-        goes_on = ~stops[tokens]
-        if blanks is not None:
-            blank[live] &= blanks[tokens]
-            goes_on |= blank[live]
-        going = (goes_on & (step + 1 < limits[live])).nonzero()[:, 0]
-        if not len(going):
+        blank[live] &= blanks[tokens]
+        going = (blank[live] | ~stops[tokens]) & (step + 1 < limits[live])
+        if not going.any():
             break
         live = live[going]
         branches.grow(tokens, going)

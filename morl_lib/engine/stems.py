@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface
 
-from morl_lib.engine.pretrained import Tokens, forward, pad
+from morl_lib.engine.pretrained import Tokens, forward, pad, to_device
 
 SHORTEST = 16  # tokens; a shorter stem is as quickly read again
 # These take any attention function, and need nothing of it but a scaled dot product.
@@ -50,13 +51,14 @@ class Stems:
     """Each layer's keys and values `[stems, heads, tokens, width]`."""
 
     def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
+        transformers.AttentionInterface.register("stems", attend)
         self.model, (ids, self.mask) = model, pad(stems, 0)
         _, cache = forward(model.base_model, None, input_ids=ids, attention_mask=self.mask)
         self.layers = [(layer.keys, layer.values) for layer in cache.layers]
         self.lengths = self.mask.sum(1)
 
     @contextmanager
-    def attended(self, stem: Tensor, mask: Tensor, new: int) -> Iterator[dict[str, Any]]:
+    def attended(self, stem: np.ndarray, mask: Tensor, new: int) -> Iterator[dict[str, Any]]:
         """Yields the model's arguments for reading `new` tokens, the last of each row of `mask`."""
         config = self.model.config
         usual, config._attn_implementation = config._attn_implementation, "stems"
@@ -69,11 +71,11 @@ class Stems:
 class Attention:
     """For one pass. The rows of a stem stand side by side, so one matrix product serves them."""
 
-    def __init__(self, stems: Stems, stem: Tensor, mask: Tensor, new: int) -> None:
-        counts = torch.nn.functional.one_hot(stem, len(stems.mask)).cumsum(0)
-        self.layers, self.stem, self.places = stems.layers, stem, int(counts.max())
-        self.place = counts.gather(1, stem[:, None])[:, 0] - 1
-        visible = torch.cat([stems.mask[stem], mask], dim=1).bool()
+    def __init__(self, stems: Stems, stem: np.ndarray, mask: Tensor, new: int) -> None:
+        counts = np.eye(len(stems.mask), dtype=np.int64)[stem].cumsum(0)
+        self.layers, self.stem, self.places = stems.layers, to_device(stem), int(counts.max())
+        self.place = to_device(counts[np.arange(len(stem)), stem] - 1)
+        visible = torch.cat([stems.mask[self.stem], mask], dim=1).bool()
         causal = visible.new_ones(new, visible.shape[1]).tril(visible.shape[1] - new)
         self.hidden = ~(visible[:, None, None, None] & causal)
 
@@ -102,6 +104,3 @@ def attend(
 ) -> tuple[Tensor, None]:
     attention = options["stem_attention"]
     return attention(module.layer_idx, query * options["scaling"], keys, values), None
-
-
-AttentionInterface.register("stems", attend)

@@ -140,9 +140,9 @@ class Explorer:
         self.form.attempt(load_rewards=True)
 
     def selected(self) -> pd.DataFrame:
-        outputs = self.outputs[self.outputs.index == self.means.index[self.point.index]]
-        # Other runs may have texts that this one lacks.
-        return outputs.dropna(axis=1).reset_index(drop=True)
+        run, _ = key = self.means.index[self.point.index]
+        keys = self.outputs.loc[self.outputs.index == key, ["split", "step", "prompt"]]
+        return self.open(run).outputs_where(**{name: keys[name].unique() for name in keys})
 
 
 def slider(name: str, value: float, most: float, step: float, form: str) -> w.FloatSlider:

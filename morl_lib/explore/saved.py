@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +74,8 @@ def scored_alike(runs: list[Result]) -> bool:
 
 def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
     """A few inputs, with any references: those of validation, or else those that Table 2 quotes."""
-    tables = [run.outputs for run in runs.values() if "input" in run.outputs][:1]
+    best = (run.outputs_where(step=run.best_step) for run in runs.values())
+    tables = list(islice((outputs for outputs in best if "input" in outputs), 1))
     quoted = (folder / "evaluation" / "examples.parquet" for folder in runs)
     tables = tables or [read_table(path) for path in quoted if path.is_file()]
     if not tables:
@@ -83,10 +85,10 @@ def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
 
 
 def validated(runs: Mapping[str, Result]) -> pd.DataFrame:
-    """Every validation output, by its run and its prompt, or a conditioned policy's step."""
+    """Each validation output's scores, by run and prompt, or a conditioned policy's step."""
     parts = []
     for name, run in runs.items():
-        outputs = run.outputs.query("split == 'validation'")
+        outputs = run.outputs_where(split="validation", texts=False)
         key = outputs["prompt"]
         if run.conditioned:
             key = key.where(outputs["step"] == 0, "step " + outputs["step"].astype(str))

@@ -4,7 +4,7 @@ To resume, the function is called again, and is answered from the saved outputs 
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
@@ -76,7 +76,7 @@ class FunctionLearner(TrialsLearner):
     def describe(self) -> dict[str, Any]:
         return {"learner": describe(self.function)}
 
-    def learn(self, job: Job, state: State | None, entries: list[Record]) -> "Calls":
+    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> "Calls":
         return Calls(self.label(), self.function, job, state, entries)
 
 
@@ -89,7 +89,7 @@ class Calls:
         function: Callable[[Trials], Any],
         job: Job,
         state: State | None,
-        entries: list[Record],
+        entries: Sequence[Record],
     ) -> None:
         self.name, self.function, self.job = name, function, job
         self.journal = Journal(name, job, state["answers"] if state else [], entries)

@@ -1,7 +1,7 @@
 """Answers the calls of a learner's function: from what the run has saved, and then afresh."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ RIVALS = 16  # prompts that are kept in view, beside those of a call
 class Journal:
     make: Make
 
-    def __init__(self, name: str, job: Job, answers: list[str], entries: list[Record]) -> None:
+    def __init__(self, name: str, job: Job, answers: list[str], entries: Sequence[Record]) -> None:
         self.name, self.job, self.order = name, job, InputOrder(job.train, job.seed)
         self.saved = [scored for scored, row in entries if row["split"] == "train"]
         self.answers, self.answered = tuple(answers), 0

@@ -1,5 +1,6 @@
 """What the training loop needs of a learner. `trials.py` gives it to a plain function."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 import pandas as pd
@@ -37,7 +38,7 @@ class Learner(Settings):
         """Spend more `outputs` after `plan`. Validation stays as it was, so that scores compare."""
         raise NotImplementedError
 
-    def learn(self, job: Job, state: State | None, entries: list[Record]) -> Learning:
+    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> Learning:
         """Start, or go on from a `state` and the `entries` that the run had recorded by then."""
         raise NotImplementedError
 

@@ -265,4 +265,4 @@ def stop_tokens(
     for ends in (model.generation_config.eos_token_id, tokenizer.eos_token_id):
         if ends is not None:
             stops[ends], blanks[ends] = True, False
-    return stops.to(model.device), blanks.to(model.device) if stop == LINE_END else None
+    return stops, blanks if stop == LINE_END else None

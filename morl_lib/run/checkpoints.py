@@ -7,6 +7,9 @@ import io
 import json
 import warnings
 import zlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from torch import Tensor
 
 from morl_lib.base.storage import write_bytes
 from morl_lib.learning.job import Record, State
+from morl_lib.run.entries import Entries, Read
 
 KEPT = 2  # states: the newest, and one to fall back on
 
@@ -28,26 +32,32 @@ class Checkpoints:
         self.number, self.saved_entries = 0, 0
         self.last_part: str | None = None
         self.kept: list[Path] = []
+        self.opened: tuple[str, pd.DataFrame] | None = None  # the part that was last read
 
     def states(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]*.safetensors"))
 
-    def save(self, state: State, entries: list[Record]) -> None:
-        """Write the state last: until it is there, nothing points to the new part."""
-        self.number, part = self.number + 1, self.last_part
-        if new := entries[self.saved_entries :]:
+    def save(self, state: State, entries: Sequence[Record], count: int | None = None) -> list[Read]:
+        """Save the first `count` entries, and return how to read each new one back.
+
+        The state is written last: until it is there, nothing points to the new part.
+        """
+        self.number, part, reads = self.number + 1, self.last_part, []
+        if new := entries[self.saved_entries : count]:
             table = pd.concat([outputs for outputs, _ in new], ignore_index=True)
             rows = [(len(outputs), row) for outputs, row in new]
             table.attrs = {"previous": part, "history": rows}
             part = self.write(table.to_parquet(compression="zstd"), "parquet").name
+            reads = self.reads(part, [size for size, _ in rows])
         self.kept.append(self.write(pack(state | {"part": part}), "safetensors"))
-        self.last_part, self.saved_entries = part, len(entries)
+        self.last_part, self.saved_entries = part, self.saved_entries + len(new)
         if not new:  # the state to fall back on must not depend on the same last part
             self.kept.pop(-2).unlink(missing_ok=True)
         while len(self.kept) > KEPT:
             self.kept.pop(0).unlink(missing_ok=True)
+        return reads
 
-    def load(self) -> tuple[State, list[Record]] | None:
+    def load(self) -> tuple[State, Entries] | None:
         """The newest checkpoint that is whole, or None if none was ever saved."""
         faults = []
         for path in reversed(self.states()):
@@ -77,15 +87,25 @@ class Checkpoints:
                 path.unlink()
         self.kept = self.states()
 
-    def read_parts(self, name: str | None) -> list[Record]:
-        entries: list[Record] = []
+    def read_parts(self, name: str | None) -> Entries:
+        """Check each part, and keep only its rows of the history."""
+        records: list[tuple[Read, dict[Any, Any]]] = []
         while name:
-            table = pd.read_parquet(io.BytesIO(self.read(name)))
-            name, rows, end = table.attrs.pop("previous"), table.attrs.pop("history"), len(table)
-            for size, row in reversed(rows):
-                entries.append((table[end - size : end].reset_index(drop=True), row))
-                end -= size
-        return entries[::-1]
+            attrs = pd.read_parquet(io.BytesIO(self.read(name)), columns=["step"]).attrs
+            sizes, rows = zip(*attrs["history"], strict=True)
+            records[:0] = zip(self.reads(name, sizes), rows, strict=True)
+            name = attrs["previous"]
+        return Entries(records)
+
+    def reads(self, part: str, sizes: Sequence[int]) -> list[Read]:
+        ends = accumulate(sizes, initial=0)
+        return [partial(self.read_batch, part, start, end) for start, end in pairwise(ends)]
+
+    def read_batch(self, part: str, start: int, end: int) -> pd.DataFrame:
+        if not self.opened or self.opened[0] != part:
+            self.opened = part, pd.read_parquet(io.BytesIO(self.read(part)))
+            self.opened[1].attrs.clear()
+        return self.opened[1][start:end].reset_index(drop=True)
 
     def write(self, data: bytes, suffix: str) -> Path:
         """A file's name ends with the checksum of its contents."""

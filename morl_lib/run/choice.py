@@ -1,6 +1,7 @@
 """Which prompt is a run's result."""
 
 import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ class Choice:
             for name, held in (("best", self.best), ("leading", self.leading))
         }
 
-    def restore(self, state: State, entries: list[Record]) -> None:
+    def restore(self, state: State, entries: Sequence[Record]) -> None:
         def held(place: int, checkpoint: dict[str, Tensor] | None, leader: str | None) -> Held:
             scored, row = entries[place]
             return Held(

@@ -1,7 +1,7 @@
 """The folder that stores a result. `docs/runs.md` gives the format."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ import pyarrow.parquet
 import safetensors.torch
 
 from morl_lib.base.storage import DamagedFile, as_path, read_json, reading, write_bytes, write_json
+from morl_lib.run.outputs import SavedOutputs, parsing, write_outputs
 from morl_lib.run.result import FINISHED, Result
-from morl_lib.task import TEXT_COLUMNS
 
 FORMAT_VERSION = 1
 SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
@@ -66,46 +66,43 @@ def load_run(folder: str | PathLike[str]) -> Result:
     summary = read_versioned(folder / "result.json")
     with reading(folder / "checkpoint.safetensors") as path:
         checkpoint = safetensors.torch.load(path.read_bytes()) if path.exists() else None
+    outputs: Any = SavedOutputs(folder)
     return Result(
         **{name: summary[name] for name in SUMMARY},
         history=read_table(folder / "history.parquet"),
-        outputs=load_outputs(folder),
+        outputs=outputs,
         params=read_json(folder / "params.json"),
         checkpoint=checkpoint,
     )
 
 
-def save_run(folder: Path, result: Result) -> None:
-    """Remove `result.json` first and write it last: it marks the other files as one whole."""
+def save_run(folder: Path, result: Result, batches: Iterable[pd.DataFrame] | None = None) -> None:
+    """Remove `result.json` first and write it last: it marks the other files as one whole.
+
+    Any `batches` stand for the result's outputs.
+    """
     for name in ("result.json", "checkpoint.safetensors"):
         (folder / name).unlink(missing_ok=True)
     write_table(folder / "history.parquet", result.history)
     if result.checkpoint:
         write_bytes(folder / "checkpoint.safetensors", safetensors.torch.save(result.checkpoint))
-    save_outputs(folder, result.outputs)
+    write_outputs(folder, batches or [result.outputs])
     summary = {name: getattr(result, name) for name in SUMMARY}
     write_json(folder / "result.json", {"format_version": FORMAT_VERSION, **summary})
 
 
 def save_outputs(folder: Path, outputs: pd.DataFrame) -> None:
-    """Keep the texts apart, so that scores can be shared without the corpus."""
-    texts = outputs.filter(TEXT_COLUMNS)
-    write_table(folder / "texts.parquet", texts)
-    write_table(folder / "scores.parquet", outputs.drop(columns=texts.columns))
+    write_outputs(folder, [outputs])
 
 
 def load_outputs(folder: Path) -> pd.DataFrame:
-    scores, texts = read_table(folder / "scores.parquet"), folder / "texts.parquet"
-    return scores.join(read_table(texts)) if texts.exists() else scores
+    return SavedOutputs(folder).read()
 
 
 def read_table(path: Path) -> pd.DataFrame:
     data = io.BytesIO(path.read_bytes())
-    with reading(path):
-        try:
-            return pd.read_parquet(data)
-        except OSError as error:  # how Arrow reports some damage
-            raise ValueError(error) from None
+    with parsing(path):
+        return pd.read_parquet(data)
 
 
 def write_table(path: Path, table: pd.DataFrame) -> None:

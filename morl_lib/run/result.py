@@ -16,7 +16,9 @@ from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.run.export import as_code
 from morl_lib.run.learners import saved_learner
+from morl_lib.run.outputs import SavedOutputs
 from morl_lib.show.text import quote
+from morl_lib.task import TEXT_COLUMNS
 
 FINISHED = "max_samples"  # any other `stop_reason` is "interrupted" or "error"
 ENDINGS = {"interrupted": " It was interrupted.", "error": " It stopped on an error."}
@@ -41,10 +43,23 @@ class Result:
     history: pd.DataFrame = field(repr=False)
     """A row for each training step and each validation, with its mean rewards."""
     outputs: pd.DataFrame = field(repr=False)
-    """A row for each output drawn, with its rewards and, if the folder has them, its texts."""
+    """A row for each output drawn, with its rewards and, if the folder has them, its texts.
+
+    A saved run reads it when it is first used. `outputs_where` reads only a part.
+    """
     params: dict[str, Any] = field(repr=False)
     provenance: dict[str, Any] = field(repr=False)
     checkpoint: dict[str, Tensor] | None = field(repr=False)
+
+    def outputs_where(self, texts: bool = True, **values: Any) -> pd.DataFrame:
+        """The outputs with a given value in each column, as in `split="train", step=[1, 2]`."""
+        if unknown := values.keys() - {"split", "step", "row", "prompt"}:
+            raise ValueError(f"Outputs are found by split, step, row or prompt, not {unknown}.")
+        values = {name: [v] if isinstance(v, str | int) else list(v) for name, v in values.items()}
+        if isinstance(source := vars(self)["outputs"], SavedOutputs):
+            return source.read(values, texts)
+        found = source[source[list(values)].isin(values).all(axis=1)].reset_index(drop=True)
+        return found if texts else found.drop(columns=TEXT_COLUMNS, errors="ignore")
 
     @property
     def front(self) -> pd.DataFrame:
@@ -122,3 +137,20 @@ class Result:
         if not self.floors_met:
             caption += " It is not known to meet the floors."
         return summary(caption, self.history, self.front, list(self.params["rewards"]))
+
+
+class ReadOnUse:
+    """The field `outputs`, which may be given as `SavedOutputs`."""
+
+    def __set__(self, result: Result, outputs: pd.DataFrame | SavedOutputs) -> None:
+        vars(result)["outputs"] = outputs
+
+    def __get__(self, result: Result | None, _: Any) -> Any:
+        if result is None:
+            return self
+        if isinstance(outputs := vars(result)["outputs"], SavedOutputs):
+            vars(result)["outputs"] = outputs.read()
+        return vars(result)["outputs"]
+
+
+Result.outputs = ReadOnUse()  # type: ignore[misc]  # in the class, it would be taken for a default

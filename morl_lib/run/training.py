@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -20,10 +21,12 @@ from morl_lib.run import resume
 from morl_lib.run.checkpoints import Checkpoints
 from morl_lib.run.folder import FORMAT_VERSION, damaged, load_run, save_run
 from morl_lib.run.log import Log
+from morl_lib.run.outputs import SavedOutputs
 from morl_lib.run.provenance import provenance
 from morl_lib.run.result import FINISHED, Result
 
 Callback = Callable[[pd.DataFrame], None]
+HELD_BYTES = 2**24  # of outputs in memory, after which a run that has a folder is saved
 
 
 class Training:
@@ -118,7 +121,8 @@ class Training:
             if moves < self.state["moves"]:
                 moves += 1
                 return
-            if move.slow or log.seconds() - saved_at >= seconds:
+            is_due = log.seconds() - saved_at >= seconds or log.entries.held_bytes > HELD_BYTES
+            if move.slow or is_due:
                 self.save()
                 saved_at = log.seconds()
             if batch := move.make():
@@ -154,23 +158,28 @@ class Training:
 
     def save(self) -> None:
         if self.folder and (count := self.state["log"]["entries"]):
-            _, last = self.log.entries[count - 1]
+            entries = self.log.entries
+            last = entries.row(count - 1)
             spent = {key: last[key] for key in ("samples_used", "seconds")}
             write_json(self.folder / resume.PROGRESS, spent | {"provenance": self.made_by})
-            self.checkpoints.save(self.state, self.log.entries[:count])
+            entries.release(self.checkpoints.save(self.state, entries, count), count)
 
     def keep_work(self, error: Exception) -> None:
-        vars(error)["result"] = result = self.log.result("error", self.params, self.made_by)
         error.add_note("The work so far is this error's `result`: sys.last_value.result.")
-        if self.folder:
-            with suppress(OSError):  # the disk may be the error
-                self.save()
-                save_run(self.folder, result)
+        try:
+            vars(error)["result"] = self.finish("error")
+        except OSError:  # the disk may be the error
+            vars(error)["result"] = self.log.result("error", self.params, self.made_by)
+        else:
+            if self.folder:
                 error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")
 
     def finish(self, stop_reason: str) -> Result:
+        if not self.folder:
+            return self.log.result(stop_reason, self.params, self.made_by)
         self.save()
-        result = self.log.result(stop_reason, self.params, self.made_by)
-        if self.folder:
-            save_run(self.folder, result)
-        return result
+        first, _ = self.log.entries[0]
+        result = self.log.result(stop_reason, self.params, self.made_by, first)
+        save_run(self.folder, result, self.log.entries.outputs())
+        saved: Any = SavedOutputs(self.folder, list(first))
+        return replace(result, outputs=saved)

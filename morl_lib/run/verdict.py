@@ -29,12 +29,12 @@ def doubts(result: Result, job: Job) -> Iterator[str]:
         return
     if not result.floors_met:
         yield f"No prompt met the floors {job.goal.floors}; this came nearest."
-    checks = result.outputs.query("split == 'validation'")
+    checks = result.outputs_where(split="validation", step=[0, result.best_step])
     best = checks[checks["step"] == result.best_step]
     if not (result.conditioned and result.has_policy):
         best = best[best["prompt"] == result.best_prompt]
     for name in job.goal.names:
-        if not result.outputs[name].any():
+        if not result.history[name].any():
             yield f"The reward {name!r} was never earned: every output of the run scored 0."
         elif not best[name].any():
             yield f"The best prompt never earned the reward {name!r} on validation inputs."

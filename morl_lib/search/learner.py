@@ -71,7 +71,7 @@ class Search(Options):
     def smallest_race(self) -> int:
         return SMALLEST_RACE * self.candidates * self.trial_outputs
 
-    def learn(self, job: Job, state: State | None, entries: list[Record]) -> "Searcher":
+    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> "Searcher":
         if state is None:
             return Searcher(self, job)
         rungs = [scored for scored, row in entries if row["split"] == "train"]

@@ -1,0 +1,127 @@
+"""Everything that runs on a GPU: on a real one if there is one, or else on a simulated one."""
+
+import pytest
+import torch
+from kills import assert_same
+from simulated_cuda import simulated_cuda
+
+from morl_lib import SQL, Compose, HFModel, Search, compare, load_run, optimize, rewards
+from morl_lib.engine.pretrained import from_pretrained
+from morl_lib.study.evaluation import evaluate
+from morl_lib.study.study import Study
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+INPUTS = [f"the {a} is in the {b}" for a in ("dog", "king", "boy") for b in ("house", "sea", "war")]
+REAL = torch.cuda.is_available()
+
+
+@pytest.fixture
+def gpu():
+    if REAL:
+        yield
+    else:
+        with simulated_cuda():
+            yield
+
+
+def task(tiny, kind):
+    scorers = {
+        "content": rewards.bertscore(tiny("encoder"), layer=1, baseline=0),
+        "positive": rewards.classifier(tiny("sentiment"), "positive"),
+        "fluent": rewards.fluency(tiny("causal")),
+    }
+    return {"model": HFModel(tiny(kind), max_new_tokens=4), "rewards": scorers}
+
+
+def options(tiny, name):
+    sql = SQL(policy=tiny("causal"), hidden_size=16, prompts=4, samples=2, conditioned=True)
+    return {
+        "sql": {"learner": sql, "method": "hvi"},
+        "mgda": {"learner": sql, "method": "mgda"},
+        "search": {
+            "learner": Search(
+                tokenizer=tiny("causal"), candidates=16, auditions=16, gradient_steps=2
+            )
+        },
+        "compose": {
+            "learner": Compose(tokens=1, tokenizer=tiny("causal")),
+            "instruction": "you and the dog " * 5,  # long enough to be read once for all inputs
+        },
+    }[name] | {"max_samples": 120}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda x: x + torch.ones(2), lambda x: x[:1].numpy(), lambda x: torch.ones(2)[x.long()]],
+)
+def test_the_device_refuses_what_cuda_refuses(gpu, fault):
+    ones = torch.ones(2, device="cuda")
+    assert (2 * ones).is_cuda and (ones.cpu() + torch.ones(2)).numpy().tolist() == [2, 2]
+    with pytest.raises((RuntimeError, TypeError)):
+        fault(ones)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("sql", "causal"),
+        ("mgda", "seq2seq"),
+        ("search", "causal"),
+        ("search", "seq2seq"),
+        ("compose", "chat"),
+    ],
+)
+def test_a_learner_runs_and_resumes(gpu, tiny, name, kind, tmp_path):
+    def interrupt(history):
+        if len(history) == 3:
+            raise KeyboardInterrupt
+
+    settings = task(tiny, kind) | options(tiny, name)
+    alone = optimize(INPUTS, **settings)
+    assert optimize(INPUTS, **settings, out=tmp_path, callback=interrupt).samples_used < 120
+    resumed = optimize(INPUTS, **settings, out=tmp_path)
+    assert settings["model"].load().device.type == "cuda"
+    assert resumed.samples_used == alone.samples_used
+    assert load_run(tmp_path).prompt_for(INPUTS) == resumed.prompt_for(INPUTS)
+    if not REAL:  # a GPU may sum in another order each time
+        assert_same(resumed, alone)
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq", "masked"])
+def test_a_classifier_learns_and_is_compared(gpu, tiny, kind):
+    words = {0: " you", 1: " the" if kind == "masked" else " the dog"}
+    settings = {"model": HFModel(tiny(kind), labels=words)}
+    settings["rewards"] = {"p": rewards.label_probability()}
+    settings["template"] = "{input} {prompt} <mask>" if kind == "masked" else "{prompt} {input}"
+    rows = {"input": INPUTS, "reference": [int("dog" in text) for text in INPUTS]}
+    result = optimize(rows, **settings, instruction="it is", max_samples=200)
+    assert 0 < compare([result.best_prompt], rows, **settings).scores["p"].item() < 1
+
+
+def test_a_study_fine_tunes_trains_and_evaluates(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("MORL_CACHE_DIR", str(tmp_path / "cache"))
+    stand_in = "tasks.style.rewards.style"
+    study = Study.open("tiny", tmp_path, [f"{stand_in}.pairs=17", f"{stand_in}.epochs=1"])
+    study.train(run := study.grid()[0])
+    evaluate(study)
+    assert len(list(tmp_path.glob("cache/classifiers/*/model.safetensors"))) >= 1
+    assert study.scores(run, "test")["style"].between(0, 1, inclusive="neither").all()
+
+
+@pytest.mark.skipif(REAL, reason="only the simulation counts")
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_a_token_waits_for_the_device_at_most_three_times_in_bfloat16(tiny, kind):
+    with simulated_cuda(bfloat16=True) as device:
+        model = HFModel(tiny(kind), max_new_tokens=20)
+        assert model.load().dtype == torch.bfloat16
+        device.waits.clear()
+        model.generate(INPUTS * 4, INPUTS * 4, list(range(36)), None)
+    assert 20 <= device.waits.total() <= 3 * 20 + 3
+
+
+def test_no_model_may_fetch_code():
+    class AutoModel:
+        from_pretrained = staticmethod(lambda _, **options: options)
+
+    asked = from_pretrained(AutoModel, "any")
+    assert (asked["use_kernels"], asked["trust_remote_code"]) == (False, False)
