@@ -1,12 +1,16 @@
 """A task model with labels: its probabilities, every learner on it, and its exported code."""
 
+import pandas as pd
 import pytest
 import torch
+import yaml
 from test_models import exported
 
 from morl_lib import SQL, Compose, HFModel, Search, compare, optimize, rewards, score
 from morl_lib.engine import labels as engine
 from morl_lib.profiles.downloads import fetch
+from morl_lib.study import evaluation
+from morl_lib.study.study import Study
 
 MASKED = "distilbert/distilroberta-base"
 WORDS = {0: " terrible", 1: " great"}
@@ -103,3 +107,26 @@ def test_rlprompts_published_accuracies(prompt, published):
     rows = fetch("few-shot/sst-2/16-100/test.tsv")
     right = score([prompt], rows, **task, rewards={"right": rewards.exact()})["right"]
     assert 100 * right.item() == pytest.approx(published, abs=0.5)
+
+
+def test_splits_that_share_their_test_rows_score_a_baseline_once(tiny, tmp_path, monkeypatch):
+    pd.DataFrame(ROWS[:4]).to_csv(tmp_path / "test.csv")
+    pd.DataFrame(ROWS[2:6]).to_csv(tmp_path / "other.csv")
+    shared = {"model": {"name": tiny("masked"), "labels": {0: " you", 1: " the"}}}
+    shared |= {"template": TEMPLATE, "rewards": {"p": {"kind": "label_probability"}}}
+    tasks = {}
+    for number, test in enumerate(["test.csv", "test.csv", "other.csv"]):
+        pd.DataFrame(ROWS[6 + number :]).to_csv(tmp_path / f"{number}.csv")
+        tasks[f"split{number}"] = shared | {"data": f"{number}.csv", "test": test}
+    profile = {"tasks": tasks, "evaluation": {"fluency": {"name": tiny("causal")}}}
+    (tmp_path / "splits.yaml").write_text(yaml.safe_dump(profile))
+    study, scored = Study.open(tmp_path / "splits.yaml", tmp_path / "out"), []
+    score_baseline = evaluation.score_baseline
+    monkeypatch.setattr(
+        evaluation, "score_baseline", lambda s, b: scored.append(b.task) or score_baseline(s, b)
+    )
+    rows = [study.baselines(task)[0] for task in tasks]
+    for row in rows:
+        evaluation.refresh(study, row)
+    assert scored == ["split0", "split2"]
+    assert study.scores(rows[0], "test").equals(study.scores(rows[1], "test"))

@@ -28,6 +28,9 @@ GPT2 = "distilbert/distilgpt2"
         (INTEL | {"avx_vnni": True}, "auto", "float32"),
         (INTEL | {"avx_vnni": True}, "int8", "int8"),
         (AMD, "int8", "float32"),
+        (AMD | {"avx2": True}, "int8", "float32"),
+        (AMD | {"avx2": True}, "int7", "int7"),
+        (INTEL | {"avx2": True, "avx_vnni": True}, "int7", "int8"),
     ],
 )
 def test_precision_follows_the_hardware(cpu, asked, used, monkeypatch):
@@ -64,15 +67,17 @@ def test_training_precision_is_recorded_and_leaves_reported_scores_alone():
         assert [model["precision"] for model in models.values()] == [used] * 3
 
 
-@pytest.mark.skipif(pretrained.resolve_precision("int8", GPT2) != "int8", reason="needs VNNI")
-def test_int8_survives_a_large_channel_and_a_large_row():
+@pytest.mark.parametrize(("precision", "within"), [("int8", 0.02), ("int7", 0.03)])
+def test_integers_survive_a_large_channel_and_a_large_row(precision, within):
+    if pretrained.resolve_precision(precision, GPT2) not in pretrained.BITS:
+        pytest.skip(f"this hardware has no {precision}")
     torch.manual_seed(0)
     weight, bias, rows = torch.randn(64, 32).T, torch.randn(32), torch.randn(80, 64)
     rows[:, 3] += 500
     rows[-1] *= 100
     exact = torch.nn.functional.linear(rows, weight, bias)
-    errors = Int8Linear(weight, bias, typical=rows[:40])(rows) - exact
-    assert errors[40:-1].std() < 0.02 * exact[40:-1].std(0).mean()
+    errors = Int8Linear(weight, bias, rows[:40], pretrained.BITS[precision])(rows) - exact
+    assert errors[40:-1].std() < within * exact[40:-1].std(0).mean()
 
 
 def test_int8_is_refused_for_reported_scores():

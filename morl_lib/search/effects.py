@@ -1,6 +1,7 @@
 """Bayesian linear regression of a trial's scores on its prompt's tokens."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from morl_lib.search.pool import Pool
 # How much effects are expected to vary, against the noise of one trial.
 TOKEN_SPREADS = np.geomspace(0.04, 4, 14)  # cross-validation picks one for each target
 PROMPT_SPREAD = 0.1  # of what a prompt adds to its tokens' effects, unless theirs is more
+MANY = 20_000  # trials, beyond which it pays to find the draws that are alike
 
 
 class Fit(NamedTuple):
@@ -56,15 +58,41 @@ class Effects:
         root = np.linalg.cholesky(pool.likeness())
         units = self.rows if self.rows.any() else self.draws
         self.folds = [self.weights * (units % 2 == half) for half in (0, 1)]
+        self.typical, self.copies = self.typical_trials(units % 2)
         self.halves = [Ridge(self.gram(weights), root) for weights in self.folds]
         self.whole = Ridge(self.halves[0].gram + self.halves[1].gram, root)
 
+    def typical_trials(self, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Some trials, and how many each stands for in a Gram matrix.
+
+        All the draws of a rung have the same prompts, so in each fold one can stand for the rest.
+        """
+        if len(self.draws) <= MANY:
+            return np.arange(len(self.draws)), np.ones(len(self.draws))
+        marks = np.random.default_rng(0).random((len(self.prompts), 2))
+        kinds = np.bincount(self.draws, marks[self.which, fold])
+        _, first, counts = np.unique(kinds, return_index=True, return_counts=True)
+        copies = np.bincount(first, counts, len(kinds))[self.draws]
+        return np.flatnonzero(copies), copies[copies > 0]
+
     def gram(self, weights: np.ndarray) -> np.ndarray:
         """The weighted XᵀX of `uses`, centred within each draw."""
-        weighted = sparse.diags_array(weights) @ self.uses
-        sums = (one_hot(self.draws).T @ weighted).toarray()
-        means = sums / np.bincount(self.draws, self.weights)[:, None]
-        return np.asarray((self.uses.T @ weighted).toarray() - sums.T @ means)
+        uses, draws = self.uses[self.typical], self.typical_draws()
+        weighted = sparse.diags_array(weights[self.typical] * self.copies) @ uses
+        sums = (one_hot(draws).T @ weighted).toarray()
+        means = sums / np.bincount(draws, self.weights[self.typical] * self.copies)[:, None]
+        return np.asarray((uses.T @ weighted).toarray() - sums.T @ means)
+
+    def typical_draws(self) -> np.ndarray:
+        return np.unique(self.draws[self.typical], return_inverse=True)[1]
+
+    @cached_property
+    def prompt_gram(self) -> Any:
+        """The same, unweighted, for a column of each prompt's own."""
+        entries, draws = one_hot(self.which[self.typical]), self.typical_draws()
+        counted = sparse.diags_array(self.copies) @ entries
+        met = one_hot(draws).T @ counted
+        return entries.T @ counted - (met.T / np.bincount(draws, self.copies)) @ met
 
     def centre(self, values: np.ndarray) -> np.ndarray:
         return np.asarray(values - group_means(values, self.draws, self.weights)[self.draws])
@@ -80,7 +108,8 @@ class Effects:
 
     def fit(self, targets: np.ndarray) -> Fit:
         """For `targets`, a row of numbers for each trial."""
-        moments = [self.uses.T @ (w[:, None] * self.centre(targets)) for w in self.folds]
+        centred = self.centre(targets)
+        moments = [self.uses.T @ (w[:, None] * centred) for w in self.folds]
         spreads = self.spreads(moments)
         tokens = self.whole.solve(moments[0] + moments[1], spreads)
         left = targets - self.uses @ tokens
@@ -91,10 +120,8 @@ class Effects:
 
     def own_effects(self, left: np.ndarray, spreads: np.ndarray) -> np.ndarray:
         """What tokens leave unexplained. Solved jointly, since leaders mostly meet each other."""
-        entries = one_hot(self.which)
-        met = one_hot(self.draws).T @ entries
-        gram = entries.T @ entries - (met.T / np.bincount(self.draws)) @ met
-        moments = entries.T @ (left - group_means(left, self.draws)[self.draws])
+        gram = self.prompt_gram
+        moments = group_sums(left - group_means(left, self.draws)[self.draws], self.which)
         priors = (sparse.eye_array(len(moments)) / spread**2 for spread in spreads)
         return np.column_stack([cg(gram + p, m)[0] for p, m in zip(priors, moments.T, strict=True)])
 
@@ -111,6 +138,10 @@ def one_hot(groups: np.ndarray) -> Any:
     return sparse.eye_array(groups.max() + 1, format="csr")[groups]
 
 
+def group_sums(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.bincount(groups, column) for column in values.T])
+
+
 def group_means(values: np.ndarray, groups: np.ndarray, weights: Any = 1.0) -> np.ndarray:
-    members = one_hot(groups).T * weights
-    return np.asarray(members @ values / members.sum(1)[:, None])
+    weights = np.broadcast_to(weights, len(values))[:, None]
+    return np.asarray(group_sums(weights * values, groups) / group_sums(weights, groups))

@@ -1,0 +1,42 @@
+"""The library's own time and memory, with an instant model, at a budget and at ten times that."""
+
+import argparse
+import tempfile
+import time
+import warnings
+import zlib
+from typing import Any
+
+import pandas as pd
+from step import alone, peak_gigabytes
+
+from morl_lib import SQL, Search, optimize
+
+INPUTS = [
+    f"Input {number} is about as long as a sentence and its reference. " * 3
+    for number in range(400)
+]
+
+
+def checksum(outputs: list[str], *_: Any) -> list[float]:
+    return [zlib.crc32(text.encode()) / 2**32 for text in outputs]
+
+
+def measure(name: str, outputs: int) -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    paper_step = SQL(prompts=8, samples=128, replay=0, shortlist=None, hidden_size=64, top_k=50)
+    learner = paper_step if name == "sql" else Search(shortlist=None)
+    with tempfile.TemporaryDirectory() as folder:
+        start, task = time.perf_counter(), {"model": list, "rewards": {"checksum": checksum}}
+        result = optimize(INPUTS, **task, learner=learner, max_samples=outputs, out=folder)
+        micros = 1e6 * (time.perf_counter() - start) / result.samples_used
+    return {"learner": name, "outputs": outputs, "µs each": micros, "peak GB": peak_gigabytes()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--learners", nargs="+", default=["sql", "search"])
+    parser.add_argument("--outputs", nargs="+", type=int, default=[60_000, 600_000])
+    args = parser.parse_args()
+    rows = [alone(measure, name, outputs) for name in args.learners for outputs in args.outputs]
+    print(pd.DataFrame(rows).round(2).to_string(index=False))
