@@ -32,7 +32,7 @@ def test_the_wheel_runs_a_study_in_a_new_project(tiny, tmp_path):
     assert run(env / "bin/python", "-c", where).startswith(str(packages))
 
     run(env / "bin/morl", "init", "new")
-    assert len(list(tmp_path.glob("new/notebooks/*.ipynb"))) == 8
+    assert len(list(tmp_path.glob("new/notebooks/*.ipynb"))) == 9
     profile = (ROOT / "params/tiny.yaml").read_text().replace("../outputs/tiny-models", tiny(""))
     (tmp_path / "new/params/tiny.yaml").write_text(profile)
     run(env / "bin/morl", "study", "new/params/tiny.yaml", "--set", "runs=[{method: product}]")

@@ -42,3 +42,10 @@ def test_latex_sets_numbers_to_the_right_and_takes_a_label_and_bold_cells():
     assert r"c & \textbf{22.0} \\" in latex
     assert r"\shortstack[r]{{corpus}\\{BLEU}}" in latex
     assert r"\label{tab:style}" in latex
+
+
+def test_a_long_run_with_no_space_can_break_in_latex():
+    rows = pd.DataFrame({"method": ["a" * 20], "prompt": [quote("$_" + "b" * 20 + " ordinary")]})
+    [row] = [line for line in Table(rows, "").latex().splitlines() if "ordinary" in line]
+    assert row.count(r"\allowbreak{}") == 2
+    assert row.replace(r"\allowbreak{}", "") == rf"{'a' * 20} & {to_latex(rows['prompt'][0])} \\"

@@ -65,6 +65,8 @@ class Table:
         cells = self.cells()
         columns = [alignment(column) for _, column in cells.items()]
         texts = cells.map(to_latex).to_numpy(copy=True)
+        wrapped = [kind == WRAPPED for kind in columns]
+        texts[:, wrapped] = cells.loc[:, wrapped].map(breakable)
         for place in self.bold:
             texts[place] = rf"\textbf{{{texts[place]}}}"
         names = list(map(stacked, cells.columns, columns))
@@ -101,3 +103,9 @@ def to_latex(text: str) -> str:
     """Latin letters and punctuation as themselves, and anything else as `<U+FFFD>`."""
     known = "".join(c if ord(c) < 0x100 or c in "–—‘’“”…" else f"<U+{ord(c):04X}>" for c in text)  # noqa: RUF001
     return str(unicode_to_latex(known)).replace("--", "-{}-").replace("  ", r" \ ")
+
+
+def breakable(text: str) -> str:
+    """The same for a narrow column, in which a long run with no space must be able to break."""
+    pieces = re.sub(r"\S{8}(?=\S{6})", "\\g<0>\0", text).split("\0")
+    return r"\allowbreak{}".join(map(to_latex, pieces))

@@ -1,0 +1,275 @@
+# ---
+# jupyter:
+#   jupytext:
+#     formats: ipynb,py:percent
+#     notebook_metadata_filter: language_info
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
+#       jupytext_version: 1.19.8
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+#   language_info:
+#     name: python
+# ---
+
+# %% [markdown]
+# # 07. What does each method want?
+#
+# A trained run mixes two things: what its method prefers, and what the run happened to find. A
+# *pool* parts them. It holds the rewards of many prompts on the same inputs, so every method
+# chooses among the same prompts, and no model is loaded. The last cell takes a method of yours.
+#
+# This needs a pool, and none is published. After `make study`, these build a small one:
+#
+# ```sh
+# morl pool outputs/quick style --prompts 16 --inputs 12
+# morl pool outputs/quick translation --prompts 16 --inputs 12
+# ```
+
+# %%
+import numpy as np
+import pandas as pd
+import torch
+from IPython.display import display
+from scipy import stats
+
+from morl_lib import methods
+from morl_lib.base.intervals import Estimate
+from morl_lib.losses import shape_reward
+from morl_lib.profiles.project import find_project
+from morl_lib.show.figures import COLOURS, MARKERS, panels, styled
+from morl_lib.show.text import Table, quote
+from morl_lib.study.claims import RULES
+from morl_lib.study.findings import WEAKEST, Comparison
+from morl_lib.study.notebook import check_parameters
+from morl_lib.study.pool import load_pool
+
+# %% tags=["parameters"]
+pool = None  # a study's folder `pool`; by default outputs/quick/pool
+seeds = 20  # each is another split of the inputs, and other draws
+steps = 3000  # the most that a policy takes
+
+# %% [markdown]
+# ## The pool
+#
+# A task's rewards are one array, $r[\text{input}, \text{prompt}, \text{output}, \text{objective}]$.
+# We judge a prompt on an input by Table 1's measures, and on its scales. The *weakest objective*,
+# the lowest of the mean rewards, is ours and not the paper's.
+
+# %%
+check_parameters()
+pools = load_pool(pool or find_project() / "outputs/quick/pool")
+rewards = {task: torch.tensor(each.rewards) for task, each in pools.items()}
+if min(map(len, rewards.values())) < 3 or seeds < 2:
+    raise ValueError("Intervals need two seeds, and a pool with three inputs for each task.")
+
+
+def measures(task):
+    """Each is `[inputs, prompts]`."""
+    r, means = rewards[task], 100 * rewards[task].mean(2)
+    return dict(zip(pools[task].names, means.unbind(-1), strict=True)) | {
+        "average": means.mean(-1),
+        "product": 1000 * r.prod(-1).mean(-1),
+        WEAKEST: means.amin(-1),
+    }
+
+
+sizes = {task: r.shape for task, r in rewards.items()}
+pd.DataFrame(sizes, index=["inputs", "prompts", "outputs", "objectives"]).T
+
+# %% [markdown]
+# ## Which prompt does each method prefer?
+#
+# A method turns one input's rewards into a value for each prompt. It prefers the prompt with the
+# highest mean value. `mgda` keeps a value for each objective, so it prefers none: it can rest
+# wherever no step helps all the objectives.
+
+# %%
+METHODS = {
+    "average": methods.average,
+    "product": methods.product,
+    "hvi": methods.hvi,
+    "mgda": methods.by_gradients(methods.min_norm_gradient),
+}
+
+
+def values(method, task):
+    """`[inputs, prompts, 1]`, or with a column for each objective if gradients are combined."""
+    if isinstance(method, methods.ByGradients):
+        return rewards[task].mean(2)
+    return torch.stack([torch.as_tensor(method(r)) for r in rewards[task]])[..., None]
+
+
+def favourites(task, chosen):
+    means = pd.DataFrame({name: m.mean(0).numpy() for name, m in measures(task).items()})
+    means.insert(0, "prompt", pools[task].prompts["prompt"].map(quote))
+    best = {
+        name: values(method, task).mean(0).argmax().item()
+        for name, method in chosen.items()
+        if not isinstance(method, methods.ByGradients)
+    }
+    rows = means.loc[list(best.values())].set_axis(list(best)).reset_index(names="method")
+    return Table(rows, f"{task}: chosen and scored on all the inputs, which flatters the choice.")
+
+
+for task in pools:
+    display(favourites(task, METHODS))
+
+# %% [markdown]
+# `product` must win its own column there. What the table tells is by how much, and at what cost in
+# the other columns.
+#
+# ## Does noisy training keep that choice?
+#
+# The policy $\pi$ is a softmax over the pool. A step draws one input and 8 prompts $z_i$, and
+# standardises their values to $\hat v_i$, as the learner `sql` does. Adam then follows
+#
+# $$g = \frac18 \sum_i \hat v_i\, \nabla \log \pi(z_i)$$
+#
+# `mgda` has one $g$ for each objective, and takes their shortest mixture. Each seed trains on two
+# thirds of the inputs, and is judged on the others. A policy has *settled* once one prompt has 95%
+# of its probability.
+
+# %%
+SETTLED, EVERY = 0.95, 25
+
+
+def splits(task):
+    """Positions `[seeds, inputs]` to train on and to judge on, the same for every method."""
+    count, rng = len(rewards[task]), np.random.default_rng(0)
+    order = torch.tensor(np.array([rng.permutation(count) for _ in range(seeds)]))
+    return order[:, count // 3 :], order[:, : count // 3]
+
+
+def combined(method, gradients):
+    """One seed's `[columns, prompts]` as one gradient. A column that did not vary is left out."""
+    varied = gradients[gradients.any(1)]
+    return method.combine(varied) if len(varied) else gradients[0]
+
+
+def train(method, task):
+    """All the seeds' policies at every 25th step, `[checks, seeds, prompts]`."""
+    v, (seen, _), chance = values(method, task).float(), splits(task), torch.Generator()
+    logits, history = torch.zeros(seeds, v.shape[1]), []
+    adam = torch.optim.Adam([logits], lr=0.02, maximize=True)
+    chance.manual_seed(0)
+    for step in range(steps + 1):
+        policy = logits.softmax(1)
+        if step % EVERY == 0:
+            history.append(policy)
+            if policy.amax(1).min() > SETTLED:
+                break
+        inputs = seen.gather(1, torch.randint(seen.shape[1], (seeds, 1), generator=chance))
+        drawn = policy.multinomial(8, replacement=True, generator=chance)
+        standard = shape_reward(v[inputs, drawn].double().transpose(0, 1), scale=1, shift=0)
+        slopes = torch.eye(v.shape[1])[drawn] - policy[:, None]  # of log π at each drawn prompt
+        g = torch.einsum("isc,sip->scp", standard.float(), slopes) / 8
+        is_combiner = isinstance(method, methods.ByGradients)
+        logits.grad = (
+            torch.stack([combined(method, each) for each in g]) if is_combiner else g[:, 0]
+        )
+        adam.step()
+    return torch.stack(history)
+
+
+def judged(policies, task, measure):
+    """`[checks, seeds]`: a policy's expected measure, on the inputs that it never saw."""
+    _, unseen = splits(task)
+    return (policies * measures(task)[measure][unseen].mean(1)).sum(-1).numpy()
+
+
+trained = {task: {name: train(m, task) for name, m in METHODS.items()} for task in pools}
+
+
+# %% tags=["nbval-ignore-output"]
+@styled
+def curves(trained):
+    figure, axes = panels(len(trained), "The expected product on unseen inputs, over all seeds")
+    for axis, (task, runs) in zip(axes, trained.items(), strict=True):
+        for (name, policies), colour, marker in zip(runs.items(), COLOURS, MARKERS, strict=False):
+            means = judged(policies, task, "product").mean(1)
+            look = {"color": colour, "marker": marker, "markevery": [-1], "label": name}
+            axis.plot(EVERY * np.arange(len(means)), means, **look)
+        axis.set(title=task, xlabel="steps", ylabel="1000 × the expected product")
+    figure.legend(axes[0].lines, list(runs), loc="outside lower center", ncols=len(runs))
+    return figure
+
+
+curves(trained)
+
+# %% [markdown]
+# ## How sure is a difference?
+#
+# The seeds share their inputs, so more seeds cannot remove the inputs' luck. For $J$ paired
+# differences with variance $s^2$, we use the corrected variance of Nadeau and Bengio (2003):
+#
+# $$\Big(\frac1J + \frac{n_\text{unseen}}{n_\text{seen}}\Big)\, s^2$$
+#
+# The t interval has the degrees of freedom of the seeds or of the inputs, whichever are fewer.
+
+
+# %% tags=["nbval-ignore-output"]
+def difference(gaps, task):
+    seen, unseen = (side.shape[1] for side in splits(task))
+    error, mean = np.sqrt((1 / seeds + unseen / seen) * gaps.var(ddof=1)), gaps.mean()
+    if not error:
+        return Estimate(mean, mean, mean, float(mean >= 0))
+    luck = stats.t(min(seeds, seen + unseen) - 1, scale=error)
+    low, high = luck.interval(0.95)
+    return Estimate(mean, mean + low, mean + high, luck.cdf(mean))
+
+
+def results(task, runs):
+    rival, rows = judged(runs["product"], task, "product")[-1], []
+    for name, policies in runs.items():
+        last = {measure: judged(policies, task, measure)[-1] for measure in measures(task)}
+        gap = difference(last["product"] - rival, task).text("+.1f", " to ")
+        settled = f"{(policies[-1].amax(1) > SETTLED).sum()} of {seeds}"
+        means = {measure: each.mean() for measure, each in last.items()}
+        rows.append({"method": name, **means, "product, less product's": gap, "settled": settled})
+    return Table(pd.DataFrame(rows), f"{task}: the last policies, on unseen inputs.")
+
+
+for task, runs in trained.items():
+    display(results(task, runs))
+
+# %% [markdown]
+# ## The paper's claims
+#
+# These are the rules that [02_evaluate](02_evaluate.ipynb) applies to the trained runs. A verdict
+# here is about what the methods want among these prompts. It cannot show which method finds better
+# prompts in the whole vocabulary, and the pool's `hvi` sees fewer outputs than the paper's 128.
+
+
+# %% tags=["nbval-ignore-output"]
+def judge(task, measure, first, second):
+    if task not in trained:
+        return Comparison(task, measure, first, second)
+    ours, theirs = (judged(trained[task][name], task, measure)[-1] for name in (first, second))
+    gap = difference(ours - theirs, task)
+    return Comparison(task, measure, first, second, ours.mean(), theirs.mean(), gap)
+
+
+display(*(rule.judged_by(judge) for rule in RULES))
+
+# %% [markdown]
+# ## Your method
+#
+# It is a function from `[prompts, samples, objectives]` to `[prompts]`, or
+# `methods.by_gradients(fn)`, and [`optimize` takes the same](../docs/extending.md). Here it is
+# called once for each input, on all of the pool's prompts.
+
+
+# %% tags=["nbval-ignore-output"]
+def mine(r):
+    """The mean of each output's lowest reward."""
+    return r.amin(-1).mean(1)
+
+
+for task, runs in trained.items():
+    display(favourites(task, METHODS | {"mine": mine}))
+    display(results(task, runs | {"mine": train(mine, task)}))

@@ -1,0 +1,48 @@
+"""Notebook 07, on pools whose answers are known."""
+
+import runpy
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+from morl_lib.study import pool
+
+NAMES = ["content", "style", "sentiment"]
+LOPSIDED, BALANCED, POOR = [0.95, 0.95, 0.05], [0.55, 0.55, 0.55], [0.3, 0.3, 0.3]
+
+
+@pytest.fixture(scope="module")
+def notebook():
+    rng = np.random.default_rng(0)
+    means = np.array([LOPSIDED, BALANCED, POOR, POOR])[:, None]
+    rewards = (means + rng.normal(0, 0.03, (24, 4, 8, 3))).clip(0, 1)
+    planted = pool.Pool(pd.DataFrame({"prompt": list("abcd")}), NAMES, rewards)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "load_pool", lambda _: {"style": planted})
+        yield runpy.run_path(str(ROOT / "notebooks/07_compare_methods.py"))
+
+
+def test_each_method_settles_on_the_prompt_that_it_should_want(notebook):
+    chosen = {name: p[-1].argmax(1).tolist() for name, p in notebook["trained"]["style"].items()}
+    assert chosen["average"] == [0] * 20
+    assert chosen["product"] == chosen["hvi"] == [1] * 20
+    assert set(chosen["mgda"]) <= {0, 1}
+
+
+def test_a_planted_claim_is_supported_and_one_about_a_missing_task_is_not(notebook):
+    verdicts = [rule.judged_by(notebook["judge"]).verdict() for rule in notebook["RULES"]]
+    assert notebook["judge"]("style", "average", "average", "product").result == "higher"
+    assert notebook["judge"]("style", "product", "product", "average").gap.value == pytest.approx(
+        1000 * (np.prod(BALANCED) - np.prod(LOPSIDED)), rel=0.1
+    )
+    assert verdicts[3] == "undecided"
+
+
+def test_intervals_count_the_luck_of_the_inputs(notebook):
+    """Two prompts are equally good, and differ on each input by chance."""
+    _, unseen = notebook["splits"]("style")
+    gaps = np.random.default_rng(0).normal(size=(400, 24))[:, unseen].mean(-1)
+    intervals = [notebook["difference"](each, "style") for each in gaps]
+    assert 0.92 < np.mean([each.low < 0 < each.high for each in intervals]) < 0.99
