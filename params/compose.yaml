@@ -9,10 +9,10 @@ runs:
   - name: compose
     learner: compose
     tasks: [style]
-    max_samples: 3100  # its instruction took about 16,900 more
-    floors: {style: 0.4, no echo: 0.85}  # the race aims about 0.13 higher
+    max_samples: 3100  # its instruction took 16,894 more
+    floors: {style: 0.4, no echo: 0.9}  # the race aims about 0.13 higher
     compose:
-      instruction: &start Therefore fruitfulMoreover SHALL shalt  # seed 2 of the cpu profile's search
+      instruction: &searched "\u0652 Ye behold\u064e hath"  # seed 0 of the cpu profile's search
       examples: 2  # each one more costs style
       max_opening: 0.25
   - name: compose
@@ -38,7 +38,8 @@ tasks:
     about: >-
       GPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
       Shakespeare, and a positive sentiment.
-    corpus: shakespeare  # with its long inputs, on which examples cost the most style
+    corpus: shakespeare
+    max_train_words: 14
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
@@ -74,8 +75,7 @@ tasks:
       hvi: " thou WhereasYe WhereasOY"
       mgda: "Whereas ye untoWhereasð"
     other_prompts:
-      search: "\u0652 Ye behold\u064e hath"  # the best of its three seeds
-      start: *start
+      search: *searched  # also the best of its three seeds
     copy_prefixes: {O: "O, "}
 
   translation:

@@ -151,10 +151,7 @@ class Composer:
             order = self.goal.order(
                 written["value"].to_numpy(float), written[self.goal.names].to_numpy(float)
             )
-            # A model imitates only in part, so an example must be far above any floor.
-            floored = written.iloc[order][list(self.goal.floors)]
-            modest = (floored < floored.quantile(0.8)).any(axis=1).to_numpy()
-            best = written.iloc[order[modest.argsort(kind="stable")]].drop_duplicates("row")
+            best = written.iloc[order].drop_duplicates("row")
             values = outputs["value"]
             merits = (best["value"] - values.min()) / (values.max() - values.min() or 1)
             rows = best[["row", "output"]].assign(**{MERIT: merits}).merge(train, on="row")
