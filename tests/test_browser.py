@@ -48,8 +48,9 @@ def lab(tiny, tmp_path_factory):
     """The address of a server with two tasks' runs, and a notebook that explores them."""
     root = tmp_path_factory.mktemp("lab")
     learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=1, shortlist=None)
-    for name, words in {"a": ["you", "the"], "b": ["the", "you"]}.items():
-        task = {"model": echo, "rewards": {word: share_of(word) for word in words}}
+    for name, template in {"a": "{prompt} {input}", "b": "{input} {prompt}"}.items():
+        task = {"model": echo, "rewards": {word: share_of(word) for word in ("you", "the")}}
+        task["template"] = template
         options = {"learner": learner, "starting_prompts": STARTS, "max_samples": 100}
         optimize(INPUTS, **task, **options, out=root / "runs" / name)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)])

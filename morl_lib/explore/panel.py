@@ -72,7 +72,8 @@ class Explorer:
         self.inputs.value = self.form.references.value = ""
         self.shown: tuple[str, str] | None = None
 
-        self.runs = w.SelectMultiple(options=runs, value=runs, description="runs", layout=WIDE)
+        self.runs = w.SelectMultiple(options=runs, value=runs, layout=WIDE)
+        self.runs.description = f"runs ({len(runs)})"
         self.runs.rows = min(len(runs), 3)
         axes = [(self.label(name), name) for name in [*names, "product"]]
         self.x = w.Dropdown(options=axes, index=0, description="across", layout=NARROW)
