@@ -1,15 +1,4 @@
-from . import api as api
-from . import data as data
-from . import files as files
-from . import goal as goal
-from . import losses as losses
-from . import methods as methods
-from . import models as models
-from . import policy as policy
 from . import rewards as rewards
-from . import search as search
-from . import sql as sql
-from . import task as task
 from .api import compare as compare
 from .api import optimize as optimize
 from .api import score as score

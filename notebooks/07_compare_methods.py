@@ -132,7 +132,8 @@ for task in pools:
 #
 # `mgda` has one $g$ for each objective, and takes their shortest mixture. Each seed trains on two
 # thirds of the inputs, and is judged on the others. A policy has *settled* once one prompt has 95%
-# of its probability.
+# of its probability, and then stands for that prompt alone. Otherwise the step at which it was
+# stopped would pass for a difference between methods.
 
 # %%
 SETTLED, EVERY = 0.95, 25
@@ -173,6 +174,8 @@ def train(method, task):
             torch.stack([combined(method, each) for each in g]) if is_combiner else g[:, 0]
         )
         adam.step()
+    most, best = history[-1].max(1, keepdim=True)
+    history[-1] = torch.eye(v.shape[1])[best[:, 0]].where(most > SETTLED, history[-1])
     return torch.stack(history)
 
 

@@ -28,6 +28,7 @@ import runpy
 from pathlib import Path
 
 import pandas as pd
+import transformers
 
 from morl_lib import HFModel, compare, optimize, rewards
 from morl_lib.data import as_table, split
@@ -100,6 +101,7 @@ compare([result.best_prompt, instruction], unseen, **judged, samples=1)
 
 # %% tags=["nbval-ignore-output"]
 result.export(folder / "classifier.py")
+transformers.logging.set_verbosity_error()  # or it lists the weights that it does not need
 exported = runpy.run_path(str(folder / "classifier.py"))
 texts = unseen["input"][-5:]
 chances = pd.DataFrame([exported["probabilities"](text) for text in texts])

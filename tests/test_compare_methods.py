@@ -28,6 +28,7 @@ def test_each_method_settles_on_the_prompt_that_it_should_want(notebook):
     chosen = {name: p[-1].argmax(1).tolist() for name, p in notebook["trained"]["style"].items()}
     assert chosen["average"] == [0] * 20
     assert chosen["product"] == chosen["hvi"] == [1] * 20
+    assert notebook["judge"]("style", "product", "product", "hvi").gap.value == 0
     assert set(chosen["mgda"]) <= {0, 1}
 
 

@@ -1,6 +1,8 @@
 """The library's layers, and the places from which version 0.1 imported."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib import import_module
 
@@ -56,3 +58,9 @@ def test_a_module_that_moved_still_imports(old):
     new = import_module(f"morl_lib.{MOVED[old][0]}")
     public = {name for name in vars(new) if not name.startswith("_")}
     assert set() < public <= set(vars(import_module(f"morl_lib.{old}")))
+
+
+def test_a_module_is_an_attribute_of_the_package_before_it_is_imported():
+    names = "m.store.storage.read_json, m.limits.OBJECTIVES, m.show"
+    code = f"import morl_lib as m; {names}; assert not hasattr(m, 'nothing')"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

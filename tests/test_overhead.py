@@ -64,13 +64,38 @@ def test_outputs_outlast_their_folder_and_can_be_pickled(learn, tmp_path):
     assert_same(pickle.loads(pickle.dumps(opened[1])), alone)
 
 
+def test_a_run_that_loses_its_saved_outputs_still_gives_its_prompt(learn, tmp_path):
+    def remove(history):
+        if len(history) == 6:
+            shutil.rmtree(tmp_path / "resume")
+
+    with pytest.raises(ValueError, match="is missing") as caught:
+        learn(out=tmp_path, callback=remove, checkpoint_seconds=0)
+    kept, alone = caught.value.result, learn()
+    assert kept.best_prompt == alone.best_prompt
+    assert 0 < len(kept.outputs) < len(alone.outputs)
+
+
+def test_an_interrupt_on_a_full_disk_keeps_the_work(learn, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("full")
+
+    def interrupt(history):
+        monkeypatch.setattr(training, "write_json", full)
+        raise KeyboardInterrupt
+
+    with pytest.raises(OSError, match="full") as caught:
+        learn(out=tmp_path, callback=interrupt)
+    assert len(caught.value.result.outputs) == 64
+
+
 def test_some_outputs_are_read_as_they_stand_among_all(learn, tmp_path):
     alone, saved = learn(), learn(out=tmp_path)
     expected = alone.outputs.query("split == 'train' and step in (2, 7)").reset_index(drop=True)
     assert len(expected) == 2 * 64
     for result in (alone, saved):
         pd.testing.assert_frame_equal(result.outputs_where(split="train", step=[2, 7]), expected)
-        assert result.outputs_where(step=99).empty
+        assert result.outputs_where(step=np.int64(99)).empty
         assert "output" not in result.outputs_where(step=2, texts=False)
 
 

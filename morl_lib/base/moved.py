@@ -1,9 +1,11 @@
 """Keeps the modules of version 0.1 importable from where they were."""
 
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -49,6 +51,14 @@ class OldModules(MetaPathFinder, Loader):
             names |= vars(import_module(PREFIX + place))
         names |= {old: names[new] for old, new in RENAMED.items() if new in names}
         vars(module).update({name: value for name, value in names.items() if name[0] != "_"})
+        vars(module)["__getattr__"] = partial(submodule, module.__name__)
+
+
+def submodule(package: str, name: str) -> ModuleType:
+    """As an attribute, since `import morl_lib` once imported them all."""
+    if not (name.isidentifier() and find_spec(f"{package}.{name}")):
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return import_module(f"{package}.{name}")
 
 
 def install() -> None:

@@ -1,6 +1,7 @@
 """A run's batches, of which only those not yet saved are held in memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -30,6 +31,14 @@ class Entries(Sequence[Record]):
 
     def outputs(self) -> Iterator[pd.DataFrame]:
         return (outputs for outputs, _ in self)
+
+    def readable(self) -> pd.DataFrame:
+        """All the outputs but those whose file is lost."""
+        batches = []
+        for place in range(len(self)):
+            with suppress(OSError, ValueError):
+                batches.append(self[place][0])
+        return pd.concat(batches or [pd.DataFrame()], ignore_index=True)
 
     def append(self, outputs: pd.DataFrame, row: dict[Any, Any]) -> None:
         self.records.append((outputs, row))

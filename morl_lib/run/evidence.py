@@ -83,13 +83,12 @@ class Evidence:
                 f"Gains over prompt {numbers[-1]}. A 95% interval that holds 0 decides nothing."
             )
             tables.append(numbered(cells, caption))
+        audit = self.audit.drop(columns="prompt")
         if (accuracy := self.accuracy) is not None:
-            tables.append(numbered(accuracy.rename(columns=quote), "Accuracy for each label."))
-        tables.append(
-            numbered(
-                self.audit.drop(columns="prompt"), "The share of outputs with each sign of gaming."
-            )
-        )
+            by_label = accuracy.rename(columns=quote).rename_axis(columns=None)
+            tables.append(numbered(by_label, "Accuracy for each label."))
+            audit = audit.drop(columns=["same", "opening"])  # labels are meant to recur
+        tables.append(numbered(audit, "The share of outputs with each sign of gaming."))
         firsts = [part.drop_duplicates("row")[:SHOWN].reset_index() for part in self.parts()]
         shown = firsts[0].filter(TEXT_COLUMNS[:-1])
         shown = shown.assign(

@@ -7,6 +7,7 @@ from typing import Any
 import moocore
 import pandas as pd
 import torch
+from pandas.api.types import is_scalar
 from torch import Tensor
 
 from morl_lib.base.storage import as_path, write_bytes
@@ -55,7 +56,7 @@ class Result:
         """The outputs with a given value in each column, as in `split="train", step=[1, 2]`."""
         if unknown := values.keys() - {"split", "step", "row", "prompt"}:
             raise ValueError(f"Outputs are found by split, step, row or prompt, not {unknown}.")
-        values = {name: [v] if isinstance(v, str | int) else list(v) for name, v in values.items()}
+        values = {name: [v] if is_scalar(v) else list(v) for name, v in values.items()}
         if isinstance(source := vars(self)["outputs"], SavedOutputs):
             return source.read(values, texts)
         found = source[source[list(values)].isin(values).all(axis=1)].reset_index(drop=True)
@@ -153,4 +154,4 @@ class ReadOnUse:
         return vars(result)["outputs"]
 
 
-Result.outputs = ReadOnUse()  # type: ignore[misc]  # in the class, it would be taken for a default
+Result.outputs = ReadOnUse()  # in the class, it would be taken for a default

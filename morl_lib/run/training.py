@@ -15,7 +15,7 @@ from morl_lib.base.describe import names_function
 from morl_lib.base.storage import locked, write_json
 from morl_lib.engine.pretrained import load_config
 from morl_lib.learning import word_scores
-from morl_lib.learning.job import Job, Move, State
+from morl_lib.learning.job import Job, Make, Move, State
 from morl_lib.learning.protocol import Learner
 from morl_lib.run import resume
 from morl_lib.run.checkpoints import Checkpoints
@@ -134,11 +134,8 @@ class Training:
                     callback(log.history())
 
         try:
-            with bar:
-                for plan in self.plans:
-                    self.learning.spend(plan, make)
-            return self.finish(FINISHED)
-        except KeyboardInterrupt:
+            return self.finish(self.spend(make, bar))
+        except KeyboardInterrupt:  # while it was saving
             if not log.entries:
                 raise
             return self.finish("interrupted")
@@ -146,6 +143,18 @@ class Training:
             if log.entries:
                 self.keep_work(error)
             raise
+
+    def spend(self, make: Make, bar: tqdm) -> str:
+        """Returns why it stopped."""
+        try:
+            with bar:
+                for plan in self.plans:
+                    self.learning.spend(plan, make)
+        except KeyboardInterrupt:
+            if not self.log.entries:
+                raise
+            return "interrupted"
+        return FINISHED
 
     def note(self, moves: int) -> None:
         """Remember the state between two moves."""
@@ -168,8 +177,9 @@ class Training:
         error.add_note("The work so far is this error's `result`: sys.last_value.result.")
         try:
             vars(error)["result"] = self.finish("error")
-        except OSError:  # the disk may be the error
-            vars(error)["result"] = self.log.result("error", self.params, self.made_by)
+        except (OSError, ValueError):  # the disk, or a file of `resume`, may be the error
+            outputs = self.log.entries.readable()
+            vars(error)["result"] = self.log.result("error", self.params, self.made_by, outputs)
         else:
             if self.folder:
                 error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")
