@@ -25,6 +25,7 @@ COPIES["06_your_own_task"] = {
     "max_samples": 120,
     "out": "../../outputs/tiny/own",
 }
+COPIES["07_compare_methods"] = {"pool": "../pool", "seeds": 4, "steps": 100}  # of the tiny study
 COPIES["08_classification"] = {"max_samples": 120, "out": "../../outputs/tiny/classifier"}
 
 

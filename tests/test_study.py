@@ -236,6 +236,7 @@ def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_pa
     changes |= {"sql.policy": tiny("causal"), "sql.validations": 1, "sql.validation_inputs": 2}
     changes |= {"evaluation.fluency.name": tiny("causal"), "tasks.style.second_opinions": {}}
     changes |= {"evaluation.test_inputs": 2, "evaluation.figure_inputs": 2}
+    changes["evaluation.volume_inputs"] = 2
     for task, model in {"style": "causal", "translation": "seq2seq"}.items():
         changes |= {
             f"tasks.{task}.corpus": f"{task}-sample",
