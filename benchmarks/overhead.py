@@ -24,8 +24,8 @@ def checksum(outputs: list[str], *_: Any) -> list[float]:
 
 def measure(name: str, outputs: int) -> dict[str, Any]:
     warnings.simplefilter("ignore")
-    paper_step = SQL(prompts=8, samples=128, replay=0, shortlist=None, hidden_size=64, top_k=50)
-    learner = paper_step if name == "sql" else Search(shortlist=None)
+    large_steps = SQL(prompts=8, samples=512, replay=0, shortlist=None, hidden_size=64, top_k=50)
+    learner = large_steps if name == "sql" else Search(shortlist=None)
     with tempfile.TemporaryDirectory() as folder:
         start, task = time.perf_counter(), {"model": list, "rewards": {"checksum": checksum}}
         result = optimize(INPUTS, **task, learner=learner, max_samples=outputs, out=folder)
@@ -36,7 +36,7 @@ def measure(name: str, outputs: int) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--learners", nargs="+", default=["sql", "search"])
-    parser.add_argument("--outputs", nargs="+", type=int, default=[60_000, 600_000])
+    parser.add_argument("--outputs", nargs="+", type=int, default=[40_000, 400_000])
     args = parser.parse_args()
     rows = [alone(measure, name, outputs) for name in args.learners for outputs in args.outputs]
     print(pd.DataFrame(rows).round(2).to_string(index=False))

@@ -18,6 +18,7 @@ from morl_lib.study.tables import printed_table1
 
 PUBLISHED = ROOT / "outputs" / "published"
 STUDIES = {"cpu": PUBLISHED, "ablation": PUBLISHED / "ablation", "compose": PUBLISHED / "compose"}
+STUDIES["few-shot"] = PUBLISHED / "few-shot"
 TABLES = ["table[1-4].csv", "table[1-4].tex", "findings.csv"]
 NOT_COMMITTED = ["texts.parquet", "*.safetensors", "resume"]
 

@@ -44,7 +44,7 @@ def products(study: Study) -> Figure:
     title = f"Profile {study.profile.name}: a bar is the mean on test inputs, and a mark one seed"
     figure, axes = panels(len(tasks), title, size=4.6)
     most = max(len(study.groups(task)) for task in tasks)
-    figure.set_figheight(1.3 + 0.26 * most)
+    figure.set_figheight(axes[0].get_gridspec().nrows * (1.3 + 0.26 * most))
     for axis, task in zip(axes, tasks, strict=True):
         groups = study.groups(task)
         for place, (label, rows) in enumerate(groups.items()):
