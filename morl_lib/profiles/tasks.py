@@ -135,13 +135,18 @@ class TaskSettings(Settings):
         else:
             tables = self.read_files(balanced)
         if most := self.max_train_words:
-            short = tables["train"][tables["train"]["input"].str.split().str.len() <= most]
+            short = self.short(tables["train"])
             if short.empty:
                 raise ValueError(f"max_train_words={most} leaves no training inputs.")
             tables["train"] = short.reset_index(drop=True)
         for task in (self.task(), self.training_task()):
             task.check_references(*tables.values())
         return tables
+
+    def short(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The rows that are short enough to train on."""
+        most = self.max_train_words
+        return table[table["input"].str.split().str.len() <= most] if most else table
 
     def read_files(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
         """A split that has no file of its own comes out of `data`. No input is in two splits."""

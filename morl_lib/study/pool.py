@@ -49,15 +49,16 @@ def load_pool(folder: str | Path) -> dict[str, Pool]:
 def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int) -> Path:
     """Score the inputs that `<study>/pool/<task>` lacks, a file for each.
 
-    They are the last test inputs, which no run has seen. Table 1 takes the first ones.
+    They are test inputs, which no run has seen, and as short as those that the runs trained on.
+    They come from the end of the split, since Table 1 takes its start.
     """
     check_choice("task", task, study.evaluated_tasks())
     for name, size in {"prompts": prompts, "inputs": inputs, "samples": samples}.items():
         check_integer(name, size, 1)
     folder, settings = study.folder / "pool" / task, study.profile.tasks[task]
-    scorer, test = settings.task(), study.splits(task)["test"]
+    scorer, test = settings.task(), settings.short(study.splits(task)["test"])
     if inputs > len(test):
-        raise ValueError(f"The task {task!r} has only {len(test)} test inputs, and not {inputs}.")
+        raise ValueError(f"The task {task!r} has only {len(test)} inputs for a pool, not {inputs}.")
     recipe = scorer.describe() | {"prompts": prompts, "samples": samples, "data": checksum(test)}
     with locked(folder):
         texts = saved_prompts(study, task, folder / "prompts.parquet", recipe)
