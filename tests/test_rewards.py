@@ -11,6 +11,7 @@ from bert_score import BERTScorer, scorer
 from conftest import skip_without
 
 from morl_lib import rewards
+from morl_lib.engine.encoder import AFTER_ATTENTION, first_token_only
 from morl_lib.engine.kernels import can_pack
 from morl_lib.engine.pretrained import device
 from morl_lib.profiles.corpora import PAIRS
@@ -134,10 +135,22 @@ def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites
 
 @pytest.mark.skipif(not can_pack(device(), torch.float32), reason="packs only on x86 Linux")
 def test_a_packed_model_lets_go_of_its_file(tiny, tmp_path):
-    folder = shutil.copytree(tiny("sentiment"), tmp_path / "model")
-    rewards.classifier(str(folder), "positive", precision="float32").load()
+    folder = shutil.copytree(tiny("causal"), tmp_path / "model")
+    rewards.fluency(str(folder), precision="float32").load()
     gc.collect()
     assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("kind", AFTER_ATTENTION)
+def test_a_classifiers_last_layer_needs_only_the_first_token(kind):
+    sizes = {"vocab_size": 9, "hidden_size": 12, "num_hidden_layers": 2, "initializer_range": 1.0}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    ids = torch.tensor([[2, 3, 4, 5], [2, 6, 7, 8]])
+    with first_token_only(model):
+        narrow, states = model(ids).logits, model.base_model(ids).last_hidden_state
+    assert states.shape == (2, 1, 12)
+    assert torch.allclose(narrow, model(ids).logits, atol=1e-4)
 
 
 def test_classifier_names_its_labels(tiny):

@@ -16,7 +16,7 @@ class PackedLinear(nn.Module):
     """A linear layer for a CPU, its weights laid out once for oneDNN's matrix product.
 
     In bfloat16 torch lays them out again on every call, which costs more than multiplying a few
-    rows. In float32 it calls MKL, which has half the speed on AMD processors. This layer
+    rows. In float32 it calls MKL, which does not use AVX-512 on AMD processors. This layer
     passes no gradients.
     """
 
@@ -45,6 +45,14 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def gains_by_packing(model: Any) -> bool:
+    """Without AVX-512, MKL is the faster on many rows. Only a model that generates has few."""
+    if model.config.model_type not in PACKABLE or not can_pack(model.device, model.dtype):
+        return False
+    wide = torch.cpu.get_capabilities().get("avx512_f")
+    return bool(wide or model.dtype != torch.float32 or model.can_generate())
+
+
 def linear_layers(model: Any) -> Iterator[tuple[str, Tensor, Tensor | None]]:
     """The name, weights `[outputs, inputs]` and bias of each one that has not been replaced."""
     from transformers.pytorch_utils import Conv1D  # takes seconds to import
@@ -66,7 +74,7 @@ def accelerate(model: Any, pack: bool = True) -> Any:
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
             model.set_submodule(name, nn.GELU(approximate="tanh"))
-    if pack and model.config.model_type in PACKABLE and can_pack(model.device, model.dtype):
+    if pack and gains_by_packing(model):
         for name, weight, bias in linear_layers(model):
             model.set_submodule(name, PackedLinear(weight, bias))
         for weight in model.parameters():  # one left in the mapped file would keep all in memory

@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from morl_lib.base.settings import check_choice
-from morl_lib.engine.encoder import encode
+from morl_lib.engine.encoder import encode, first_token_only
 from morl_lib.engine.pretrained import Precision, load_config, load_model, load_tokenizer
 from morl_lib.engine.source import Pretrained
 from morl_lib.rewards.builtin import BuiltIn, References, each
@@ -47,7 +47,8 @@ class Classifier(BuiltIn, Pretrained):
             logits = output.logits.float()
             return (logits.sigmoid() if apart else logits.softmax(-1))[:, label].tolist()
 
-        scores = encode(model, tokenizer, outputs, read, tokenizer.padding_side)
+        with first_token_only(model):
+            scores = encode(model, tokenizer, outputs, read, tokenizer.padding_side)
         return [scores[text] for text in outputs]
 
 
