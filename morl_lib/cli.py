@@ -66,10 +66,8 @@ def study(args: argparse.Namespace) -> None:
     from morl_lib.study.study import Study
     from morl_lib.study.survey import forecast, select, survey
 
-    jobs, opened = (
-        check_integer("--jobs", args.jobs, 1),
-        Study.open(args.profile, args.out, args.set),
-    )
+    jobs = check_integer("--jobs", args.jobs, 1)
+    opened = Study.open(args.profile, args.out, args.set)
     if args.dry_run:
         statuses, changes = survey(opened, select(opened, args.only))
         print(forecast(opened, statuses, jobs), *changes, sep="\n\n")

@@ -23,35 +23,35 @@
 # *pool* parts them. It holds the rewards of many prompts on the same inputs, so every method
 # chooses among the same prompts, and no model is loaded. The last cell takes a method of yours.
 #
-# This needs a pool, and none is published. After `make study`, these build a small one:
-#
-# ```sh
-# morl pool outputs/quick style --prompts 16 --inputs 12
-# morl pool outputs/quick translation --prompts 16 --inputs 12
-# ```
+# The published pool has the prompts of the [published study](../docs/findings.md), the paper's,
+# and mixtures of their tokens. [`morl pool`](../docs/runs.md#a-pool-of-scored-outputs) builds one
+# for a study of your own.
 
 # %%
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import torch
 from IPython.display import display
-from scipy import stats
 
 from morl_lib import methods
-from morl_lib.base.intervals import Estimate
+from morl_lib.base.intervals import t_interval
 from morl_lib.losses import shape_reward
 from morl_lib.profiles.project import find_project
 from morl_lib.show.figures import COLOURS, MARKERS, panels, styled
 from morl_lib.show.text import Table, quote
-from morl_lib.study.claims import RULES
+from morl_lib.study.claims import RULES, claims
 from morl_lib.study.findings import WEAKEST, Comparison
-from morl_lib.study.notebook import check_parameters
-from morl_lib.study.pool import load_pool
+from morl_lib.study.notebook import PUBLISHED, check_parameters
+from morl_lib.study.pool import load_pool, save_verdicts
+from morl_lib.study.study import Study
 
 # %% tags=["parameters"]
-pool = None  # a study's folder `pool`; by default outputs/quick/pool
+pool = None  # a study's folder `pool`; by default the published one
 seeds = 20  # each is another split of the inputs, and other draws
 steps = 3000  # the most that a policy takes
+save = False  # True keeps the verdicts in the pool's folder, for `morl report` to show
 
 # %% [markdown]
 # ## The pool
@@ -62,7 +62,8 @@ steps = 3000  # the most that a policy takes
 
 # %%
 check_parameters()
-pools = load_pool(pool or find_project() / "outputs/quick/pool")
+folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
+pools = load_pool(folder)
 rewards = {task: torch.tensor(each.rewards) for task, each in pools.items()}
 if min(map(len, rewards.values())) < 3 or seeds < 2:
     raise ValueError("Intervals need two seeds, and a pool with three inputs for each task.")
@@ -218,12 +219,8 @@ curves(trained)
 # %% tags=["nbval-ignore-output"]
 def difference(gaps, task):
     seen, unseen = (side.shape[1] for side in splits(task))
-    error, mean = np.sqrt((1 / seeds + unseen / seen) * gaps.var(ddof=1)), gaps.mean()
-    if not error:
-        return Estimate(mean, mean, mean, float(mean >= 0))
-    luck = stats.t(min(seeds, seen + unseen) - 1, scale=error)
-    low, high = luck.interval(0.95)
-    return Estimate(mean, mean + low, mean + high, luck.cdf(mean))
+    error = np.sqrt((1 / seeds + unseen / seen) * gaps.var(ddof=1))
+    return t_interval(gaps.mean(), error, min(seeds, seen + unseen) - 1)
 
 
 def results(task, runs):
@@ -257,7 +254,21 @@ def judge(task, measure, first, second):
     return Comparison(task, measure, first, second, ours.mean(), theirs.mean(), gap)
 
 
-display(*(rule.judged_by(judge) for rule in RULES))
+on_pool = [rule.judged_by(judge) for rule in RULES]
+display(*on_pool)
+
+# %% [markdown]
+# The trained runs are the other way round: they search the whole vocabulary, but a few short runs
+# cannot part a method from its luck. Here are both verdicts.
+
+# %% tags=["nbval-ignore-output"]
+verdicts = pd.DataFrame({"claim": c.title, "on the pool": c.verdict()} for c in on_pool)
+if (folder.parent / "profile.json").is_file():
+    on_runs = {c.title: c.verdict() for c in claims(Study.evaluated(folder.parent))}
+    verdicts["on the trained runs"] = verdicts["claim"].map(on_runs)
+if save:
+    save_verdicts(folder, on_pool)
+Table(verdicts, "Undecided means that the data cannot tell, and not that the methods are equal.")
 
 # %% [markdown]
 # ## Your method

@@ -1,6 +1,7 @@
 """Notebook 07, on pools whose answers are known."""
 
 import runpy
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -47,3 +48,12 @@ def test_intervals_count_the_luck_of_the_inputs(notebook):
     gaps = np.random.default_rng(0).normal(size=(400, 24))[:, unseen].mean(-1)
     intervals = [notebook["difference"](each, "style") for each in gaps]
     assert 0.92 < np.mean([each.low < 0 < each.high for each in intervals]) < 0.99
+
+
+def test_saved_verdicts_last_until_the_pool_grows(notebook, tmp_path):
+    assert pool.saved_verdicts(tmp_path) == {}
+    folder, first = shutil.copytree(ROOT / "tests/pool", tmp_path / "pool"), notebook["on_pool"][0]
+    pool.save_verdicts(folder, [first])
+    assert pool.saved_verdicts(folder)[first.title]["answer"] == first.answer()
+    shutil.copy(folder / "style/input-0000.parquet", folder / "style/input-0099.parquet")
+    assert pool.saved_verdicts(folder) == {}

@@ -295,6 +295,6 @@ def test_a_notebook_matches_its_script_and_its_tested_copies(path):
     for twin in (path.with_suffix(".py"), *copies):
         assert sources(twin) == sources(path), f"{twin} differs: run `make notebooks`."
     shared = {"profile", "out", "overrides"} if path.stem < "05" else {"out"}
-    if path.stem == "07_compare_methods":  # it only reads
+    if path.stem == "07_compare_methods":  # it has no folder of its own
         shared = {"pool"}
     assert shared <= set(papermill.inspect_notebook(str(path)))

@@ -50,9 +50,15 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
     if sizes.min() < 2:
         return Estimate(value)
     variances = np.array([source.var(ddof=1) for source in sources]) / sizes
-    if not (total := variances.sum()):
+    total = variances.sum()
+    freedom = 1 / ((variances / total) ** 2 / (sizes - 1)).sum() if total else 1
+    return t_interval(value, total**0.5, freedom)
+
+
+def t_interval(value: float, error: float, freedom: float) -> Estimate:
+    """For a difference with a standard `error`, and so many degrees of `freedom`."""
+    if not error:
         return Estimate(value, value, value, float(value >= 0))
-    freedom = 1 / ((variances / total) ** 2 / (sizes - 1)).sum()
-    luck = scipy.stats.t(freedom, scale=total**0.5)
+    luck = scipy.stats.t(freedom, scale=error)
     low, high = luck.interval(0.95)
     return Estimate(value, value + low, value + high, luck.cdf(value))

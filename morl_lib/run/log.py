@@ -47,7 +47,7 @@ class Log:
     def result(self, stop_reason: str, params: Any, made_by: Any, outputs: Any = None) -> Result:
         """With `outputs` in the place of its own, which it would otherwise read into memory."""
         if outputs is None:
-            outputs = pd.concat(self.entries.outputs(), ignore_index=True)
+            outputs = self.entries.readable()
         prompt, batch, floors_met = self.choice.chosen(finished=stop_reason == FINISHED)
         return Result(
             best_prompt=prompt,

@@ -178,8 +178,7 @@ class Training:
         try:
             vars(error)["result"] = self.finish("error")
         except (OSError, ValueError):  # the disk, or a file of `resume`, may be the error
-            outputs = self.log.entries.readable()
-            vars(error)["result"] = self.log.result("error", self.params, self.made_by, outputs)
+            vars(error)["result"] = self.log.result("error", self.params, self.made_by)
         else:
             if self.folder:
                 error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")

@@ -59,6 +59,7 @@ class Effects:
         units = self.rows if self.rows.any() else self.draws
         self.folds = [self.weights * (units % 2 == half) for half in (0, 1)]
         self.typical, self.copies = self.typical_trials(units % 2)
+        self.typical_draws = np.unique(self.draws[self.typical], return_inverse=True)[1]
         self.halves = [Ridge(self.gram(weights), root) for weights in self.folds]
         self.whole = Ridge(self.halves[0].gram + self.halves[1].gram, root)
 
@@ -77,19 +78,16 @@ class Effects:
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         """The weighted XᵀX of `uses`, centred within each draw."""
-        uses, draws = self.uses[self.typical], self.typical_draws()
+        uses, draws = self.uses[self.typical], self.typical_draws
         weighted = sparse.diags_array(weights[self.typical] * self.copies) @ uses
         sums = (one_hot(draws).T @ weighted).toarray()
         means = sums / np.bincount(draws, self.weights[self.typical] * self.copies)[:, None]
         return np.asarray((uses.T @ weighted).toarray() - sums.T @ means)
 
-    def typical_draws(self) -> np.ndarray:
-        return np.unique(self.draws[self.typical], return_inverse=True)[1]
-
     @cached_property
     def prompt_gram(self) -> Any:
         """The same, unweighted, for a column of each prompt's own."""
-        entries, draws = one_hot(self.which[self.typical]), self.typical_draws()
+        entries, draws = one_hot(self.which[self.typical]), self.typical_draws
         counted = sparse.diags_array(self.copies) @ entries
         met = one_hot(draws).T @ counted
         return entries.T @ counted - (met.T / np.bincount(draws, self.copies)) @ met

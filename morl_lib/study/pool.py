@@ -1,5 +1,6 @@
 """A pool: the scored outputs of many prompts on the same inputs, to compare methods on."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from tqdm.auto import tqdm
 
 from morl_lib.base.describe import differences
 from morl_lib.base.settings import check_choice, check_integer
-from morl_lib.base.storage import as_path, locked
+from morl_lib.base.storage import as_path, locked, read_json, write_json
 from morl_lib.data import checksum, cross
 from morl_lib.engine import identity
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
@@ -17,10 +18,12 @@ from morl_lib.profiles.stand_in import StandIn
 from morl_lib.run.folder import read_table, write_table
 from morl_lib.run.provenance import provenance
 from morl_lib.sql import SQL
+from morl_lib.study.findings import Claim
 from morl_lib.study.study import Study
 from morl_lib.task import TEXT_COLUMNS
 
 MIXED = 0.25  # the share of the prompts that is kept for mixtures
+VERDICTS = "verdicts.json"
 
 
 class Pool(NamedTuple):
@@ -44,6 +47,21 @@ def load_pool(folder: str | Path) -> dict[str, Pool]:
     if not pools:
         raise FileNotFoundError(f"{folder} holds no pool. `morl pool DIR` builds a study's.")
     return pools
+
+
+def input_counts(folder: Path) -> dict[str, int]:
+    return Counter(part.parent.name for part in sorted(folder.glob("*/input-*.parquet")))
+
+
+def save_verdicts(folder: Path, claims: list[Claim]) -> None:
+    answers = {c.title: {"verdict": c.verdict(), "answer": c.answer()} for c in claims}
+    write_json(folder / VERDICTS, {"inputs": input_counts(folder), "claims": answers})
+
+
+def saved_verdicts(folder: Path) -> dict[str, Any]:
+    """Notebook 07's, by claim. There are none if the pool has grown since."""
+    saved = read_json(folder / VERDICTS) if (folder / VERDICTS).is_file() else {}
+    return saved["claims"] if saved.get("inputs") == input_counts(folder) else {}
 
 
 def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int) -> Path:

@@ -18,6 +18,7 @@ from morl_lib.study import checks, claims, paper, plots, summary, tables
 from morl_lib.study.findings import Finding
 from morl_lib.study.observations import observations
 from morl_lib.study.pairs import pairs
+from morl_lib.study.pool import saved_verdicts
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 
@@ -159,6 +160,7 @@ def write_report(study: Study) -> Path:
         profile=study.profile,
         missing=list(map(str, study.missing_runs())),
         parts=shown | write_findings(study),
+        on_pool=saved_verdicts(study.folder / "pool"),
         images=images,
         summaries=[summary.summarise(study, task) for task in study.evaluated_tasks()],
         terms=summary.terms(study),
