@@ -241,8 +241,10 @@ for task, runs in trained.items():
 # ## The paper's claims
 #
 # These are the rules that [02_evaluate](02_evaluate.ipynb) applies to the trained runs. A verdict
-# here is about what the methods want among these prompts. It cannot show which method finds better
-# prompts in the whole vocabulary, and the pool's `hvi` sees fewer outputs than the paper's 128.
+# here is about what the methods want among these prompts, on inputs as short as the runs' training
+# inputs. It cannot show which method finds better prompts, and the pool's `hvi` sees fewer outputs
+# than the paper's 128. A policy that has not settled is judged as it stands at the last step. A
+# difference of exactly 0 means that both methods chose the same prompts.
 
 
 # %% tags=["nbval-ignore-output"]
@@ -258,8 +260,8 @@ on_pool = [rule.judged_by(judge) for rule in RULES]
 display(*on_pool)
 
 # %% [markdown]
-# The trained runs are the other way round: they search the whole vocabulary, but a few short runs
-# cannot part a method from its luck. Here are both verdicts.
+# The trained runs are the other way round: they look for new prompts, and are tested on inputs of
+# every length, but a few short runs cannot part a method from its luck. Here are both verdicts.
 
 # %% tags=["nbval-ignore-output"]
 verdicts = pd.DataFrame({"claim": c.title, "on the pool": c.verdict()} for c in on_pool)
@@ -267,8 +269,9 @@ if (folder.parent / "profile.json").is_file():
     on_runs = {c.title: c.verdict() for c in claims(Study.evaluated(folder.parent))}
     verdicts["on the trained runs"] = verdicts["claim"].map(on_runs)
 if save:
-    save_verdicts(folder, on_pool)
-Table(verdicts, "Undecided means that the data cannot tell, and not that the methods are equal.")
+    about = f"Each method trained {seeds} policies, for up to {steps:,} steps."
+    save_verdicts(folder, pools, on_pool, about)
+Table(verdicts, "Undecided means that the data does not show the claim, nor its opposite.")
 
 # %% [markdown]
 # ## Your method

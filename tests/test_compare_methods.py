@@ -22,7 +22,7 @@ def notebook():
     planted = pool.Pool(pd.DataFrame({"prompt": list("abcd")}), NAMES, rewards)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pool, "load_pool", lambda _: {"style": planted})
-        yield runpy.run_path(str(ROOT / "notebooks/07_compare_methods.py"))
+        return runpy.run_path(str(ROOT / "notebooks/07_compare_methods.py"))
 
 
 def test_each_method_settles_on_the_prompt_that_it_should_want(notebook):
@@ -51,9 +51,9 @@ def test_intervals_count_the_luck_of_the_inputs(notebook):
 
 
 def test_saved_verdicts_last_until_the_pool_grows(notebook, tmp_path):
-    assert pool.saved_verdicts(tmp_path) == {}
+    assert pool.saved_verdicts(tmp_path) is None
     folder, first = shutil.copytree(ROOT / "tests/pool", tmp_path / "pool"), notebook["on_pool"][0]
-    pool.save_verdicts(folder, [first])
-    assert pool.saved_verdicts(folder)[first.title]["answer"] == first.answer()
+    pool.save_verdicts(folder, pool.load_pool(folder), [first], "")
+    assert pool.saved_verdicts(folder)["claims"][first.title]["answer"] == first.answer()
     shutil.copy(folder / "style/input-0000.parquet", folder / "style/input-0099.parquet")
-    assert pool.saved_verdicts(folder) == {}
+    assert pool.saved_verdicts(folder) is None

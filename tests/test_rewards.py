@@ -135,8 +135,8 @@ def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites
 
 @pytest.mark.skipif(not can_pack(device(), torch.float32), reason="packs only on x86 Linux")
 def test_a_packed_model_lets_go_of_its_file(tiny, tmp_path):
-    folder = shutil.copytree(tiny("causal"), tmp_path / "model")
-    rewards.fluency(str(folder), precision="float32").load()
+    folder = shutil.copytree(tiny("sentiment"), tmp_path / "model")
+    rewards.classifier(str(folder), "positive", precision="float32").load()
     gc.collect()
     assert str(folder) not in Path("/proc/self/maps").read_text()
 

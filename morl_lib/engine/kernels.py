@@ -47,8 +47,6 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
 
 def gains_by_packing(model: Any) -> bool:
     """Without AVX-512, MKL is the faster on many rows. Only a model that generates has few."""
-    if model.config.model_type not in PACKABLE or not can_pack(model.device, model.dtype):
-        return False
     wide = torch.cpu.get_capabilities().get("avx512_f")
     return bool(wide or model.dtype != torch.float32 or model.can_generate())
 
@@ -74,9 +72,10 @@ def accelerate(model: Any, pack: bool = True) -> Any:
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
             model.set_submodule(name, nn.GELU(approximate="tanh"))
-    if pack and gains_by_packing(model):
-        for name, weight, bias in linear_layers(model):
-            model.set_submodule(name, PackedLinear(weight, bias))
+    if pack and model.config.model_type in PACKABLE and can_pack(model.device, model.dtype):
+        if gains_by_packing(model):
+            for name, weight, bias in linear_layers(model):
+                model.set_submodule(name, PackedLinear(weight, bias))
         for weight in model.parameters():  # one left in the mapped file would keep all in memory
             weight.data = weight.data.clone()
     return model

@@ -49,19 +49,20 @@ def load_pool(folder: str | Path) -> dict[str, Pool]:
     return pools
 
 
-def input_counts(folder: Path) -> dict[str, int]:
-    return Counter(part.parent.name for part in sorted(folder.glob("*/input-*.parquet")))
-
-
-def save_verdicts(folder: Path, claims: list[Claim]) -> None:
+def save_verdicts(folder: Path, pools: dict[str, Pool], claims: list[Claim], about: str) -> None:
+    """`about` says how the policies were trained."""
     answers = {c.title: {"verdict": c.verdict(), "answer": c.answer()} for c in claims}
-    write_json(folder / VERDICTS, {"inputs": input_counts(folder), "claims": answers})
+    inputs = {task: len(pool.rewards) for task, pool in pools.items()}
+    write_json(folder / VERDICTS, {"inputs": inputs, "about": about, "claims": answers})
 
 
-def saved_verdicts(folder: Path) -> dict[str, Any]:
-    """Notebook 07's, by claim. There are none if the pool has grown since."""
-    saved = read_json(folder / VERDICTS) if (folder / VERDICTS).is_file() else {}
-    return saved["claims"] if saved.get("inputs") == input_counts(folder) else {}
+def saved_verdicts(folder: Path) -> dict[str, Any] | None:
+    """Notebook 07's, unless the pool has grown since."""
+    if not (folder / VERDICTS).is_file():
+        return None
+    saved = dict(read_json(folder / VERDICTS))
+    inputs = Counter(part.parent.name for part in folder.glob("*/input-*.parquet"))
+    return saved if saved["inputs"] == inputs else None
 
 
 def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int) -> Path:
