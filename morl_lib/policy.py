@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
+from morl_lib.base import lazy
 from morl_lib.engine.pretrained import (
     Tokens,
     device,
@@ -41,7 +41,7 @@ class Policy:
     ) -> None:
         if is_masked(name):
             raise ValueError(f"A policy needs a causal model, and {name} is a masked one.")
-        model = load_model(transformers.AutoModelForCausalLM, name, "float32")
+        model = load_model(lazy.transformers.AutoModelForCausalLM, name, "float32")
         # The head's own weights may be packed, and unpacking copies them.
         tied = getattr(model.config, "tie_word_embeddings", False)
         head = model.get_input_embeddings() if tied else model.get_output_embeddings()

@@ -121,7 +121,7 @@ def test_one_draw_stands_for_those_like_it_with_no_change_to_the_fit(monkeypatch
         (
             ["study", "quick", "--set", "sql.replai=0"],
             "replai",
-            ["transformers.modeling_utils", "papermill", "scipy.stats", "matplotlib"],
+            ["transformers", "datasets", "papermill", "scipy.sparse", "scipy.stats", "matplotlib"],
         ),
     ],
 )

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.sparse.linalg import splu
+import scipy  # which imports `sparse` on first use
 
 from morl_lib.compose.drafts import Draft, Feature
 
@@ -35,13 +34,15 @@ class Estimates:
             [self.columns.setdefault(f, len(self.columns)) for f in row] for row in of_outputs
         ]
         ends = np.cumsum([0, *map(len, places)])
-        design = sparse.csr_array((np.ones(ends[-1]), np.concatenate(places), ends))
+        design = scipy.sparse.csr_array((np.ones(ends[-1]), np.concatenate(places), ends))
         spreads = np.array([SPREADS[feature[0]] for feature in self.columns])
 
         values = outputs[targets].to_numpy(dtype=float)
         centred = values - values.mean(0)
-        gram = (design.T @ design + sparse.diags_array(spreads**-2)).tocsc()
-        self.effects = splu(gram, permc_spec="MMD_AT_PLUS_A").solve(design.T @ centred)
+        gram = (design.T @ design + scipy.sparse.diags_array(spreads**-2)).tocsc()
+        self.effects = scipy.sparse.linalg.splu(gram, permc_spec="MMD_AT_PLUS_A").solve(
+            design.T @ centred
+        )
         rows = [place for feature, place in self.columns.items() if feature[0] == "row"]
         self.level = values.mean(0) + self.effects[rows].mean(0)  # on an average row
         self.noise = (centred - design @ self.effects).std(0).clip(min=0.02)

@@ -10,9 +10,8 @@ from pickle import UnpicklingError
 
 import safetensors.torch
 import torch
-import transformers
-from transformers.utils import cached_file
 
+from morl_lib.base import lazy
 from morl_lib.base.storage import digest, read_json
 from morl_lib.engine.int8 import SAMPLE
 from morl_lib.engine.pretrained import from_pretrained, load_config, locate
@@ -44,7 +43,7 @@ def contents(name: str, weights: Path, files: object) -> str:
     }
     config = read_json(weights.with_name("config.json"))
     config = {key: value for key, value in config.items() if key not in REMARKS}
-    tokenizer = from_pretrained(transformers.AutoTokenizer, name)
+    tokenizer = from_pretrained(lazy.transformers.AutoTokenizer, name)
     reading = [tokenizer.get_vocab(), tokenizer(SAMPLE, verbose=False).input_ids]
     return digest(sorted(tensors), config, reading, tokenizer.chat_template, tokenizer.eos_token_id)
 
@@ -105,7 +104,7 @@ def first_file(name: str, *files: str) -> Path | None:
 
 @cache
 def download(repository: str, commit: str | None, file: str) -> Path | None:
-    path = cached_file(
+    path = lazy.transformers.utils.cached_file(
         repository,
         file,
         revision=commit,

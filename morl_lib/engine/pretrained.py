@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
+from morl_lib.base import lazy
 from morl_lib.engine.int8 import quantise
 from morl_lib.engine.kernels import PACKABLE, accelerate, can_pack, centre_head
 
@@ -53,7 +53,7 @@ def resolve_precision(precision: Precision, model: str | None = None) -> str:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide the progress bars and weight reports that transformers prints for every model."""
-    logging = transformers.logging
+    logging = lazy.transformers.logging
     verbosity = logging.get_verbosity()
     hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": 1}))
     logging.set_verbosity_error()
@@ -91,7 +91,7 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
 
 @cache
 def load_config(name: str) -> Any:
-    return from_pretrained(transformers.AutoConfig, name)
+    return from_pretrained(lazy.transformers.AutoConfig, name)
 
 
 @cache
@@ -99,12 +99,12 @@ def is_masked(name: str) -> bool:
     """Whether a model fills masks, as BERT does, and writes no text."""
     config = load_config(name)
     decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
+    return type(config) in lazy.transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
 
 @cache
 def load_tokenizer(name: str, **options: Any) -> Any:
-    return from_pretrained(transformers.AutoTokenizer, name, **options)
+    return from_pretrained(lazy.transformers.AutoTokenizer, name, **options)
 
 
 def tokenize(tokenizer: Any, texts: list[str], **options: Any) -> list[Tokens]:
@@ -139,7 +139,7 @@ def load_model(
 @cache
 @torch.inference_mode(False)  # whoever asks first, the model may later pass gradients
 def load_once(kind: Any, name: str, used: str, pack: bool, **options: Any) -> Any:
-    half, causal = used == "bfloat16", kind is transformers.AutoModelForCausalLM
+    half, causal = used == "bfloat16", kind is lazy.transformers.AutoModelForCausalLM
     dtype = torch.bfloat16 if half else torch.float32
     centred = used != "float32" and causal and load_config(name).model_type == "gpt2"
     options["dtype"] = torch.float32 if centred else dtype

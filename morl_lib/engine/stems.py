@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
+from morl_lib.base import lazy
 from morl_lib.engine.pretrained import Tokens, forward, pad, to_device
 
 SHORTEST = 16  # tokens; a shorter stem is as quickly read again
@@ -51,7 +51,7 @@ class Stems:
     """Each layer's keys and values `[stems, heads, tokens, width]`."""
 
     def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
-        transformers.AttentionInterface.register("stems", attend)
+        lazy.transformers.AttentionInterface.register("stems", attend)
         self.model, (ids, self.mask) = model, pad(stems, 0)
         _, cache = forward(model.base_model, None, input_ids=ids, attention_mask=self.mask)
         self.layers = [(layer.keys, layer.values) for layer in cache.layers]

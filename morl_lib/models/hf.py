@@ -7,10 +7,10 @@ from os import PathLike
 from typing import Any, Self
 
 import torch
-import transformers
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor
 
+from morl_lib.base import lazy
 from morl_lib.base.describe import describe
 from morl_lib.base.settings import if_given
 from morl_lib.engine import labels as label_engine
@@ -94,16 +94,16 @@ class HFModel(Pretrained):
 
     def auto_class(self) -> Any:
         if load_config(self.pinned()).is_encoder_decoder:
-            return transformers.AutoModelForSeq2SeqLM
+            return lazy.transformers.AutoModelForSeq2SeqLM
         if not self.is_masked():
-            return transformers.AutoModelForCausalLM
+            return lazy.transformers.AutoModelForCausalLM
         if not self.labels:
             raise ValueError(
                 f"{self.name} is a masked model, which writes no text. To classify with it, give "
                 f"HFModel(name, labels={{'0': ' terrible', '1': ' great'}}) and put {MASK} in the "
                 "template. Otherwise choose a causal, chat or encoder-decoder model."
             )
-        return transformers.AutoModelForMaskedLM
+        return lazy.transformers.AutoModelForMaskedLM
 
     def load(self, gradients: bool = False) -> Any:
         model = load_model(self.auto_class(), self.pinned(), self.precision)

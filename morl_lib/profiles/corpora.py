@@ -6,28 +6,34 @@ from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import TypeAlias
 from xml.etree import ElementTree
 
-import datasets
 import pandas as pd
-from datasets import Dataset, DatasetDict
 
+from morl_lib.base import lazy
 from morl_lib.profiles.downloads import fetch
 from morl_lib.run.audit import letters
 
-datasets.disable_progress_bars()
+Dataset: TypeAlias = "lazy.datasets.Dataset"
+Splits: TypeAlias = "lazy.datasets.DatasetDict"
 
 SAMPLE = Path(__file__).parent / "sample"
 SPLITS = ("train", "validation", "test")
 
 
+def as_dataset(table: pd.DataFrame) -> Dataset:
+    lazy.datasets.disable_progress_bars()
+    return lazy.datasets.Dataset.from_pandas(table)
+
+
 def read_tsv(path: Path) -> Dataset:
-    return Dataset.from_pandas(pd.read_csv(path, sep="\t", keep_default_na=False))
+    return as_dataset(pd.read_csv(path, sep="\t", keep_default_na=False))
 
 
-def disjoint(*splits: Dataset) -> DatasetDict:
+def disjoint(*splits: Dataset) -> Splits:
     """Drop inputs that an earlier split has, and shuffle, so the first rows are a fair sample."""
-    corpus, seen = DatasetDict(), set[str]()
+    corpus, seen = lazy.datasets.DatasetDict(), set[str]()
     for name, rows in zip(SPLITS, splits, strict=True):
         keys = [letters(text) for text in rows["input"]]
         corpus[name] = rows.select([i for i, key in enumerate(keys) if key not in seen])
@@ -35,7 +41,7 @@ def disjoint(*splits: Dataset) -> DatasetDict:
     return corpus.shuffle(seed=0)
 
 
-def sample(name: str) -> DatasetDict:
+def sample(name: str) -> Splits:
     rows = read_tsv(SAMPLE / f"{name}.tsv")
     splits = (rows.filter(split.__eq__, input_columns="split") for split in SPLITS)
     return disjoint(*splits).remove_columns("split")
@@ -45,7 +51,7 @@ def shakespeare_tables() -> list[Dataset]:
     return [read_tsv(fetch(f"shakespeare/{name}.tsv")) for name in ("train", "dev", "test")]
 
 
-def shakespeare() -> DatasetDict:
+def shakespeare() -> Splits:
     """The modern English rows (label 1) of RLPrompt's 100-example split."""
     modern = (rows.filter(lambda row: row["label"] == 1) for rows in shakespeare_tables())
     return disjoint(
@@ -53,7 +59,7 @@ def shakespeare() -> DatasetDict:
     )
 
 
-def iwslt2017() -> DatasetDict:
+def iwslt2017() -> Splits:
     """200 sentences from half of tst2016's talks, 100 from the other half, and all of tst2017."""
 
     def talks(year: int, source: str, target: str) -> list[list[str]]:
@@ -67,8 +73,7 @@ def iwslt2017() -> DatasetDict:
     def sentences(year: int, which: slice) -> Dataset:
         german, english = talks(year, "de", "en")[which], talks(year, "en", "de")[which]
         aligned = zip(chain(*german), chain(*english), strict=True)
-        rows = [{"input": source, "reference": target} for source, target in aligned]
-        return Dataset.from_list(rows).shuffle(seed=0)
+        return as_dataset(pd.DataFrame(aligned, columns=["input", "reference"])).shuffle(seed=0)
 
     return disjoint(
         sentences(2016, slice(0, None, 2)).take(200),
@@ -85,25 +90,24 @@ def shakespeare_pairs() -> Dataset:
         return re.sub(r" ([,.?!;:)])", r"\1", text).replace("( ", "(").splitlines()
 
     used = {letters(text) for rows in shakespeare_tables() for text in rows["text"]}
-    return Dataset.from_list(
-        [
-            {"modern": modern, "shakespearean": original}
-            for modern, original in zip(lines("modern"), lines("original"), strict=True)
-            if letters(modern) != letters(original)
-            and used.isdisjoint({letters(modern), letters(original)})
-        ]
-    )
+    pairs = [
+        (modern, original)
+        for modern, original in zip(lines("modern"), lines("original"), strict=True)
+        if letters(modern) != letters(original)
+        and used.isdisjoint({letters(modern), letters(original)})
+    ]
+    return as_dataset(pd.DataFrame(pairs, columns=["modern", "shakespearean"]))
 
 
-def few_shot(name: str, split: int) -> DatasetDict:
+def few_shot(name: str, split: int) -> Splits:
     """One of RLPrompt's 16-shot splits, with every test row, so that scores compare with theirs."""
     files = [f"16-{split}/train", f"16-{split}/dev", "16-100/test"]
     tables = (read_tsv(fetch(f"few-shot/{name}/{file}.tsv")) for file in files)
     renamed = (rows.rename_columns({"sentence": "input", "label": "reference"}) for rows in tables)
-    return DatasetDict(zip(SPLITS, renamed, strict=True)).shuffle(seed=0)
+    return lazy.datasets.DatasetDict(zip(SPLITS, renamed, strict=True)).shuffle(seed=0)
 
 
-CORPORA: dict[str, Callable[[], DatasetDict]] = {
+CORPORA: dict[str, Callable[[], Splits]] = {
     "style-sample": lambda: sample("style"),
     "translation-sample": lambda: sample("translation"),
     "shakespeare": shakespeare,

@@ -8,15 +8,14 @@ from typing import Any, Literal
 import numpy as np
 import safetensors
 import torch
-import transformers
-from datasets import Dataset
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from tqdm.auto import tqdm
 
+from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
 from morl_lib.base.storage import atomic, cache_folder, digest, locked, read_json, write_json
 from morl_lib.engine import identity, pretrained
-from morl_lib.profiles.corpora import PAIRS
+from morl_lib.profiles.corpora import PAIRS, Dataset
 from morl_lib.rewards import Classifier
 
 LABELS = ["modern", "shakespearean"]
@@ -105,7 +104,7 @@ def trained_folder(options: StandIn) -> Path:
 
 def fine_tune(options: StandIn, tokenizer: Any, pairs: Dataset) -> Any:
     """AdamW with a rate that falls to zero. A batch holds both sides of pairs of like length."""
-    kind = transformers.AutoModelForSequenceClassification
+    kind = lazy.transformers.AutoModelForSequenceClassification
     model = pretrained.from_pretrained(kind, options.pinned(), id2label=dict(enumerate(LABELS)))
     model.to(pretrained.device()).train().get_input_embeddings().requires_grad_(False)
 

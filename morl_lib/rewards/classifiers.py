@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 import torch
-import transformers
 from torch import Tensor
 
+from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
 from morl_lib.engine.encoder import encode, first_token_only
 from morl_lib.engine.pretrained import Precision, load_config, load_model, load_tokenizer
@@ -32,7 +32,7 @@ class Classifier(BuiltIn, Pretrained):
 
     def load(self) -> Any:
         self.label_index()
-        kind = transformers.AutoModelForSequenceClassification
+        kind = lazy.transformers.AutoModelForSequenceClassification
         return load_model(kind, self.source(), self.precision)
 
     @torch.inference_mode()

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal
 
 import pandas as pd
 import torch
-import transformers
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
 from morl_lib.engine.encoder import encode
 from morl_lib.engine.pretrained import Precision, batch_tokens, batches, load_model, load_tokenizer
@@ -35,7 +35,7 @@ class BERTScore(BuiltIn, Pretrained):
     def load(self) -> Any:
         layer, _ = calibration(self.model, self.layer, self.baseline)
         model = load_model(
-            transformers.AutoModel, self.pinned(), self.precision, num_hidden_layers=layer
+            lazy.transformers.AutoModel, self.pinned(), self.precision, num_hidden_layers=layer
         )
         return model.get_encoder() if model.config.is_encoder_decoder else model
 

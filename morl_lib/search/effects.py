@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.sparse.linalg import cg
+import scipy  # which imports `sparse` on first use
 
 from morl_lib.search.pool import Pool
 
@@ -79,7 +78,7 @@ class Effects:
     def gram(self, weights: np.ndarray) -> np.ndarray:
         """The weighted XᵀX of `uses`, centred within each draw."""
         uses, draws = self.uses[self.typical], self.typical_draws
-        weighted = sparse.diags_array(weights[self.typical] * self.copies) @ uses
+        weighted = scipy.sparse.diags_array(weights[self.typical] * self.copies) @ uses
         sums = (one_hot(draws).T @ weighted).toarray()
         means = sums / np.bincount(draws, self.weights[self.typical] * self.copies)[:, None]
         return np.asarray((uses.T @ weighted).toarray() - sums.T @ means)
@@ -88,7 +87,7 @@ class Effects:
     def prompt_gram(self) -> Any:
         """The same, unweighted, for a column of each prompt's own."""
         entries, draws = one_hot(self.which[self.typical]), self.typical_draws
-        counted = sparse.diags_array(self.copies) @ entries
+        counted = scipy.sparse.diags_array(self.copies) @ entries
         met = one_hot(draws).T @ counted
         return entries.T @ counted - (met.T / np.bincount(draws, self.copies)) @ met
 
@@ -120,8 +119,10 @@ class Effects:
         """What tokens leave unexplained. Solved jointly, since leaders mostly meet each other."""
         gram = self.prompt_gram
         moments = group_sums(left - group_means(left, self.draws)[self.draws], self.which)
-        priors = (sparse.eye_array(len(moments)) / spread**2 for spread in spreads)
-        return np.column_stack([cg(gram + p, m)[0] for p, m in zip(priors, moments.T, strict=True)])
+        priors = (scipy.sparse.eye_array(len(moments)) / spread**2 for spread in spreads)
+        return np.column_stack(
+            [scipy.sparse.linalg.cg(gram + p, m)[0] for p, m in zip(priors, moments.T, strict=True)]
+        )
 
     def predict(self, fit: Fit, prompts: Sequence[str]) -> np.ndarray:
         own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()
@@ -133,7 +134,7 @@ class Effects:
 
 
 def one_hot(groups: np.ndarray) -> Any:
-    return sparse.eye_array(groups.max() + 1, format="csr")[groups]
+    return scipy.sparse.eye_array(groups.max() + 1, format="csr")[groups]
 
 
 def group_sums(values: np.ndarray, groups: np.ndarray) -> np.ndarray:

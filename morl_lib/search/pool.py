@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy  # which imports `sparse` on first use
 
 from morl_lib.learning.words import Words
 from morl_lib.search.fitting import Fitter
@@ -39,7 +39,7 @@ class Pool:
         ]
         values, *places = np.array(cells).reshape(-1, 3).T
         shape = len(prompts), len(self.places)
-        return sparse.csr_array((values, np.array(places, dtype=int)), shape=shape)
+        return scipy.sparse.csr_array((values, np.array(places, dtype=int)), shape=shape)
 
     def likeness(self) -> np.ndarray:
         """The expected correlation `[pool, pool]` of effects: like tokens act alike."""

@@ -1,0 +1,14 @@
+"""`lazy.transformers` and `lazy.datasets` are those libraries, imported on first use.
+
+An error in a params file then comes without them. `lazy_loader.load` cannot serve transformers,
+which replaces its own module as it loads.
+"""
+
+from importlib import import_module
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("datasets", "transformers"):
+        raise AttributeError(name)
+    return import_module(name)
