@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -7,6 +8,8 @@ from conftest import skip_without
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
+from morl_lib.engine.branches import Branches
+from morl_lib.engine.kernels import PackedLinear
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.engine.sampler import sample
 from morl_lib.models import SENTENCE_END
@@ -91,6 +94,23 @@ def test_an_output_depends_on_its_seed_and_not_on_the_batch(tiny, kind):
     alone = [model.generate([t], [t], [seed], None)[0] for seed, t in enumerate(TEXTS)]
     assert together == alone
     assert together[0] != together[3]
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_padding_is_not_multiplied_and_changes_no_logit(tiny, kind):
+    model, prefixes = HFModel(tiny(kind), precision="float32").load(), [(300,), (301,) * 9]
+    packed = [layer for layer in model.modules() if isinstance(layer, PackedLinear)]
+    if not packed:
+        pytest.skip("this hardware has no packed layers")
+
+    def logits(prefixes):
+        return Branches(model, prefixes, np.arange(len(prefixes)), 1).next_logits()
+
+    tokens = []
+    with packed[0].register_forward_hook(lambda _, x, y: tokens.append(x[0].shape[:-1].numel())):
+        together = logits(prefixes)
+    assert tokens == [1 + 9]
+    torch.testing.assert_close(together, torch.cat([logits([prefix]) for prefix in prefixes]))
 
 
 def test_splitting_a_batch_to_fit_memory_changes_no_output(tiny, monkeypatch):

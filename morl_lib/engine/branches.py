@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from morl_lib.engine.padding import skipping_padding
 from morl_lib.engine.pretrained import Tokens, forward, pad, to_device
 from morl_lib.engine.stems import Stems
 
@@ -44,7 +45,8 @@ class Branches:
         self.encoded: Any = None
         if model.config.is_encoder_decoder:
             ids, self.mask = pad(prefixes, 0)
-            self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)
+            with skipping_padding(model, self.mask):
+                self.encoded = model.get_encoder()(input_ids=ids, attention_mask=self.mask)
             config = model.generation_config  # a forced first token may name the language
             start = (config.decoder_start_token_id, config.forced_bos_token_id)
             self.unread, _ = pad([[token for token in start if token is not None]] * len(ids), 0)
@@ -72,6 +74,8 @@ class Branches:
         if self.paddable:
             inputs["attention_mask"] = self.mask
         with ExitStack() as stack:
+            if self.cache is None and self.encoded is None:
+                stack.enter_context(skipping_padding(self.model, self.mask))
             if self.stems:
                 inputs["position_ids"] = positions + self.stems.lengths[to_device(self.stem), None]
                 inputs |= stack.enter_context(self.stems.attended(self.stem, self.mask, count))

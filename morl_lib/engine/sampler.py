@@ -16,7 +16,8 @@ from morl_lib.engine.branches import Branches, paddable
 from morl_lib.engine.pretrained import Tokens, batches, to_device
 from morl_lib.engine.stems import Stems, find_stems
 
-CPU_CACHE_BYTES = 500_000_000
+# Each batch ends on steps that read all the weights for a few rows, so fewer batches are faster.
+CPU_CACHE_BYTES = 1_000_000_000
 
 
 @torch.inference_mode()
