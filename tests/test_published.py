@@ -5,12 +5,15 @@ import json
 import re
 import shutil
 
+import pandas as pd
 import pytest
 from conftest import ROOT
 
 from morl_lib.cli import main
 from morl_lib.profiles.profile import load_profile
+from morl_lib.study.claims import RULES
 from morl_lib.study.notebook import open_study
+from morl_lib.study.pool import load_pool, saved_verdicts
 from morl_lib.study.report import precisions
 from morl_lib.study.study import Study
 from morl_lib.study.summary import summarise
@@ -42,6 +45,24 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_params_file_is_the_one_that_was_published(name):
     assert Study.evaluated(STUDIES[name]).profile == load_profile(name)
+
+
+@pytest.mark.parametrize(("task", "inputs"), [("style", 94), ("translation", 47)])
+def test_a_pool_has_every_prompt_on_each_input_under_the_same_classifier(task, inputs):
+    pool = load_pool(PUBLISHED / "pool")[task]
+    parts = [pd.read_parquet(path) for path in (PUBLISHED / "pool" / task).glob("input-*")]
+    assert pool.rewards.shape == (inputs, 64, 16, 3)
+    assert 0 <= pool.rewards.min() < pool.rewards.max() <= 1
+    assert len({row for part in parts for row in part["row"]}) == inputs
+    assert {tuple(part["prompt"][::16]) for part in parts} == {tuple(pool.prompts["prompt"])}
+    assert len({tuple(part.attrs["stand_ins"]) for part in parts}) == 1
+
+
+def test_the_pools_verdicts_are_current_and_in_the_report():
+    verdicts = saved_verdicts(PUBLISHED / "pool")["claims"]
+    page = html.unescape((PUBLISHED / "report.html").read_text(encoding="utf-8"))
+    assert list(verdicts) == [rule.title for rule in RULES]
+    assert all(verdict["answer"] in page for verdict in verdicts.values())
 
 
 def test_the_report_names_the_rows_that_were_scored_in_another_precision():
