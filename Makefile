@@ -8,9 +8,9 @@ RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
 INSTALLED = $(VENV)/.installed
 TINY_MODELS = outputs/tiny-models/.built
 # The stored notebook outputs come from a CPU and an empty cache.
-AS_STORED = $(RUN) CUDA_VISIBLE_DEVICES= MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
+AS_STORED = $(RUN) OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
 
-.PHONY: study lab bench gpu-check test test-all lint tiny-models notebooks
+.PHONY: study lab bench gpu-check test test-code test-notebooks test-all lint tiny-models notebooks
 
 study: $(INSTALLED)
 	$(RUN) morl study params/$(PROFILE).yaml
@@ -25,8 +25,14 @@ bench: $(INSTALLED)
 gpu-check: $(TINY_MODELS)
 	$(RUN) python benchmarks/gpu_check.py
 
-test: lint $(TINY_MODELS)
+# Lint and the notebooks can each use only one core, so they run beside the other tests.
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 lint test-code test-notebooks
+
+test-code: $(TINY_MODELS)
 	$(RUN) OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile -m "not full" --ignore tests/notebooks
+
+test-notebooks: $(TINY_MODELS)
 	rm -rf outputs/tiny
 	$(AS_STORED) pytest --nbval --nbval-current-env tests/notebooks
 

@@ -242,6 +242,7 @@ def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_pa
             f"tasks.{task}.corpus": f"{task}-sample",
             f"tasks.{task}.model.name": tiny(model),
             f"tasks.{task}.model.max_new_tokens": 6,
+            f"tasks.{task}.transfer_model": tiny("causal"),
             f"tasks.{task}.rewards.content.model": tiny("encoder"),
             f"tasks.{task}.rewards.content.layer": 1,
             f"tasks.{task}.rewards.content.baseline": 0.3,
