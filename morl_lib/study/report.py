@@ -46,6 +46,7 @@ def save_figure(study: Study, name: str, figure: Figure) -> None:
     with plt.rc_context(STYLE):
         with atomic(study.folder / f"{name}.png") as draft:
             figure.savefig(draft, dpi=150)
+        figure.set_layout_engine(None)  # laying it out again would take longer than drawing it
         with atomic(study.folder / f"{name}.pdf") as draft:
             figure.savefig(draft, metadata={"CreationDate": None})
 
