@@ -37,6 +37,7 @@ from IPython.display import display
 
 from morl_lib import methods
 from morl_lib.base.intervals import t_interval
+from morl_lib.base.settings import check_flag
 from morl_lib.losses import shape_reward
 from morl_lib.profiles.project import find_project
 from morl_lib.show.figures import COLOURS, MARKERS, panels, styled
@@ -62,8 +63,10 @@ save = False  # True keeps the verdicts in the pool's folder, for `morl report` 
 
 # %%
 check_parameters()
+save = check_flag("save", save)
 folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
 pools = load_pool(folder)
+study = Study.evaluated(folder.parent) if (folder.parent / "profile.json").is_file() else None
 rewards = {task: torch.tensor(each.rewards) for task, each in pools.items()}
 if min(map(len, rewards.values())) < 3 or seeds < 2:
     raise ValueError("Intervals need two seeds, and a pool with three inputs for each task.")
@@ -72,7 +75,8 @@ if min(map(len, rewards.values())) < 3 or seeds < 2:
 def measures(task):
     """Each is `[inputs, prompts]`."""
     r, means = rewards[task], 100 * rewards[task].mean(2)
-    return dict(zip(pools[task].names, means.unbind(-1), strict=True)) | {
+    names = [study.profile.tasks[task].label(n) if study else n for n in pools[task].names]
+    return dict(zip(names, means.unbind(-1), strict=True)) | {
         "average": means.mean(-1),
         "product": 1000 * r.prod(-1).mean(-1),
         WEAKEST: means.amin(-1),
@@ -265,8 +269,8 @@ display(*on_pool)
 
 # %% tags=["nbval-ignore-output"]
 verdicts = pd.DataFrame({"claim": c.title, "on the pool": c.verdict()} for c in on_pool)
-if (folder.parent / "profile.json").is_file():
-    on_runs = {c.title: c.verdict() for c in claims(Study.evaluated(folder.parent))}
+if study:
+    on_runs = {c.title: c.verdict() for c in claims(study)}
     verdicts["on the trained runs"] = verdicts["claim"].map(on_runs)
 if save:
     about = f"Each method trained {seeds} policies, for up to {steps:,} steps."
