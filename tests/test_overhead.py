@@ -131,4 +131,5 @@ def test_help_and_errors_come_before_slow_imports(arguments, said, slow):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert said in done.stdout + done.stderr
     assert "morl_lib.cli" in imported
-    assert imported.isdisjoint(slow)
+    # A package that `import_module` loads has no line of its own, but its parts do.
+    assert [name for name in imported if f"{name}.".startswith(tuple(f"{s}." for s in slow))] == []

@@ -43,7 +43,7 @@ def pairwise_name(task: str) -> str:
 
 
 def save_figure(study: Study, name: str, figure: Figure) -> None:
-    with plt.rc_context(STYLE):
+    with plt.rc_context(STYLE | {"figure.autolayout": False}):
         with atomic(study.folder / f"{name}.png") as draft:
             figure.savefig(draft, dpi=150)
         figure.set_layout_engine(None)  # laying it out again would take longer than drawing it
