@@ -52,6 +52,7 @@ from morl_lib.study.study import Study
 pool = None  # a study's folder `pool`; by default the published one
 seeds = 20  # each is another split of the inputs, and other draws
 steps = 3000  # the most that a policy takes
+without = None  # leave out prompts whose source starts so; "published" are the paper's
 save = False  # True keeps the verdicts in the pool's folder, for `morl report` to show
 
 # %% [markdown]
@@ -63,9 +64,12 @@ save = False  # True keeps the verdicts in the pool's folder, for `morl report` 
 
 # %%
 check_parameters()
-save = check_flag("save", save)
+if (save := check_flag("save", save)) and without:
+    raise ValueError("Only the verdicts of a whole pool are saved. Give `save` or `without`.")
 folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
 pools = load_pool(folder)
+if without:
+    pools = {task: each.without(without) for task, each in pools.items()}
 study = Study.evaluated(folder.parent) if (folder.parent / "profile.json").is_file() else None
 rewards = {task: torch.tensor(each.rewards) for task, each in pools.items()}
 if min(map(len, rewards.values())) < 3 or seeds < 2:

@@ -57,3 +57,10 @@ def test_saved_verdicts_last_until_the_pool_grows(notebook, tmp_path):
     assert pool.saved_verdicts(folder)["claims"][first.title]["answer"] == first.answer()
     shutil.copy(folder / "style/input-0000.parquet", folder / "style/input-0099.parquet")
     assert pool.saved_verdicts(folder) is None
+
+
+def test_a_pool_without_some_prompts_keeps_the_rewards_of_the_others():
+    prompts = pd.DataFrame({"prompt": list("abc"), "source": ["mixture", "published: hvi", "mine"]})
+    rest = pool.Pool(prompts, ["r"], np.arange(3).reshape(1, 3, 1, 1)).without("published")
+    assert rest.prompts["prompt"].to_dict() == {0: "a", 1: "c"}
+    assert rest.rewards.flatten().tolist() == [0, 2]
