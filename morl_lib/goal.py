@@ -176,11 +176,12 @@ class Goal:
         return values
 
     def guess(self, means: np.ndarray, samples: int = 1) -> np.ndarray:
-        """The values of prompts whose every output had the rewards `[prompts, objectives]`."""
-        rewards = torch.from_numpy(means.clip(0, 1))[:, None]
+        """The values of prompts whose every output had the rewards `[..., prompts, objectives]`."""
+        rewards = torch.from_numpy(means.clip(0, 1)).flatten(0, -2)[:, None]
         if resolve(self.method) not in SEPARABLE:  # it may need several, as for a spread
             rewards = rewards.expand(-1, samples, -1)
-        return self.reward(rewards).numpy()
+        inputs = np.arange(len(rewards)) // means.shape[-2]
+        return self.values(rewards, inputs).numpy().reshape(means.shape[:-1])
 
     def choice_values(self, rewards: Tensor) -> Tensor:
         """`[prompts, inputs]` under `choose_by`, for `[prompts, inputs, samples, objectives]`."""

@@ -32,14 +32,14 @@ class Archive:
 
     def __init__(self, job: Job, samples: int, pool: Pool) -> None:
         self.job, self.goal, self.samples, self.pool = job, job.goal, samples, pool
-        self.scored, self.noises = pd.DataFrame(), list[int]()
+        self.scored, self.noises = pd.DataFrame(), np.empty(0, int)
         self.values = np.empty(0)  # of each trial, under the method
 
     def add(self, scored: pd.DataFrame) -> None:
         """Add the outputs of one rung."""
         # An input that comes up again has other noise, even in the same rung.
         turn = scored.groupby(["prompt", "row"]).cumcount()
-        self.noises += (len(self.scored) + turn).tolist()
+        self.noises = np.append(self.noises, len(self.scored) + turn)
         draws = scored.groupby([turn, "row"]).ngroup().to_numpy()[:: self.samples]
         values = self.goal.values(self.job.task.tensor(scored, self.samples), draws)
         self.values = np.append(self.values, values.numpy())
@@ -56,9 +56,7 @@ class Archive:
         effects = Effects(trials, self.pool)
         rewards = self.job.task.tensor(self.scored, self.samples)
         fit, values = effects.fit(rewards.mean(1).numpy()), self.values
-        guesses = self.goal.guess(effects.predict(fit, effects.prompts), self.samples)[
-            effects.which
-        ]
+        guesses = self.goal.guess(effects.predict(fit), self.samples)[effects.which]
         positive = all(side.any() and side.min() >= 0 for side in (values, guesses))
         ratio = values.sum() / guesses.sum() if positive else 1.0
         return Beliefs(effects, fit, ratio, effects.fit((values - ratio * guesses)[:, None]))
@@ -99,11 +97,11 @@ class Archive:
 
         A reference is the safer: an output favours the prompt that drew it, whose words it echoes.
         """
-        written = self.scored[self.scored["output"] != ""]
+        written = self.scored.loc[self.scored["output"] != "", ["row", *self.goal.names]]
         if written.empty:
-            return written
+            return self.scored[:0]
         rewards = written[self.goal.names].to_numpy()
         order = self.goal.order(self.goal.guess(rewards, self.samples), rewards)
         best = written.iloc[order].drop_duplicates("row")
-        best = best[: (len(best) + 1) // 2]
+        best = self.scored.loc[best.index[: (len(best) + 1) // 2]]
         return best.assign(output=best.get("reference", best["output"])).query("output != ''")

@@ -50,7 +50,8 @@ class Effects:
         self.which, self.prompts = trials["prompt"].factorize()
         self.rows = trials["row"].factorize()[0]
         self.draws = trials.groupby(["noise", "row"]).ngroup().to_numpy()
-        self.uses = pool.uses(self.prompts)[self.which]
+        self.prompt_uses = pool.uses(self.prompts.tolist())
+        self.uses = self.prompt_uses[self.which]
         # More trials of one prompt say ever less about its tokens.
         self.weights = 1 / (1 + np.bincount(self.which)[self.which] * PROMPT_SPREAD**2)
 
@@ -124,7 +125,10 @@ class Effects:
             [scipy.sparse.linalg.cg(gram + p, m)[0] for p, m in zip(priors, moments.T, strict=True)]
         )
 
-    def predict(self, fit: Fit, prompts: Sequence[str]) -> np.ndarray:
+    def predict(self, fit: Fit, prompts: Sequence[str] | None = None) -> np.ndarray:
+        """The targets of `prompts`, by default those that were tried."""
+        if prompts is None:
+            return np.asarray(fit.level + self.prompt_uses @ fit.tokens + fit.prompts.to_numpy())
         own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()
         return np.asarray(fit.level + self.pool.uses(prompts) @ fit.tokens + own)
 

@@ -1,8 +1,7 @@
 """The few hundred tokens that a search builds its prompts from."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -31,15 +30,12 @@ class Pool:
 
     def uses(self, prompts: Sequence[str]) -> Any:
         """A sparse matrix `[prompts, pool]` of how much each prompt uses each token."""
-        cells = [
-            (count**REPEATS, row, self.places[token])
-            for row, prompt in enumerate(prompts)
-            for token, count in Counter(self.words.tokens(prompt)).items()
-            if token in self.places
-        ]
-        values, *places = np.array(cells).reshape(-1, 3).T
-        shape = len(prompts), len(self.places)
-        return scipy.sparse.csr_array((values, np.array(places, dtype=int)), shape=shape)
+        tokens = list(map(self.words.tokens, prompts))
+        rows = np.arange(len(prompts)).repeat(list(map(len, tokens)))
+        places = np.array([self.places.get(token, -1) for token in chain(*tokens)], dtype=int)
+        cells, shape = np.stack([rows, places])[:, places >= 0], (len(prompts), len(self.places))
+        counts = scipy.sparse.csr_array((np.ones(cells.shape[1]), cells), shape)  # repeats add up
+        return counts.power(REPEATS)
 
     def likeness(self) -> np.ndarray:
         """The expected correlation `[pool, pool]` of effects: like tokens act alike."""

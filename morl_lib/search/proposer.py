@@ -1,6 +1,7 @@
 """The prompts that enter a race."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,16 @@ from morl_lib.search.scout import Scout
 RANDOM_POOL = 256  # tokens to start from, if there is no shortlist
 SIDE_BETS = 8  # one bet in this many serves another trade-off, for the front
 GROWTH = 3  # tokens that each source adds to the pool in a round
+
+
+class Start(NamedTuple):
+    """The random part of a bet."""
+
+    prompt: str
+    places: list[int]  # of its tokens, in the pool
+    effects: np.ndarray  # [pool, objectives]
+    goal: Goal
+    order: np.ndarray  # in which its tokens are replaced
 
 
 class Proposer:
@@ -76,21 +87,26 @@ class Proposer:
 
         The draws are shrunk by various amounts, so that some bets are cautious.
         """
-        archive, rng, tokens = self.archive, self.rng, np.array(self.pool.tokens)
+        archive, tokens = self.archive, np.array(self.pool.tokens)
         effects, rewards, *_ = archive.beliefs
-        bets = []
-        for number in range(1, count + 1):
-            error = rng.uniform(0.3, 1) * effects.sample_posterior(rewards, rng)
-            leader = leaders[rng.integers(len(leaders))]
-            start = self.words.parent(leader, self.pool.tokens, rng)
-            places = [self.pool.places.get(token, 0) for token in start]
-            means = effects.predict(
-                rewards, self.words.write([tokens[places].tolist()]) or [leader]
-            )[0]
-            goal = archive.goal if number % SIDE_BETS else self.other_goal()
-            best = climb(places, means, rewards.tokens + error, goal, archive.samples, rng)
-            bets.append(tokens[best].tolist())
-        return self.words.write(bets)
+        starts = [self.start(leaders, number % SIDE_BETS == 0) for number in range(1, count + 1)]
+        means = effects.predict(rewards, [start.prompt for start in starts])
+        best = np.empty((count, self.words.length), int)
+        main = [bet for bet, start in enumerate(starts) if start.goal is archive.goal]
+        for bets in [main, *([bet] for bet in range(count) if bet not in main)]:
+            best[bets] = climb([starts[bet] for bet in bets], means[bets], archive.samples)
+        return self.words.write(tokens[best].tolist())
+
+    def start(self, leaders: list[str], is_side_bet: bool) -> Start:
+        rng, tokens = self.rng, self.pool.tokens
+        effects, rewards, *_ = self.archive.beliefs
+        error = rng.uniform(0.3, 1) * effects.sample_posterior(rewards, rng)
+        leader = leaders[rng.integers(len(leaders))]
+        parent = self.words.parent(leader, tokens, rng)
+        places = [self.pool.places.get(token, 0) for token in parent]
+        [prompt] = self.words.write([[tokens[place] for place in places]]) or [leader]
+        goal = self.other_goal() if is_side_bet else self.archive.goal
+        return Start(prompt, places, rewards.tokens + error, goal, rng.permutation(len(places)))
 
     def other_goal(self) -> Goal:
         names = self.archive.goal.names
@@ -98,21 +114,23 @@ class Proposer:
         return Goal(names, method, method, floors={})
 
 
-def climb(
-    places: list[int],
-    means: np.ndarray,
-    effects: np.ndarray,
-    goal: Goal,
-    samples: int,
-    rng: np.random.Generator,
-) -> list[int]:
-    """Replace each token of a prompt, in random order, with the pool's best for `goal`."""
-    for index in rng.permutation(len(places)):
-        counts = np.bincount(np.delete(places, index), minlength=len(effects))
-        gains = ((counts + 1) ** REPEATS - counts**REPEATS)[:, None] * effects
-        options = means + gains - gains[places[index]]
-        places[index] = goal.order(goal.guess(options, samples), options)[0]
-        means = options[places[index]]
+def climb(starts: list[Start], means: np.ndarray, samples: int) -> np.ndarray:
+    """Replace each token in turn with the pool's best, for starts that have the same goal.
+
+    From their mean rewards `[starts, objectives]` to places in the pool, `[starts, tokens]`.
+    """
+    goal, each = starts[0].goal, np.arange(len(starts))
+    places = np.array([start.places for start in starts])
+    effects = np.array([start.effects for start in starts])
+    counts = np.array([np.bincount(row, minlength=effects.shape[1]) for row in places])
+    for index in np.array([start.order for start in starts]).T:
+        old = places[each, index]
+        counts[each, old] -= 1
+        gains = ((counts + 1) ** REPEATS - counts**REPEATS)[..., None] * effects
+        options = means[:, None] + gains - gains[each, old, None]
+        places[each, index] = new = goal.order(goal.guess(options, samples), options)[:, 0]
+        counts[each, new] += 1
+        means = options[each, new]
     return places
 
 
