@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy  # which imports `stats` on first use
 
+BATCH = 100  # resamples at a time, which then stay in the processor's cache
+
 
 class Estimate(NamedTuple):
     value: float
@@ -32,7 +34,7 @@ def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
         if len(ours) < 2:
             return Estimate(of_means(ours, theirs))
         draws = scipy.stats.bootstrap(
-            (ours, theirs), of_means, paired=True, method="percentile", rng=0
+            (ours, theirs), of_means, paired=True, method="percentile", batch=BATCH, rng=0
         )
         return Estimate(of_means(ours, theirs), *draws.confidence_interval)
 
