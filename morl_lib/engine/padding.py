@@ -9,7 +9,7 @@ from torch import Tensor
 from morl_lib.engine.int8 import Int8Linear
 from morl_lib.engine.kernels import PackedLinear
 
-FULL = 0.85  # with more of a batch real, copying the tokens costs more than it saves
+FULL = 0.8  # copying a fuller batch costs what it saves: from 0.75 in flan-T5-small, 0.9 in GPT-2
 
 
 @contextmanager
