@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from morl_lib.base import lazy
 from morl_lib.profiles.project import init
 
 
@@ -62,9 +63,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def study(args: argparse.Namespace) -> None:
-    from morl_lib.base.settings import check_integer
-    from morl_lib.study.study import Study
-    from morl_lib.study.survey import forecast, select, survey
+    with lazy.uncollected():
+        from morl_lib.base.settings import check_integer
+        from morl_lib.study.study import Study
+        from morl_lib.study.survey import forecast, select, survey
 
     jobs = check_integer("--jobs", args.jobs, 1)
     opened = Study.open(args.profile, args.out, args.set)

@@ -4,6 +4,9 @@ An error in a params file then comes without them. `lazy_loader.load` cannot ser
 which replaces its own module as it loads.
 """
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -12,3 +15,14 @@ def __getattr__(name: str) -> Any:
     if name not in ("datasets", "transformers"):
         raise AttributeError(name)
     return import_module(name)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For slow imports, whose objects the garbage collector would visit again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
