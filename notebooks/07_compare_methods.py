@@ -37,7 +37,7 @@ from IPython.display import display
 
 from morl_lib import methods
 from morl_lib.base.intervals import t_interval
-from morl_lib.base.settings import check_flag
+from morl_lib.base.settings import check_choice, check_flag
 from morl_lib.losses import shape_reward
 from morl_lib.profiles.project import find_project
 from morl_lib.show.figures import COLOURS, MARKERS, panels, styled
@@ -45,14 +45,14 @@ from morl_lib.show.text import Table, quote
 from morl_lib.study.claims import RULES, claims
 from morl_lib.study.findings import WEAKEST, Comparison
 from morl_lib.study.notebook import PUBLISHED, check_parameters
-from morl_lib.study.pool import load_pool, save_verdicts
+from morl_lib.study.pool import Pool, load_pool, save_verdicts
 from morl_lib.study.study import Study
 
 # %% tags=["parameters"]
 pool = None  # a study's folder `pool`; by default the published one
 seeds = 20  # each is another split of the inputs, and other draws
 steps = 3000  # the most that a policy takes
-without = None  # leave out prompts whose source starts so; "published" are the paper's
+without = None  # a source of prompts to leave out, such as "mixture", or the paper's "published"
 save = False  # True keeps the verdicts in the pool's folder, for `morl report` to show
 
 # %% [markdown]
@@ -62,14 +62,24 @@ save = False  # True keeps the verdicts in the pool's folder, for `morl report` 
 # We judge a prompt on an input by Table 1's measures, and on its scales. The *weakest objective*,
 # the lowest of the mean rewards, is ours and not the paper's.
 
+
 # %%
+def leave_out(source, pools):
+    """A source is given whole, as "result: hvi", or as its kind, "result"."""
+    sources = [name for each in pools.values() for name in each.prompts["source"]]
+    check_choice("source", source, sorted({*sources, *(name.split(":")[0] for name in sources)}))
+    for task, (prompts, names, r) in pools.items():
+        kept = [source not in (name, name.split(":")[0]) for name in prompts["source"]]
+        yield task, Pool(prompts[kept].reset_index(drop=True), names, r[:, kept])
+
+
 check_parameters()
 if (save := check_flag("save", save)) and without:
     raise ValueError("Only the verdicts of a whole pool are saved. Give `save` or `without`.")
 folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
 pools = load_pool(folder)
 if without:
-    pools = {task: each.without(without) for task, each in pools.items()}
+    pools = dict(leave_out(without, pools))
 study = Study.evaluated(folder.parent) if (folder.parent / "profile.json").is_file() else None
 rewards = {task: torch.tensor(each.rewards) for task, each in pools.items()}
 if min(map(len, rewards.values())) < 3 or seeds < 2:

@@ -59,8 +59,14 @@ def test_saved_verdicts_last_until_the_pool_grows(notebook, tmp_path):
     assert pool.saved_verdicts(folder) is None
 
 
-def test_a_pool_without_some_prompts_keeps_the_rewards_of_the_others():
+@pytest.mark.parametrize("source", ["published", "published: hvi"])
+def test_a_source_is_left_out_of_the_pools_that_have_it(notebook, source):
     prompts = pd.DataFrame({"prompt": list("abc"), "source": ["mixture", "published: hvi", "mine"]})
-    rest = pool.Pool(prompts, ["r"], np.arange(3).reshape(1, 3, 1, 1)).without("published")
-    assert rest.prompts["prompt"].to_dict() == {0: "a", 1: "c"}
-    assert rest.rewards.flatten().tolist() == [0, 2]
+    whole = pool.Pool(prompts, ["r"], np.arange(3).reshape(1, 3, 1, 1))
+    pools = {"with": whole, "lacking": whole._replace(prompts=prompts.assign(source="mine"))}
+    rest = dict(notebook["leave_out"](source, pools))
+    assert rest["with"].prompts["prompt"].to_dict() == {0: "a", 1: "c"}
+    assert rest["with"].rewards.flatten().tolist() == [0, 2]
+    assert rest["lacking"].rewards.flatten().tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="Did you mean 'published'"):
+        dict(notebook["leave_out"]("publishd", pools))

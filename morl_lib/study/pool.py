@@ -33,11 +33,6 @@ class Pool(NamedTuple):
     rewards: np.ndarray
     """`[inputs, prompts, samples, objectives]`, on 0-1."""
 
-    def without(self, source: str) -> "Pool":
-        """The prompts whose source does not start with `source`."""
-        kept = ~self.prompts["source"].str.startswith(source).to_numpy(bool)
-        return Pool(self.prompts[kept].reset_index(drop=True), self.names, self.rewards[:, kept])
-
 
 def load_pool(folder: str | Path) -> dict[str, Pool]:
     """Each task's pool, with the inputs that have been scored so far."""
