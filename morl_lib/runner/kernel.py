@@ -17,8 +17,6 @@ from nbclient.exceptions import DeadKernelError
 from morl_lib.base.storage import locked
 
 GRACE = 10  # seconds for an interrupted notebook to save its work
-# What outlives a reset is packages and models, which later garbage collections need not visit.
-RESET = "get_ipython().reset(); __import__('gc').freeze()"
 
 
 class NotebookError(RuntimeError):
@@ -76,7 +74,7 @@ class Kernel:
             try:
                 papermill.execute_notebook(source, copy, parameters, progress_bar=False, km=manager)
                 reset = run_sync(manager.last_client.execute_interactive)
-                reset(RESET, silent=True, timeout=60)
+                reset("get_ipython().reset()", silent=True, timeout=60)
                 manager.last_client.stop_channels()
             except BaseException as error:
                 self.stop()
