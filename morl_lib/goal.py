@@ -59,8 +59,6 @@ NAMED: dict[str, Method] = {
     "tchebycheff": Tchebycheff(),
 }
 METHOD_NAMES = list(NAMED)
-# These value each prompt apart from the others, so one call may hold many inputs.
-SEPARABLE = (methods.average, methods.product, methods.hvi)
 
 
 def resolve(method: Method, what: str = "method") -> Any:
@@ -69,6 +67,16 @@ def resolve(method: Method, what: str = "method") -> Any:
         return method
     check_choice(what, method, NAMED)
     return NAMED[method]
+
+
+def is_separable(method: Method) -> bool:
+    """Whether it values each prompt apart from the others, so one call may hold many inputs."""
+    given = resolve(method)
+    return isinstance(given, Tchebycheff) or given in (
+        methods.average,
+        methods.product,
+        methods.hvi,
+    )
 
 
 def default_choice(method: Method) -> Method:
@@ -168,7 +176,7 @@ class Goal:
     def values(self, rewards: Tensor, inputs: Any, method: Method | None = None) -> Tensor:
         """The same for rewards `[trials, samples, objectives]`, with a label for each's input."""
         method = self.method if method is None else method
-        if isinstance(function := resolve(method), Tchebycheff) or function in SEPARABLE:
+        if is_separable(method):
             return self.combine(method, rewards, 1)
         values = rewards.new_empty(len(rewards))
         for trials in pd.Series(inputs).groupby(np.asarray(inputs)).indices.values():
@@ -178,7 +186,7 @@ class Goal:
     def guess(self, means: np.ndarray, samples: int = 1) -> np.ndarray:
         """The values of prompts whose every output had the rewards `[..., prompts, objectives]`."""
         rewards = torch.from_numpy(means.clip(0, 1)).flatten(0, -2)[:, None]
-        if resolve(self.method) not in SEPARABLE:  # it may need several, as for a spread
+        if not is_separable(self.method):  # it may need several, as for a spread
             rewards = rewards.expand(-1, samples, -1)
         inputs = np.arange(len(rewards)) // means.shape[-2]
         return self.values(rewards, inputs).numpy().reshape(means.shape[:-1])
