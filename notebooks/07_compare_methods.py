@@ -173,8 +173,9 @@ def combined(method, gradients):
 
 def train(method, task):
     """All the seeds' policies at every 25th step, `[checks, seeds, prompts]`."""
-    v, (seen, _), chance = values(method, task).float(), splits(task), torch.Generator()
-    logits, history = torch.zeros(seeds, v.shape[1]), []
+    v, (seen, _), chance = values(method, task).double(), splits(task), torch.Generator()
+    # In float32, Adam turns rounding errors into steps, and each processor gets its own result.
+    logits, history = v.new_zeros(seeds, v.shape[1]), []
     adam = torch.optim.Adam([logits], lr=0.02, maximize=True)
     chance.manual_seed(0)
     for step in range(steps + 1):
@@ -185,9 +186,9 @@ def train(method, task):
                 break
         inputs = seen.gather(1, torch.randint(seen.shape[1], (seeds, 1), generator=chance))
         drawn = policy.multinomial(8, replacement=True, generator=chance)
-        standard = shape_reward(v[inputs, drawn].double().transpose(0, 1), scale=1, shift=0)
+        standard = shape_reward(v[inputs, drawn].transpose(0, 1), scale=1, shift=0)
         slopes = torch.eye(v.shape[1])[drawn] - policy[:, None]  # of log π at each drawn prompt
-        g = torch.einsum("isc,sip->scp", standard.float(), slopes) / 8
+        g = torch.einsum("isc,sip->scp", standard, slopes) / 8
         is_combiner = isinstance(method, methods.ByGradients)
         logits.grad = (
             torch.stack([combined(method, each) for each in g]) if is_combiner else g[:, 0]
@@ -234,7 +235,7 @@ curves(trained)
 # The t interval has the degrees of freedom of the seeds or of the inputs, whichever are fewer.
 
 
-# %% tags=["nbval-ignore-output"]
+# %%
 def difference(gaps, task):
     seen, unseen = (side.shape[1] for side in splits(task))
     error = np.sqrt((1 / seeds + unseen / seen) * gaps.var(ddof=1))

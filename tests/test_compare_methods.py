@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import ROOT
 
+from morl_lib import methods
 from morl_lib.study import pool
 
 NAMES = ["content", "style", "sentiment"]
@@ -70,3 +72,12 @@ def test_a_source_is_left_out_of_the_pools_that_have_it(notebook, source):
     assert rest["lacking"].rewards.flatten().tolist() == [0, 1, 2]
     with pytest.raises(ValueError, match="Did you mean 'published'"):
         dict(notebook["leave_out"]("publishd", pools))
+
+
+def test_rounding_does_not_steer_a_policy(notebook):
+    """Adding 1 changes a method's values only in their last bits, as another processor does.
+
+    Adam magnifies that by its rate over its epsilon: to 1e-8 in float64, and 1e-3 in float32.
+    """
+    shifted = notebook["train"](lambda r: methods.product(r) + 1, "style")
+    torch.testing.assert_close(shifted, notebook["trained"]["style"]["product"], rtol=0, atol=1e-6)
