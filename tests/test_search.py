@@ -107,7 +107,7 @@ def test_the_archive_tells_a_good_prompt_from_an_easy_input():
     archive = empty_archive()
     trials = [("a", 0, 0.3)] * 90 + [("a", 1, 0.9)] * 10 + [("b", 0, 0.1)] * 10
     trials += [("b", 1, 0.7)] * 90
-    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]))
+    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "r"]).assign(output="x"))
     assert archive.ranked(["b", "a"]) == ["a", "b"]
     assert archive.ranked(["bz", "az"]) == ["az", "bz"]
     assert archive.estimate(["a", "b"])[0] == pytest.approx([0.6, 0.4], abs=0.01)
@@ -122,7 +122,7 @@ def test_a_lucky_rung_is_not_credited_to_its_prompts():
 
 def rung(scores, rows):
     trials = [(prompt, row, r) for prompt, r in scores.items() for row in range(rows)]
-    return pd.DataFrame(trials, columns=["prompt", "row", "r"])
+    return pd.DataFrame(trials, columns=["prompt", "row", "r"]).assign(output="x")
 
 
 def test_beating_weak_rivals_does_not_outrank_the_leaders():
@@ -145,7 +145,7 @@ def test_one_input_is_enough_to_learn_from():
 def test_mean_rewards_lead_the_way_while_every_product_is_zero():
     archive = empty_archive(rewards="sn")
     trials = [("a", 0, 1.0, 0), ("a", 1, 0, 1.0), ("b", 0, 0, 0), ("b", 1, 0, 0)] * 20
-    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "s", "n"]))
+    archive.add(pd.DataFrame(trials, columns=["prompt", "row", "s", "n"]).assign(output="x"))
     assert archive.ranked(["b", "a"]) == ["a", "b"]
 
 
@@ -160,7 +160,9 @@ def test_a_reward_that_is_all_noise_is_trusted_less_than_one_that_is_not():
         [(p, row) for p in prompts for row in range(4)], columns=["prompt", "row"]
     )
     noise = rng.uniform(0, 0.5, len(trials))
-    archive.add(trials.assign(s=noise + 0.4 * trials["prompt"].str.contains("a"), n=noise))
+    archive.add(
+        trials.assign(s=noise + 0.4 * trials["prompt"].str.contains("a"), n=noise, output="x")
+    )
     signal, nothing = archive.beliefs.rewards.tokens.T
     assert signal[0] - signal[1:].mean() == pytest.approx(0.4, abs=0.04)
     assert nothing.std() < signal[1:].std() / 2
@@ -318,3 +320,14 @@ def test_references_are_the_targets_where_there_are_any():
         archive = empty_archive()
         archive.add(outputs)
         assert archive.targets()["output"].tolist() == [target]
+
+
+def test_the_archive_keeps_only_the_first_best_text_of_each_input():
+    archive = empty_archive()
+    archive.add(rung({"a": 1.0}, 4).assign(output=""))
+    assert archive.targets().empty
+    for text, rewards in [("early", [0.9, 0.1, 0.2, 0.1]), ("late", [0.9, 0.2, 0.95, 0.0])]:
+        archive.add(rung({"a": 0}, 4).assign(output=text, r=rewards))
+    assert archive.targets()[["row", "output"]].to_numpy().tolist() == [[2, "late"], [0, "early"]]
+    assert len(archive.candidates) == 4
+    assert "output" not in archive.scored

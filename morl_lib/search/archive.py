@@ -1,4 +1,4 @@
-"""Every output that a search has scored, and what they say about prompts."""
+"""The rewards of every output that a search has scored, and what they say about prompts."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from morl_lib.goal import is_separable
 from morl_lib.learning.job import Job
 from morl_lib.methods import hvi
 from morl_lib.search.effects import Effects, Fit
@@ -34,6 +35,7 @@ class Archive:
         self.job, self.goal, self.samples, self.pool = job, job.goal, samples, pool
         self.scored, self.noises = pd.DataFrame(), np.empty(0, int)
         self.values = np.empty(0)  # of each trial, under the method
+        self.candidates = pd.DataFrame()  # the outputs that may become targets, with their texts
 
     def add(self, scored: pd.DataFrame) -> None:
         """Add the outputs of one rung."""
@@ -43,7 +45,13 @@ class Archive:
         draws = scored.groupby([turn, "row"]).ngroup().to_numpy()[:: self.samples]
         values = self.goal.values(self.job.task.tensor(scored, self.samples), draws)
         self.values = np.append(self.values, values.numpy())
-        self.scored = pd.concat([self.scored, scored], ignore_index=True)
+        rewards = scored[["prompt", "row", *self.goal.names]]
+        self.scored = pd.concat([self.scored, rewards], ignore_index=True)
+        self.candidates = pd.concat(
+            [self.candidates, scored[scored["output"] != ""]], ignore_index=True
+        )
+        if is_separable(self.goal.method):  # an output that is beaten once stays beaten
+            self.candidates = self.best_outputs().sort_index()
         self.admit(self.pool.words.within(scored["prompt"].unique()))
 
     def admit(self, tokens: Sequence[int], most: int | None = None) -> None:
@@ -92,16 +100,20 @@ class Archive:
             members.append(max(others, key=volume_with))
         return [prompts[i] for i in members]
 
+    def best_outputs(self) -> pd.DataFrame:
+        """Each input's best output so far, best first."""
+        if self.candidates.empty:
+            return self.candidates
+        rewards = self.candidates[self.goal.names].to_numpy()
+        order = self.goal.order(self.goal.guess(rewards, self.samples), rewards)
+        first = ~self.candidates["row"].iloc[order].duplicated()
+        return self.candidates.iloc[order[first]]
+
     def targets(self) -> pd.DataFrame:
         """For the better half of the inputs, the reference, or else the best output so far.
 
         A reference is the safer: an output favours the prompt that drew it, whose words it echoes.
         """
-        written = self.scored.loc[self.scored["output"] != "", ["row", *self.goal.names]]
-        if written.empty:
-            return self.scored[:0]
-        rewards = written[self.goal.names].to_numpy()
-        order = self.goal.order(self.goal.guess(rewards, self.samples), rewards)
-        best = written.iloc[order].drop_duplicates("row")
-        best = self.scored.loc[best.index[: (len(best) + 1) // 2]]
+        best = self.best_outputs()
+        best = best[: (len(best) + 1) // 2]
         return best.assign(output=best.get("reference", best["output"])).query("output != ''")
