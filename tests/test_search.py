@@ -329,5 +329,5 @@ def test_the_archive_keeps_only_the_first_best_text_of_each_input():
     for text, rewards in [("early", [0.9, 0.1, 0.2, 0.1]), ("late", [0.9, 0.2, 0.95, 0.0])]:
         archive.add(rung({"a": 0}, 4).assign(output=text, r=rewards))
     assert archive.targets()[["row", "output"]].to_numpy().tolist() == [[2, "late"], [0, "early"]]
-    assert len(archive.candidates) == 4
+    assert len(archive.written) == 4
     assert "output" not in archive.scored

@@ -35,7 +35,7 @@ class Archive:
         self.job, self.goal, self.samples, self.pool = job, job.goal, samples, pool
         self.scored, self.noises = pd.DataFrame(), np.empty(0, int)
         self.values = np.empty(0)  # of each trial, under the method
-        self.candidates = pd.DataFrame()  # the outputs that may become targets, with their texts
+        self.written = pd.DataFrame()  # the outputs that may become targets, with their texts
 
     def add(self, scored: pd.DataFrame) -> None:
         """Add the outputs of one rung."""
@@ -47,11 +47,9 @@ class Archive:
         self.values = np.append(self.values, values.numpy())
         rewards = scored[["prompt", "row", *self.goal.names]]
         self.scored = pd.concat([self.scored, rewards], ignore_index=True)
-        self.candidates = pd.concat(
-            [self.candidates, scored[scored["output"] != ""]], ignore_index=True
-        )
+        self.written = pd.concat([self.written, scored[scored["output"] != ""]], ignore_index=True)
         if is_separable(self.goal.method):  # an output that is beaten once stays beaten
-            self.candidates = self.best_outputs().sort_index()
+            self.written = self.best_outputs().sort_index()
         self.admit(self.pool.words.within(scored["prompt"].unique()))
 
     def admit(self, tokens: Sequence[int], most: int | None = None) -> None:
@@ -102,12 +100,12 @@ class Archive:
 
     def best_outputs(self) -> pd.DataFrame:
         """Each input's best output so far, best first."""
-        if self.candidates.empty:
-            return self.candidates
-        rewards = self.candidates[self.goal.names].to_numpy()
+        if self.written.empty:
+            return self.written
+        rewards = self.written[self.goal.names].to_numpy()
         order = self.goal.order(self.goal.guess(rewards, self.samples), rewards)
-        first = ~self.candidates["row"].iloc[order].duplicated()
-        return self.candidates.iloc[order[first]]
+        first = ~self.written["row"].iloc[order].duplicated()
+        return self.written.iloc[order[first]]
 
     def targets(self) -> pd.DataFrame:
         """For the better half of the inputs, the reference, or else the best output so far.
