@@ -47,6 +47,10 @@ def make_parser() -> argparse.ArgumentParser:
     pool.add_argument("task", help="one of the study's tasks")
     for name, default in {"prompts": 64, "inputs": 48, "samples": 16}.items():
         pool.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    fresh = commands.add_parser("confirm", help="score the prompts chosen on a pool afresh")
+    fresh.add_argument("folder", metavar="DIR", help="a study's folder; it gains confirmation/")
+    fresh.add_argument("task", help="one of the study's tasks")
+    fresh.add_argument("--outputs", type=int, default=20_000, help="the fewest; default: 20000")
     new = commands.add_parser("init", help="copy the notebooks and params into a folder")
     new.add_argument("folder", metavar="DIR", type=Path)
     return parser
@@ -54,8 +58,15 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
+    commands = {
+        "study": study,
+        "report": report,
+        "pool": pool,
+        "confirm": confirm,
+        "init": new_project,
+    }
     try:
-        {"study": study, "report": report, "pool": pool, "init": new_project}[args.command](args)
+        commands[args.command](args)
     except (ValueError, OSError) as error:
         sys.exit(f"morl: {error}")
     except KeyboardInterrupt:
@@ -100,6 +111,14 @@ def pool(args: argparse.Namespace) -> None:
 
     sizes = args.prompts, args.inputs, args.samples
     print(f"The pool is in {build_pool(Study.evaluated(args.folder), args.task, *sizes)}")
+
+
+def confirm(args: argparse.Namespace) -> None:
+    from morl_lib.study import confirmation
+    from morl_lib.study.study import Study
+
+    path = confirmation.confirm(Study.evaluated(args.folder), args.task, args.outputs)
+    print(f"The scores are in {path}")
 
 
 def new_project(args: argparse.Namespace) -> None:

@@ -43,6 +43,7 @@ from morl_lib.profiles.project import find_project
 from morl_lib.show.figures import COLOURS, MARKERS, panels, styled
 from morl_lib.show.text import Table, quote
 from morl_lib.study.claims import RULES, claims
+from morl_lib.study.confirmation import save_choices
 from morl_lib.study.findings import WEAKEST, Comparison
 from morl_lib.study.notebook import PUBLISHED, check_parameters
 from morl_lib.study.pool import Pool, load_pool, save_verdicts
@@ -50,7 +51,7 @@ from morl_lib.study.study import Study
 
 # %% tags=["parameters"]
 pool = None  # a study's folder `pool`; by default the published one
-seeds = 20  # each is another split of the inputs, and other draws
+seeds = 40  # each resamples the inputs, and draws other prompts
 steps = 3000  # the most that a policy takes
 without = None  # a source of prompts to leave out, such as "mixture", or the paper's "published"
 save = False  # True keeps the verdicts in the pool's folder, for `morl report` to show
@@ -68,9 +69,9 @@ def leave_out(source, pools):
     """A source is given whole, as "result: hvi", or as its kind, "result"."""
     sources = [name for each in pools.values() for name in each.prompts["source"]]
     check_choice("source", source, sorted({*sources, *(name.split(":")[0] for name in sources)}))
-    for task, (prompts, names, r) in pools.items():
+    for task, (prompts, names, r, rows) in pools.items():
         kept = [source not in (name, name.split(":")[0]) for name in prompts["source"]]
-        yield task, Pool(prompts[kept].reset_index(drop=True), names, r[:, kept])
+        yield task, Pool(prompts[kept].reset_index(drop=True), names, r[:, kept], rows)
 
 
 check_parameters()
@@ -149,20 +150,22 @@ for task in pools:
 #
 # $$g = \frac18 \sum_i \hat v_i\, \nabla \log \pi(z_i)$$
 #
-# `mgda` has one $g$ for each objective, and takes their shortest mixture. Each seed trains on two
-# thirds of the inputs, and is judged on the others. A policy has *settled* once one prompt has 95%
-# of its probability, and then stands for that prompt alone. Otherwise the step at which it was
-# stopped would pass for a difference between methods.
+# `mgda` has one $g$ for each objective, and takes their shortest mixture. Each seed trains on its
+# own bootstrap resample of the inputs, so that their luck counts. A policy *chooses* its likeliest
+# prompt, and has *settled* once that has 95% of its probability.
 
 # %%
-SETTLED, EVERY = 0.95, 25
+SETTLED = 0.95
+CHECK_EVERY = 25  # steps
+PROMPTS_IN_A_STEP = 8
 
 
-def splits(task):
-    """Positions `[seeds, inputs]` to train on and to judge on, the same for every method."""
-    count, rng = len(rewards[task]), np.random.default_rng(0)
-    order = torch.tensor(np.array([rng.permutation(count) for _ in range(seeds)]))
-    return order[:, count // 3 :], order[:, : count // 3]
+def resamples(task):
+    """`[seeds, inputs]`: how often each seed has each input. It leaves at least one out."""
+    count = len(rewards[task])
+    rng = np.random.default_rng(0)
+    drawn = rng.multinomial(count, np.full(count, 1 / count), size=4 * seeds)
+    return torch.tensor(drawn[drawn.min(1) == 0][:seeds])
 
 
 def combined(method, gradients):
@@ -171,41 +174,67 @@ def combined(method, gradients):
     return method.combine(varied) if len(varied) else gradients[0]
 
 
-def train(method, task):
+def train(method, task, allowed=None):
     """All the seeds' policies at every 25th step, `[checks, seeds, prompts]`."""
-    v, (seen, _), chance = values(method, task).double(), splits(task), torch.Generator()
     # In float32, Adam turns rounding errors into steps, and each processor gets its own result.
-    logits, history = v.new_zeros(seeds, v.shape[1]), []
+    v = values(method, task).double()
+    logits = v.new_zeros(seeds, v.shape[1])
+    if allowed is not None:
+        logits[:, ~allowed] = -torch.inf
     adam = torch.optim.Adam([logits], lr=0.02, maximize=True)
-    chance.manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
+    counts = resamples(task).double()
+    history = []
     for step in range(steps + 1):
         policy = logits.softmax(1)
-        if step % EVERY == 0:
+        if step % CHECK_EVERY == 0:
             history.append(policy)
             if policy.amax(1).min() > SETTLED:
                 break
-        inputs = seen.gather(1, torch.randint(seen.shape[1], (seeds, 1), generator=chance))
-        drawn = policy.multinomial(8, replacement=True, generator=chance)
+        inputs = counts.multinomial(1, generator=generator)
+        drawn = policy.multinomial(PROMPTS_IN_A_STEP, replacement=True, generator=generator)
         standard = shape_reward(v[inputs, drawn].transpose(0, 1), scale=1, shift=0)
         slopes = torch.eye(v.shape[1])[drawn] - policy[:, None]  # of log π at each drawn prompt
-        g = torch.einsum("isc,sip->scp", standard, slopes) / 8
-        is_combiner = isinstance(method, methods.ByGradients)
-        logits.grad = (
-            torch.stack([combined(method, each) for each in g]) if is_combiner else g[:, 0]
-        )
+        g = torch.einsum("isc,sip->scp", standard, slopes) / PROMPTS_IN_A_STEP
+        if isinstance(method, methods.ByGradients):
+            logits.grad = torch.stack([combined(method, each) for each in g])
+        else:
+            logits.grad = g[:, 0]
         adam.step()
-    most, best = history[-1].max(1, keepdim=True)
-    history[-1] = torch.eye(v.shape[1])[best[:, 0]].where(most > SETTLED, history[-1])
     return torch.stack(history)
 
 
+def train_all(task, allowed=None):
+    return {name: train(method, task, allowed) for name, method in METHODS.items()}
+
+
+# Each group of policies is known by its task, and by whether it could choose the paper's prompts.
+groups = {}
+for task, each in pools.items():
+    groups[task, "all prompts"] = train_all(task)
+    is_ours = torch.tensor(~each.prompts["source"].str.startswith("published").to_numpy())
+    if not is_ours.all():
+        groups[task, "without the paper's"] = train_all(task, is_ours)
+
+choices = pd.DataFrame(
+    [
+        (task, among, method, seed, pools[task].prompts["prompt"][place])
+        for (task, among), runs in groups.items()
+        for method, policies in runs.items()
+        for seed, place in enumerate(policies[-1].argmax(1).tolist())
+    ],
+    columns=["task", "among", "method", "seed", "prompt"],
+)
+if save:
+    save_choices(folder.parent, choices)
+trained = {task: groups[task, "all prompts"] for task in pools}
+
+
 def judged(policies, task, measure):
-    """`[checks, seeds]`: a policy's expected measure, on the inputs that it never saw."""
-    _, unseen = splits(task)
-    return (policies * measures(task)[measure][unseen].mean(1)).sum(-1).numpy()
-
-
-trained = {task: {name: train(m, task) for name, m in METHODS.items()} for task in pools}
+    """`[checks, seeds]`: the measure of a policy's choice, on the inputs that it never saw."""
+    unseen = (resamples(task) == 0).double()
+    means = unseen @ measures(task)[measure] / unseen.sum(1, keepdim=True)
+    return means[range(seeds), policies.argmax(-1)].numpy()
 
 
 # %% tags=["nbval-ignore-output"]
@@ -216,7 +245,7 @@ def curves(trained):
         for (name, policies), colour, marker in zip(runs.items(), COLOURS, MARKERS, strict=False):
             means = judged(policies, task, "product").mean(1)
             look = {"color": colour, "marker": marker, "markevery": [-1], "label": name}
-            axis.plot(EVERY * np.arange(len(means)), means, **look)
+            axis.plot(CHECK_EVERY * np.arange(len(means)), means, **look)
         axis.set(title=task, xlabel="steps", ylabel="1000 × the expected product")
     figure.legend(axes[0].lines, list(runs), loc="outside lower center", ncols=len(runs))
     return figure
@@ -237,9 +266,9 @@ curves(trained)
 
 # %%
 def difference(gaps, task):
-    seen, unseen = (side.shape[1] for side in splits(task))
-    error = np.sqrt((1 / seeds + unseen / seen) * gaps.var(ddof=1))
-    return t_interval(gaps.mean(), error, min(seeds, seen + unseen) - 1)
+    unseen = (resamples(task) == 0).double().mean().item()  # as a share of the inputs
+    error = np.sqrt((1 / seeds + unseen / (1 - unseen)) * gaps.var(ddof=1))
+    return t_interval(gaps.mean(), error, min(seeds, len(rewards[task])) - 1)
 
 
 def results(task, runs):

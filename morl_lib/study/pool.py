@@ -32,6 +32,8 @@ class Pool(NamedTuple):
     names: list[str]
     rewards: np.ndarray
     """`[inputs, prompts, samples, objectives]`, on 0-1."""
+    rows: tuple[int, ...] = ()
+    """The number of each input in the task's test split."""
 
 
 def load_pool(folder: str | Path) -> dict[str, Pool]:
@@ -43,7 +45,8 @@ def load_pool(folder: str | Path) -> dict[str, Pool]:
             names = list(tables[0].columns.drop(["row", "prompt"]))
             shape = (len(parts), len(prompts), -1, len(names))
             rewards = pd.concat(tables)[names].to_numpy(float).reshape(shape)
-            pools[path.parent.name] = Pool(prompts, names, rewards)
+            rows = tuple(int(table["row"].iloc[0]) for table in tables)
+            pools[path.parent.name] = Pool(prompts, names, rewards, rows)
     if not pools:
         raise FileNotFoundError(f"{folder} holds no pool. `morl pool DIR` builds a study's.")
     return pools
