@@ -20,9 +20,9 @@ from random_models import build
 
 from morl_lib import load_run
 from morl_lib.base.storage import write_json
-from morl_lib.engine.pretrained import resolve_precision
+from morl_lib.models.pretrained import resolve_precision
 from morl_lib.profiles.profile import load_profile
-from morl_lib.runner.grid import run_study
+from morl_lib.study.grid import run_study
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()

@@ -8,8 +8,8 @@ import torch
 import transformers
 from bert_score import BERTScorer
 
-from morl_lib.engine.pretrained import device, from_pretrained, quietly
-from morl_lib.models import SENTENCE_END, HFModel
+from morl_lib.models.hf import SENTENCE_END, HFModel
+from morl_lib.models.pretrained import device, from_pretrained, quietly
 from morl_lib.rewards import BERTScore, Classifier, calibration
 from morl_lib.task import Task
 

@@ -11,11 +11,14 @@ import pandas as pd
 
 from morl_lib.base.settings import check_flag, check_integer, check_texts
 from morl_lib.base.storage import as_path
-from morl_lib.data import as_table, cross, split, warn_of_imbalance
+from morl_lib.data import as_table, cross, split
+from morl_lib.data.rows import warn_of_imbalance
 from morl_lib.goal import Goal, Method, default_choice
-from morl_lib.learning.job import Job
-from morl_lib.learning.protocol import Learner
-from morl_lib.models import HFModel, ModelFunction, as_model
+from morl_lib.learners.job import Job
+from morl_lib.learners.protocol import Learner
+from morl_lib.models.function import ModelFunction
+from morl_lib.models.hf import HFModel
+from morl_lib.models.protocol import as_model
 from morl_lib.rewards import Reward
 from morl_lib.run.evidence import Evidence
 from morl_lib.run.learners import AnyLearner, as_learner

@@ -86,8 +86,8 @@ def study(args: argparse.Namespace) -> None:
         print(forecast(opened, statuses, jobs), *changes, sep="\n\n")
         return
 
-    from morl_lib.runner.grid import run_study
-    from morl_lib.runner.kernel import NotebookError
+    from morl_lib.study.grid import run_study
+    from morl_lib.study.kernel import NotebookError
 
     options = {"only": args.only, "overwrite": args.overwrite, "scheduler": args.scheduler}
     try:

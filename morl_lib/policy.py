@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from morl_lib.base import lazy
-from morl_lib.engine.pretrained import (
+from morl_lib.models.pretrained import (
     Tokens,
     device,
     forward,

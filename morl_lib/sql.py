@@ -17,16 +17,16 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from morl_lib.base import limits
 from morl_lib.base.settings import if_given
 from morl_lib.data import cross
-from morl_lib.engine.source import Pretrained
-from morl_lib.learning.floors import LagrangeMultipliers
-from morl_lib.learning.job import Batch, Job, Make, Move, Plan, Record, State
-from morl_lib.learning.order import InputOrder
-from morl_lib.learning.protocol import Learner
-from morl_lib.learning.shortlist import Shortlist
-from morl_lib.learning.words import whole_words
+from morl_lib.learners.floors import LagrangeMultipliers
+from morl_lib.learners.job import Batch, Job, Make, Move, Plan, Record, State
+from morl_lib.learners.order import InputOrder
+from morl_lib.learners.protocol import Learner
+from morl_lib.learners.shortlist import Shortlist
+from morl_lib.learners.words import whole_words
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import inner_products, min_norm_gradient
-from morl_lib.models import HFModel
+from morl_lib.models.hf import HFModel
+from morl_lib.models.source import Pretrained
 from morl_lib.policy import Policy, Rollout
 from morl_lib.task import CHUNK, Task
 

@@ -15,9 +15,11 @@ from tqdm.auto import tqdm
 from morl_lib.base import limits
 from morl_lib.base.describe import describe
 from morl_lib.base.settings import check_choice
-from morl_lib.data import REFERENCE_LIST, references_of
-from morl_lib.engine.source import Pretrained
-from morl_lib.models import STOPS, Model, Replies, as_model
+from morl_lib.data.rows import references_of
+from morl_lib.data.table import REFERENCE_LIST
+from morl_lib.models.hf import STOPS, Replies
+from morl_lib.models.protocol import Model, as_model
+from morl_lib.models.source import Pretrained
 from morl_lib.rewards.builtin import BuiltIn, Reward, each, extras
 
 Stop = Literal["sentence", "line"] | None

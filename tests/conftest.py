@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from morl_lib.engine.pretrained import resolve_precision
+from morl_lib.models.pretrained import resolve_precision
 
 ROOT = Path(__file__).parents[1]
 

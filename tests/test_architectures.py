@@ -10,8 +10,8 @@ from conftest import skip_without
 from tiny_models import IDS
 
 from morl_lib import HFModel
-from morl_lib.engine import pretrained, stems
-from morl_lib.engine.sampler import sample
+from morl_lib.models import pretrained, stems
+from morl_lib.models.sampler import sample
 
 VOCABULARY = 40
 DECODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

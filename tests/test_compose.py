@@ -8,8 +8,8 @@ from kills import assert_same
 from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import Compose, HFModel, Search, compare, optimize, rewards, score
-from morl_lib.compose.drafts import example_form
 from morl_lib.data import as_table, split
+from morl_lib.learners.compose.drafts import example_form
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

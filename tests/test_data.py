@@ -14,8 +14,9 @@ from datasets import ClassLabel, Dataset, DatasetDict
 
 from morl_lib.base import limits
 from morl_lib.base.storage import digest
-from morl_lib.data import REFERENCE_LIST, as_table, checksum, references_of
-from morl_lib.files import DataFile
+from morl_lib.data import DataFile, as_table
+from morl_lib.data.rows import checksum, references_of
+from morl_lib.data.table import REFERENCE_LIST
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::ResourceWarning")
 

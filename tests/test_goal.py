@@ -6,7 +6,7 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, Search, Shortlist, load_run, optimize, score, tchebycheff
 from morl_lib.goal import Goal
-from morl_lib.learning.floors import LagrangeMultipliers
+from morl_lib.learners.floors import LagrangeMultipliers
 from morl_lib.methods import weighted_tchebycheff
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}

@@ -16,9 +16,9 @@ from kills import assert_same
 from morl_lib import load_run
 from morl_lib.cli import main
 from morl_lib.run import resume
-from morl_lib.runner.workers import shares
 from morl_lib.study.study import Study
 from morl_lib.study.survey import select
+from morl_lib.study.workers import shares
 
 # A task whose runs wait, a few steps in, for as long as the file `gate` exists.
 MODULE = """

@@ -13,7 +13,7 @@ from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import HFModel, Search, load_run, optimize, rewards
 from morl_lib.base.describe import describe, differences
-from morl_lib.engine import identity
+from morl_lib.models import identity
 from morl_lib.profiles import stand_in
 from morl_lib.profiles.imports import Function
 

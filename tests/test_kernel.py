@@ -2,7 +2,7 @@ import nbformat
 import psutil
 import pytest
 
-from morl_lib.runner.kernel import Kernel, NotebookError
+from morl_lib.study.kernel import Kernel, NotebookError
 
 PROCESS = "import os; print(os.getpid())"
 

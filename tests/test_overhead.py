@@ -16,8 +16,8 @@ from scipy import sparse
 from toys import INPUTS, echo, noisy
 
 from morl_lib import SQL, load_run, optimize
+from morl_lib.learners.search import effects
 from morl_lib.run import outputs, training
-from morl_lib.search import effects
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -4,13 +4,13 @@ import torch
 from conftest import skip_without
 
 from morl_lib import HFModel
-from morl_lib.engine import pretrained
-from morl_lib.engine.int8 import Int8Linear
-from morl_lib.learning.words import Words
+from morl_lib.learners.search.likelihood import Likelihood
+from morl_lib.learners.words import Words
+from morl_lib.models import pretrained
+from morl_lib.models.int8 import Int8Linear
 from morl_lib.profiles import stand_in
 from morl_lib.profiles.profile import load_profile
 from morl_lib.run.provenance import provenance
-from morl_lib.search.likelihood import Likelihood
 
 AMD, INTEL = {"cpu_name": "AMD EPYC"}, {"cpu_name": "Intel Xeon"}
 GPT2 = "distilbert/distilgpt2"

@@ -11,9 +11,9 @@ from bert_score import BERTScorer, scorer
 from conftest import skip_without
 
 from morl_lib import rewards
-from morl_lib.engine.encoder import AFTER_ATTENTION, first_token_only
-from morl_lib.engine.kernels import can_pack
-from morl_lib.engine.pretrained import device
+from morl_lib.models.encoder import AFTER_ATTENTION, first_token_only
+from morl_lib.models.kernels import can_pack
+from morl_lib.models.pretrained import device
 from morl_lib.profiles.corpora import PAIRS
 from morl_lib.profiles.stand_in import StandIn
 

@@ -8,11 +8,11 @@ from conftest import skip_without
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
-from morl_lib.engine.branches import Branches
-from morl_lib.engine.kernels import PackedLinear
-from morl_lib.engine.pretrained import load_tokenizer
-from morl_lib.engine.sampler import sample
-from morl_lib.models import SENTENCE_END
+from morl_lib.models.branches import Branches
+from morl_lib.models.hf import SENTENCE_END
+from morl_lib.models.kernels import PackedLinear
+from morl_lib.models.pretrained import load_tokenizer
+from morl_lib.models.sampler import sample
 from morl_lib.task import Task
 
 MODELS = ["openai-community/gpt2", "google/flan-t5-small"]
@@ -116,7 +116,7 @@ def test_padding_is_not_multiplied_and_changes_no_logit(tiny, kind):
 def test_splitting_a_batch_to_fit_memory_changes_no_output(tiny, monkeypatch):
     model = HFModel(tiny("causal"), precision="float32")
     whole = model.generate(TEXTS * 3, TEXTS * 3, range(12), None)
-    monkeypatch.setattr("morl_lib.engine.sampler.token_budget", lambda _: 30)
+    monkeypatch.setattr("morl_lib.models.sampler.token_budget", lambda _: 30)
     assert model.generate(TEXTS * 3, TEXTS * 3, range(12), None) == whole
 
 

@@ -11,14 +11,14 @@ from toys import INPUTS, echo, has, share_of
 from morl_lib import SQL, HFModel, Search, load_run, optimize, tchebycheff
 from morl_lib.api import make_learner
 from morl_lib.data import as_table
-from morl_lib.engine.pretrained import device
 from morl_lib.goal import Goal
-from morl_lib.learning.job import Job
-from morl_lib.learning.words import Words
-from morl_lib.search.archive import Archive
-from morl_lib.search.fitting import Fitter
-from morl_lib.search.likelihood import Likelihood
-from morl_lib.search.pool import Pool
+from morl_lib.learners.job import Job
+from morl_lib.learners.search.archive import Archive
+from morl_lib.learners.search.fitting import Fitter
+from morl_lib.learners.search.likelihood import Likelihood
+from morl_lib.learners.search.pool import Pool
+from morl_lib.learners.words import Words
+from morl_lib.models.pretrained import device
 from morl_lib.task import Task
 
 

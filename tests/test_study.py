@@ -14,7 +14,7 @@ from conftest import ROOT
 
 from morl_lib import load_run
 from morl_lib.cli import main
-from morl_lib.engine import pretrained
+from morl_lib.models import pretrained
 from morl_lib.run.folder import load_outputs
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.pool import farthest, load_pool

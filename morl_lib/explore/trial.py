@@ -7,8 +7,10 @@ import pandas as pd
 from pydantic import TypeAdapter
 
 from morl_lib.data import cross
-from morl_lib.engine.source import Pretrained
-from morl_lib.models import HFModel, ModelFunction, as_model
+from morl_lib.models.function import ModelFunction
+from morl_lib.models.hf import HFModel
+from morl_lib.models.protocol import as_model
+from morl_lib.models.source import Pretrained
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.profiles.tasks import AnyReward
 from morl_lib.rewards import BERTScore, Reward

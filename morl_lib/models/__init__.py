@@ -1,18 +1,1 @@
-"""The frozen task model: one from transformers, or a function."""
-
-from morl_lib.models.function import ModelFunction
-from morl_lib.models.hf import ANSWER, CHAT_OPTIONS, MASK, SENTENCE_END, STOPS, HFModel, Replies
-from morl_lib.models.protocol import Model, as_model
-
-__all__ = [
-    "ANSWER",
-    "CHAT_OPTIONS",
-    "MASK",
-    "SENTENCE_END",
-    "STOPS",
-    "HFModel",
-    "Model",
-    "ModelFunction",
-    "Replies",
-    "as_model",
-]
+"""The frozen models: local, hosted or a function, and the engine that runs the local ones."""

@@ -13,10 +13,10 @@ from torch import Tensor
 from morl_lib.base import lazy
 from morl_lib.base.describe import describe
 from morl_lib.base.settings import if_given
-from morl_lib.engine import labels as label_engine
-from morl_lib.engine import sampler
-from morl_lib.engine.kernels import is_packed
-from morl_lib.engine.pretrained import (
+from morl_lib.models import labels as label_engine
+from morl_lib.models import sampler
+from morl_lib.models.kernels import is_packed
+from morl_lib.models.pretrained import (
     Precision,
     Tokens,
     is_masked,
@@ -26,7 +26,7 @@ from morl_lib.engine.pretrained import (
     tokenize,
     vocabulary,
 )
-from morl_lib.engine.source import Pretrained
+from morl_lib.models.source import Pretrained
 
 Replies = dict[str, list[Any]]  # an `output` for each text, and from a classifier `probabilities`
 
@@ -213,7 +213,11 @@ class HFModel(Pretrained):
         )
         stops, blanks = stop_tokens(model, tokenizer, stop)
         top_k, temperature = (1, 1.0) if self.is_greedy() else (self.top_k, self.temperature)
-        tokens = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, blanks)
+
+        def is_done(row: list[int]) -> bool:
+            return bool(stops[row[-1]]) and not (blanks is not None and blanks[row].all())
+
+        tokens = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, is_done)
         return list(tokenizer.batch_decode(tokens, skip_special_tokens=True))
 
     def label_tokens(self) -> list[Tokens]:

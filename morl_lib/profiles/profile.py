@@ -14,15 +14,15 @@ from pydantic import (
 )
 
 from morl_lib.base.settings import Settings, check_choice, if_given
-from morl_lib.compose import Compose
-from morl_lib.learning.protocol import Learner
-from morl_lib.models import HFModel
+from morl_lib.learners.compose import Compose
+from morl_lib.learners.protocol import Learner
+from morl_lib.learners.search import Search
+from morl_lib.models.hf import HFModel
 from morl_lib.profiles.entry import Entry
 from morl_lib.profiles.imports import Function, name_or_path
 from morl_lib.profiles.loading import profile_path, read_params
 from morl_lib.profiles.tasks import FolderName, TaskSettings
 from morl_lib.run.learners import LEARNERS, as_learner
-from morl_lib.search import Search
 from morl_lib.sql import SQL
 
 # The names of other columns in a study's tables.

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
 from morl_lib.base.storage import atomic, cache_folder, digest, locked, read_json, write_json
-from morl_lib.engine import identity, pretrained
+from morl_lib.models import identity, pretrained
 from morl_lib.profiles.corpora import PAIRS, Dataset
 from morl_lib.rewards import Classifier
 

@@ -17,10 +17,11 @@ from pydantic import (
 
 from morl_lib import rewards as built_in
 from morl_lib.base.settings import Settings, check_choice, if_given, one_of
-from morl_lib.data import as_table, split, warn_of_imbalance
-from morl_lib.engine.pretrained import BITS, Precision
-from morl_lib.files import DataFile
-from morl_lib.models import HFModel, as_model
+from morl_lib.data import DataFile, as_table, split
+from morl_lib.data.rows import warn_of_imbalance
+from morl_lib.models.hf import HFModel
+from morl_lib.models.pretrained import BITS, Precision
+from morl_lib.models.protocol import as_model
 from morl_lib.profiles.corpora import CORPORA, SPLITS
 from morl_lib.profiles.imports import Function
 from morl_lib.profiles.stand_in import StandIn

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
-from morl_lib.engine.encoder import encode, first_token_only
-from morl_lib.engine.pretrained import Precision, load_config, load_model, load_tokenizer
-from morl_lib.engine.source import Pretrained
+from morl_lib.models.encoder import encode, first_token_only
+from morl_lib.models.pretrained import Precision, load_config, load_model, load_tokenizer
+from morl_lib.models.source import Pretrained
 from morl_lib.rewards.builtin import BuiltIn, References, each
 
 

@@ -7,10 +7,10 @@ import pandas as pd
 import torch
 from pydantic import PositiveFloat
 
-from morl_lib.engine.encoder import MAX_TOKENS
-from morl_lib.engine.pretrained import Precision, batch_tokens, batches, load_config, pad, tokenize
-from morl_lib.engine.source import Pretrained
-from morl_lib.models import HFModel
+from morl_lib.models.encoder import MAX_TOKENS
+from morl_lib.models.hf import HFModel
+from morl_lib.models.pretrained import Precision, batch_tokens, batches, load_config, pad, tokenize
+from morl_lib.models.source import Pretrained
 from morl_lib.rewards.builtin import BuiltIn, References
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
-from morl_lib.engine.encoder import encode
-from morl_lib.engine.pretrained import Precision, batch_tokens, batches, load_model, load_tokenizer
-from morl_lib.engine.source import Pretrained
+from morl_lib.models.encoder import encode
+from morl_lib.models.pretrained import Precision, batch_tokens, batches, load_model, load_tokenizer
+from morl_lib.models.source import Pretrained
 from morl_lib.rewards.builtin import BuiltIn, References, best_match
 
 Embedded = tuple[Tensor, Tensor]  # a text's unit vectors `[tokens, width]`, and which are scored

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from morl_lib.base.storage import write_bytes
-from morl_lib.learning.job import Record, State
+from morl_lib.learners.job import Record, State
 from morl_lib.run.entries import Entries, Read
 
 KEPT = 2  # states: the newest, and one to fall back on

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from morl_lib.learning.job import Batch, Job, Record, State
+from morl_lib.learners.job import Batch, Job, Record, State
 
 
 class Held(NamedTuple):

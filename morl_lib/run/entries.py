@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.learning.job import Record
+from morl_lib.learners.job import Record
 
 Read = Callable[[], pd.DataFrame]
 

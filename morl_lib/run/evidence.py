@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.base.intervals import Estimate, difference
-from morl_lib.data import has_labels
+from morl_lib.data.rows import has_labels
 from morl_lib.run.audit import signs
 from morl_lib.show.text import Table, brief, quote
 from morl_lib.task import TEXT_COLUMNS, mean_scores, objectives

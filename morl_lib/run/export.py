@@ -5,8 +5,8 @@ from typing import Any
 
 import jinja2
 
-from morl_lib.engine.pretrained import locate
-from morl_lib.models import CHAT_OPTIONS, MASK, STOPS, HFModel
+from morl_lib.models.hf import CHAT_OPTIONS, MASK, STOPS, HFModel
+from morl_lib.models.pretrained import locate
 
 
 def as_code(prompt: str, params: dict[str, Any]) -> str:

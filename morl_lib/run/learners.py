@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from morl_lib.base.settings import check_choice
-from morl_lib.compose import Compose
-from morl_lib.learning.function import FunctionLearner, TrialsLearner
-from morl_lib.learning.protocol import Learner
-from morl_lib.learning.trials import Trials
-from morl_lib.search import Search
+from morl_lib.learners.compose import Compose
+from morl_lib.learners.function import FunctionLearner, TrialsLearner
+from morl_lib.learners.protocol import Learner
+from morl_lib.learners.search import Search
+from morl_lib.learners.trials import Trials
 from morl_lib.sql import SQL
 
 LEARNERS: dict[str, type[Learner]] = {kind.name: kind for kind in (SQL, Search, Compose)}

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.learning.job import Batch, Job, State
+from morl_lib.learners.job import Batch, Job, State
 from morl_lib.run.choice import Choice
 from morl_lib.run.entries import Entries
 from morl_lib.run.result import FINISHED, Result

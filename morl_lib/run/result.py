@@ -12,7 +12,7 @@ from torch import Tensor
 
 from morl_lib.base.storage import as_path, write_bytes
 from morl_lib.data import as_table
-from morl_lib.learning.protocol import Learner
+from morl_lib.learners.protocol import Learner
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.run.export import as_code

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from morl_lib.base.describe import differences
 from morl_lib.base.storage import SCRATCH, DamagedFile, read_json, write_json
-from morl_lib.engine.source import Pretrained
-from morl_lib.learning import word_scores
+from morl_lib.learners import word_scores
+from morl_lib.models.source import Pretrained
 from morl_lib.run.checkpoints import Checkpoints
 from morl_lib.run.folder import DATA_FILES, FORMAT_VERSION, damaged, is_finished, read_versioned
 from morl_lib.run.learners import with_defaults

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 
 from morl_lib.base.describe import names_function
 from morl_lib.base.storage import locked, write_json
-from morl_lib.engine.pretrained import load_config
-from morl_lib.learning import word_scores
-from morl_lib.learning.job import Job, Make, Move, State
-from morl_lib.learning.protocol import Learner
+from morl_lib.learners import word_scores
+from morl_lib.learners.job import Job, Make, Move, State
+from morl_lib.learners.protocol import Learner
+from morl_lib.models.pretrained import load_config
 from morl_lib.run import resume
 from morl_lib.run.checkpoints import Checkpoints
 from morl_lib.run.folder import FORMAT_VERSION, damaged, load_run, save_run

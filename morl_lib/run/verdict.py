@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 
 from morl_lib.base.intervals import difference
-from morl_lib.learning.job import Job
+from morl_lib.learners.job import Job
 from morl_lib.run.audit import letters, signs
 from morl_lib.run.result import FINISHED, Result
 from morl_lib.show.text import quote

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from morl_lib.models import HFModel
+from morl_lib.models.hf import HFModel
 from morl_lib.profiles.profile import SECOND
 from morl_lib.profiles.tasks import TaskSettings
 from morl_lib.rewards.language import surprise

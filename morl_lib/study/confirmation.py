@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from morl_lib.base.describe import differences
 from morl_lib.base.settings import check_choice, check_integer
 from morl_lib.base.storage import locked
-from morl_lib.data import checksum
+from morl_lib.data.rows import checksum
 from morl_lib.run.folder import read_table, write_table
 from morl_lib.run.provenance import provenance
 from morl_lib.study.pool import load_pool

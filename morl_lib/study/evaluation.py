@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 
 from morl_lib.base.describe import describe, unpinned
 from morl_lib.base.storage import DamagedFile, digest, read_json, write_json
-from morl_lib.data import checksum, cross, references_of
-from morl_lib.engine import identity
+from morl_lib.data import cross
+from morl_lib.data.rows import checksum, references_of
+from morl_lib.models import identity
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.rewards import BLEU
 from morl_lib.rewards.builtin import each

@@ -11,9 +11,10 @@ from tqdm.auto import tqdm
 from morl_lib.base.describe import differences
 from morl_lib.base.settings import check_choice, check_integer
 from morl_lib.base.storage import as_path, locked, read_json, write_json
-from morl_lib.data import checksum, cross
-from morl_lib.engine import identity
-from morl_lib.engine.pretrained import load_tokenizer, tokenize
+from morl_lib.data import cross
+from morl_lib.data.rows import checksum
+from morl_lib.models import identity
+from morl_lib.models.pretrained import load_tokenizer, tokenize
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.run.folder import read_table, write_table
 from morl_lib.run.provenance import provenance

@@ -11,8 +11,8 @@ import pandas as pd
 from morl_lib.api import train
 from morl_lib.base.settings import check_flag
 from morl_lib.base.storage import as_path, read_json
-from morl_lib.learning.job import Job
-from morl_lib.learning.protocol import Learner
+from morl_lib.learners.job import Job
+from morl_lib.learners.protocol import Learner
 from morl_lib.policy import Policy
 from morl_lib.profiles.imports import imported
 from morl_lib.profiles.loading import profile_path

@@ -1,1 +1,0 @@
-"""Runs frozen transformers models quickly. Nothing here knows of prompts or rewards."""

@@ -1,1 +1,0 @@
-"""Runs a study's notebooks through papermill, on this machine or a cluster."""

@@ -1,0 +1,121 @@
+"""Run a whole study: each notebook through papermill."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from morl_lib.base.settings import check_flag
+from morl_lib.base.storage import locked
+from morl_lib.profiles.project import find_project
+from morl_lib.run import resume
+from morl_lib.run.folder import is_finished
+from morl_lib.study.kernel import NotebookError
+from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.survey import select, survey
+from morl_lib.study.workers import Call, Cluster, Machine
+
+BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+Workers = Machine | Cluster
+
+
+def run_study(
+    profile: str,
+    out: str | None,
+    overrides: Sequence[str],
+    *,
+    only: Sequence[str] = (),
+    overwrite: bool = False,
+    jobs: int = 1,
+    scheduler: str | None = None,
+) -> Study:
+    """Train what is not finished, then evaluate and report. A failed run does not stop the rest."""
+    study = Study.open(profile, out, overrides)
+    shared = {"profile": str(profile), "out": str(study.folder), "overrides": list(overrides)}
+    statuses, changes = survey(study, select(study, only))
+    if not check_flag("overwrite", overwrite) and changes:
+        others = f"\n{len(changes) - 1} more of the runs have changed; --dry-run lists them."
+        raise FileExistsError(changes[0] + others if len(changes) > 1 else changes[0])
+    pending = [run for run, status in statuses.items() if status != "finished"]
+    total = len(statuses)
+    print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
+
+    notebooks, failures = find_project(profile) / "notebooks", []
+    workers = Cluster(notebooks, scheduler) if scheduler else Machine(notebooks, jobs)
+    with closing(workers):
+        if pending:
+            print("Preparing data, models and shortlists. The first time, this takes minutes.")
+            with locked(study.folder, wait=-1):  # another command may have other runs of this study
+                workers.submit([Call("00_prepare", study.folder, shared)])[0].result()
+            clear_changed(study, [run for run in pending if statuses[run] == "changed"])
+            failures = train_all(workers, study, pending, shared)
+        try:
+            if len(failures) < total:
+                with locked(study.folder, wait=-1):
+                    evaluate_all(workers, study, shared)
+        except NotebookError as error:
+            failures.append(str(error))
+    if failures:
+        raise NotebookError("\n".join(failures))
+    return study
+
+
+def clear_changed(study: Study, changed: list[Run]) -> None:
+    """Look again under the lock: another command may have replaced a run since the survey."""
+    for task in {run.task for run in changed}:  # its reward may be what has changed
+        resume.clear(study.folder / str(Baseline(task, "untrained policy")))
+    for run in changed:
+        with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
+            if survey(study, [run])[0][run] == "changed":
+                resume.clear(study.path(run))
+
+
+def train_all(
+    workers: Workers, study: Study, pending: list[Run], shared: dict[str, Any]
+) -> list[str]:
+    """Returns what went wrong."""
+
+    def call(run: Run) -> Call:
+        own = {
+            "task": run.task,
+            "method": run.label,
+            "seed": run.seed,
+            "learner": run.entry.learner,
+        }
+        return Call("01_train", study.path(run), shared | own)
+
+    def share(run: Run, future: Future[None]) -> float:
+        spent = resume.progress(study.path(run))["samples_used"] / study.profile.budget(run.entry)
+        return 1.0 if future.done() else float(spent)
+
+    futures, failures = workers.submit(list(map(call, pending))), []
+    follow("training", futures, lambda: list(map(share, pending, futures)))
+    for run, future in zip(pending, futures, strict=True):
+        if error := future.exception():
+            failures.append(str(error))
+        elif not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
+            failures.append(f"{study.path(run) / '01_train.ipynb'} left no finished run.")
+    return failures
+
+
+def evaluate_all(workers: Workers, study: Study, shared: dict[str, Any]) -> None:
+    rows: list[Run | Baseline] = [run for run in study.grid() if is_finished(study.path(run))]
+    rows += [baseline for task in {run.task for run in rows} for baseline in study.baselines(task)]
+    futures = workers.submit([Call("02_evaluate", study.folder, shared)])
+    follow("evaluating", futures, lambda: list(map(study.is_evaluated, rows)))
+    futures[0].result()
+    for notebook in ("03_pairwise_plots", "04_prompt_tables"):
+        workers.submit([Call(notebook, study.folder, shared)])[0].result()
+
+
+def follow(name: str, futures: list[Future[None]], shares: Callable[[], list[float]]) -> None:
+    """Wait for notebooks in other processes, and show how much of each part is done."""
+    start, waiting = shares(), set(futures)
+    with tqdm(desc=name, total=len(start), initial=sum(start), bar_format=BAR, smoothing=0) as bar:
+        while waiting:
+            done, waiting = wait(waiting, timeout=10)
+            for error in filter(None, (future.exception() for future in done if waiting)):
+                bar.write(f"{error}\nThe other runs go on.")
+            bar.update(sum(shares()) - bar.n)
