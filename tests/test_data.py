@@ -1,20 +1,23 @@
 """Data as it is published or held in Python gives the table that a clean TSV would."""
 
 import csv
+import datetime
 import gzip
 import json
+import re
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 
 from morl_lib.base import limits
 from morl_lib.base.storage import digest
-from morl_lib.data import DataFile, as_table
+from morl_lib.data import DataFile, as_table, files
 from morl_lib.data.rows import checksum, references_of
 from morl_lib.data.table import REFERENCE_LIST
 
@@ -63,13 +66,12 @@ def save_zip(frame, name):
 
 WRITERS = {
     **{f"a.csv{end}": pd.DataFrame.to_csv for end in ("", ".gz", ".bz2", ".xz", ".zip")},
-    **dict.fromkeys(["a.jsonl", "a.ndjson", "a.jsonl.gz", "lines.json"], save_lines),
+    **dict.fromkeys(["a.jsonl", "a.ndjson", "a.jsonl.gz"], save_lines),
     **dict.fromkeys(["a.json", "a.json.gz"], pd.DataFrame.to_json),
     **dict.fromkeys(["a.feather", "a.arrow"], pd.DataFrame.to_feather),
     **dict.fromkeys(["a.parquet", "a.parquet.gzip"], pd.DataFrame.to_parquet),
-    "array.jsonl": lambda frame, name: frame.to_json(name, orient="records", indent=2),
     "a.txt": lambda frame, name: frame.to_csv(name, sep="\t", index=False),
-    "a.dat": lambda frame, name: frame.to_csv(name, index=False),
+    "commas.txt": lambda frame, name: frame.to_csv(name, index=False),
     "a.xlsx": pd.DataFrame.to_excel,
     "a.zip": save_zip,
     "stream.arrow": save_stream,
@@ -97,21 +99,50 @@ def test_a_long_file_is_refused_before_its_end_is_read(name, line, monkeypatch):
         as_table(name)
 
 
-LAYOUTS = {
-    **{
-        orient: json.loads(CLEAN.to_json(orient=orient))
-        for orient in ("records", "columns", "index", "split", "table")
-    },
-    "lists": CLEAN.to_dict("list"),
-    "under a key": {"version": 2, "tags": ["a"], "authors": [{"name": "A"}], "data": RECORDS},
-    "lists under a key": {"data": CLEAN.to_dict("list")},
-    "numbered": {"metadata": {"input": "English"}, "examples": dict(enumerate(RECORDS, 1))},
-}
+@pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
+def test_long_json_is_refused_before_it_is_parsed(name, monkeypatch):
+    text = ("[" + '{"Input": "a"},\n' * 101 + "not JSON").encode()
+    Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+    monkeypatch.setattr(limits, "ROWS", 100)
+    with pytest.raises(ValueError, match="the limit is 100"):
+        as_table(name)
+    monkeypatch.setattr(files, "MOST_AT_ONCE", 50)
+    with pytest.raises(ValueError, match="limit of 50 characters for JSON"):
+        as_table(name)
+    with pytest.raises(ValueError, match="line 2 passes the limit of 50"):
+        as_table(write("a.txt", "a\n" + "b" * 60))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_json_in_any_layout(layout):
-    assert as_table(write("a.json", json.dumps(LAYOUTS[layout]))).equals(as_table(CLEAN))
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.to_json(),
+        CLEAN.to_json(orient="records"),
+        json.dumps({"version": 2, "tags": ["a"], **CLEAN.to_dict("list")}),
+    ],
+)
+def test_json_of_rows_or_of_columns(text):
+    assert as_table(write("a.json", text)).equals(as_table(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("a.json", CLEAN.to_json(orient="index"), {"orient": "index"}),
+        ("a.json", CLEAN.to_json(orient="split"), {"orient": "split"}),
+        ("a.json", CLEAN.to_json(orient="table"), {"field": "data"}),
+        ("a.json", json.dumps({"data": CLEAN.to_dict("list")}), {"field": "data"}),
+        ("a.json", json.dumps({"a": dict(enumerate(RECORDS))}), {"field": "a", "orient": "index"}),
+        ("a.json", CLEAN.to_json(orient="records", lines=True), {"format": "jsonl"}),
+        ("a.jsonl", CLEAN.to_json(orient="records"), {"format": "json"}),
+        ("a.jsonl", CLEAN.to_json(orient="records", indent=2), {"format": "json"}),
+        ("a.dat", CLEAN.to_csv(), {"format": "csv"}),
+    ],
+)
+def test_another_layout_takes_the_option_that_the_error_names(name, text, options):
+    with pytest.raises(ValueError, match=".*".join(rf"\b{option}=" for option in options)):
+        as_table(write(name, text))
+    assert as_table(DataFile(name, **options)).equals(as_table(CLEAN))
 
 
 def test_json_of_one_row_or_of_strings():
@@ -137,7 +168,6 @@ def test_containers():
     dataset = Dataset.from_pandas(CLEAN)
     for data in (
         CLEAN.to_dict(),
-        CLEAN.to_dict("index"),
         CLEAN.to_dict("series"),
         CLEAN.to_records(),
         CLEAN.assign(columns="a", data=[["b"]] * 12, by=[{"role": "c"}] * 12).to_dict("list"),
@@ -187,7 +217,7 @@ def test_a_nested_column_goes_by_a_dotted_name():
 
 
 @pytest.mark.parametrize("name", ["sentiment.test.0", "train.de", "inputs", "train.de.gz"])
-def test_any_other_suffix_is_one_input_a_line(name):
+def test_a_corpus_file_is_one_input_a_line(name):
     text = b'Input, then "output"\n\nreview\n'
     Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
     for column in ("input", "review"):
@@ -198,11 +228,8 @@ def test_a_text_file_with_a_header_is_a_table():
     write("a.txt", 'Title\t\nid\tReview\n1\t"Good, ""very"""\n')
     assert rows("a.txt", "review") == [['Good, "very"']]
     assert rows(write("b.txt", "review\nGood, very\n"), "review") == [["Good, very"]]
-    with pytest.warns(UserWarning, match="has tabs but no column 'reveiw'"):
-        lines = rows(write("c.txt", "id\treview\n1\tGood\n"), "reveiw")
-    assert lines == [["id\treview"], ["1\tGood"]]
-    with pytest.warns(UserWarning, match="whole lines are the inputs.*input_column"):
-        assert rows("c.txt") == rows(DataFile("c.txt", format="lines"))
+    with pytest.raises(ValueError, match=r"looks like a table.*input_column"):
+        as_table(write("c.txt", "id\treview\n1\tGood\n"), "reveiw")
 
 
 @pytest.mark.parametrize("name", ["absent.csv", "absent.de", "~nobody here", "a text " * 99])
@@ -228,6 +255,34 @@ def test_several_references():
     assert references_of(as_table(table.assign(reference="v"))) == [["v"]] * 3
     assert list(as_table(table, reference_column=None)) == ["row", "input"]
     assert REFERENCE_LIST not in as_table({"input": ["a"], "reference": [["x"]]})
+
+
+def test_a_dict_as_a_reference_is_its_json_text():
+    dicts = [{"to": "é", "n": 1, "of": [{"a": 0.5}, {"b": True}]}, {"to": "007"}]
+    texts = ['{"to": "é", "n": 1, "of": [{"a": 0.5}, {"b": true}]}', '{"to": "007"}']
+    for references, wanted in [(dicts, texts), ([dicts, dicts[1:]], [texts, texts[1:]])]:
+        columns = {"input": ["a", "b"], "reference": references}
+        frame = pd.DataFrame(columns)
+        frame.to_parquet("a.parquet")
+        records = frame.to_dict("records")
+        dataset = Dataset.from_dict(columns)
+        for data in (
+            columns,
+            frame,
+            records,
+            write("a.json", json.dumps(records)),
+            write("a.jsonl", "\n".join(map(json.dumps, records))),
+            "a.parquet",
+            pa.table(columns),
+            pd.read_parquet("a.parquet", dtype_backend="pyarrow"),
+            dataset,
+            dataset.select([1, 0]).select([1, 0]),
+            dataset.to_iterable_dataset(),
+            {"input": dataset["input"], "reference": dataset["reference"]},
+        ):
+            assert references_of(as_table(data)) == wanted
+    given = {"b": None, "a": np.arange(2)}
+    assert rows([{"input": "a", "reference": given}]) == [["a", '{"b": null, "a": [0, 1]}']]
 
 
 def test_further_columns():
@@ -328,9 +383,8 @@ def test_beside_resolves_every_path(tmp_path, monkeypatch):
     ("data", "place"),
     [
         (("a.csv", 'id,input\n1,"a"\n\n2,\n3,b\n'), "line 4 is empty"),
-        (("a.csv", 'input\na\n\n""\nb\n'), "line 4 is empty"),
         (("a.jsonl", '"a"\n\n{"input": null}\n"b"'), "line 3 is missing"),
-        (("a.json", '{"7": {"input": "a"}, "8": {}, "9": {"input": "b"}}'), "row '8' is missing"),
+        (("a.json", '[{"input": "a"}, {}, {"input": "b"}]'), "row 1 is missing"),
         (["a", " ", "b"], "row 1 is empty"),
         (pd.Series(["a", pd.NA, "b"], dtype="string"), "row 1 is missing"),
     ],
@@ -358,11 +412,46 @@ def test_errors_and_formulas_in_a_workbook_are_named():
         assert rows(book, columns=["topic"]) == [["c", "y", "t"]]
 
 
-def test_blank_rows_are_named_where_errors_cannot_be_told_from_them(monkeypatch):
+def test_blank_rows_are_named_where_errors_cannot_be_told_from_them():
     book = workbook(["input"], ["a"], ["#N/A"], ["b"])
-    monkeypatch.setattr(openpyxl, "load_workbook", lambda *_, **__: zipfile.ZipFile("absent"))
     with pytest.warns(UserWarning, match="row 3 is empty or holds an error"):
-        assert rows(book) == [["a"], ["b"]]
+        assert rows(DataFile(book, format="excel")) == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("format", [None, "excel"])
+def test_the_cells_of_a_workbook_become_text(format):
+    day = datetime.datetime(2024, 1, 2)
+    cells = [1.0, 0.1, True, day, datetime.time(3, 4), " a_x000D_b "]
+    book = openpyxl.load_workbook(workbook(["input"], *([cell] for cell in cells)))
+    book.create_sheet("empty")
+    book.save("book.xlsx")
+    texts = as_table(DataFile("book.xlsx", format=format))["input"].tolist()
+    assert texts == ["1", "0.1", "True", "2024-01-02 00:00:00", "03:04:00", "a\rb"]
+
+
+def test_a_formula_reads_as_its_saved_result():
+    with (
+        zipfile.ZipFile(workbook(["input"], ["=1+1"])) as old,
+        zipfile.ZipFile("a.xlsx", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>2</v>", old.read(name)))
+    assert rows("a.xlsx") == [["2"]]
+
+
+def test_a_cell_far_from_the_table_changes_nothing():
+    book = openpyxl.load_workbook(workbook(["input"], ["a"], ["b"]))
+    book.active["XFD1048576"] = "stray"
+    book.save("book.xlsx")
+    assert rows("book.xlsx") == [["a"], ["b"]]
+
+
+def test_a_workbook_needs_a_header_or_names():
+    book = workbook(["word", "kind"], ["keyboard", "input"], ["screen", "output"])
+    with pytest.raises(ValueError, match="no column 'input'"):
+        as_table(book)
+    named = DataFile(book, names=["input", "reference"], header_row=1)
+    assert rows(named) == [["keyboard", "input"], ["screen", "output"]]
 
 
 def test_two_stray_quotes_do_not_join_rows_unremarked():
@@ -372,7 +461,6 @@ def test_two_stray_quotes_do_not_join_rows_unremarked():
     assert rows(DataFile("a.tsv", quotes=False)) == [['"Great'], ["fine"], ['15"']]
     assert rows(DataFile("a.tsv", quotes=True)) == [["Great\nfine\n15"]]
     assert rows(write("a.tsv", text + '"a ""b"""\n')) == [["Great\nfine\n15"], ['a "b"']]
-    assert rows(write("a.tsv", 'input\n"Great\nfine\n')) == [['"Great'], ["fine"]]
     for content in (text, 'id,input\n1,"Great\n2,fine\n3,15"\n'):
         with pytest.warns(UserWarning, match="join rows at line 2"):
             assert len(as_table(write("a.csv", content))) == 1

@@ -45,6 +45,8 @@ SAVED = {
     "header case": written(header=["Input ", " REFERENCE"]),
     "empty rows": "\n" + written().replace("\n007", "\n\n,\n  \n007") + ",\n\n",
     "title": 'Reviews, "draft\n\n' + written(";"),
+    "wide title": "Exported,2024-01-02\n" + written(),
+    "line break in the header": CLEAN.assign(**{"a\nb": ""}).to_csv(index=False),
     "separator line": "sep=;\n" + written(";"),
     "joined files": written().replace("\n007", "\n\ufeffInput,Reference\n007"),
     "pandas index": CLEAN.to_csv(),
@@ -94,9 +96,37 @@ def test_plain_text_is_one_input_a_line(read):
     assert read("n\tinput\n1\ta\n", "data.txt", separator="\t")["input"].tolist() == ["a"]
 
 
-def test_tabs_from_a_script_keep_their_quotes(read):
-    table = read('input\treference\n"Go," he said\tgo\n"Stop\tstop\n', "data.tsv")
-    assert table["input"].tolist() == ['"Go," he said', '"Stop']
+def test_prose_that_starts_with_the_name_of_the_column_is_no_table(read):
+    lines = ["Input, please.", "Yes, sir.", "Well, I never."]
+    assert read("\n".join(lines), "data.txt")["input"].tolist() == lines
+
+
+@pytest.mark.parametrize("title", ["Reviews\n\n", "Reviews\nMay 2024\n\n"])
+def test_one_column_may_have_a_title(read, title):
+    assert read(title + "input\na, b\n")["input"].tolist() == ["a, b"]
+
+
+def test_text_that_looks_like_a_table_is_refused(read):
+    text = "good film\tpos\nso so\t\nbad film\tneg"
+    with pytest.raises(ValueError, match=r"looks like a table.*names=.*format='lines'"):
+        read(text, "data.txt")
+    table = read(text, "data.txt", names=["input", "label"])
+    assert table["input"].tolist() == ["good film", "so so", "bad film"]
+    assert read(text, "data.txt", format="lines")["input"][0] == "good film\tpos"
+    with pytest.raises(ValueError, match=r"looks like a table.*separator=','"):
+        read("id,input\n1,a\n", "data.txt")
+
+
+def test_names_stand_in_for_a_header(read):
+    names = ["input", "reference"]
+    wanted = [["dull film", "no"], ["fine film", "yes"]]
+    with pytest.raises(ValueError, match=r"names=\['input', 'reference'\]"):
+        read("dull film,no\nfine film,yes")
+    assert read("dull film,no\nfine film,yes", names=names).to_numpy().tolist() == wanted
+    with pytest.raises(ValueError, match=r"fewer cells than names at line 1.*separator="):
+        read("dull film;no\nfine film;yes", names=names)
+    table = read("dull film;no\nfine film;yes", names=names, separator=";")
+    assert table.to_numpy().tolist() == wanted
 
 
 @pytest.mark.parametrize(
@@ -111,6 +141,8 @@ def test_tabs_from_a_script_keep_their_quotes(read):
         ('input|n\n"Go|1\nStop"|2\n', {"quotes": False}, ['"Go', 'Stop"']),
         ('input\tn\n"a"\t1\n"Go," b\t2\n', {"quotes": False}, ['"a"', '"Go," b']),
         ("Type,Input\n\nid,input\n1,Go\n", {"header_row": 3}, ["Go"]),
+        ('input\tn\n"Go," he said\t1\n', {"quotes": False}, ['"Go," he said']),
+        ("By,Anna\nid,input\n1,Go\n", {"header_row": 2}, ["Go"]),
         ("Go\nStop\n", {"format": "lines"}, ["Go", "Stop"]),
         ("id:input\n1:Go\n", {"separator": ":"}, ["Go"]),
     ],
@@ -138,6 +170,12 @@ def test_two_sheets_of_inputs_are_not_guessed_between(tmp_path):
             "review,stars\nGood,5\n",
             r"no header with a column 'input'.*review.*input_column",
         ),
+        ("a.csv", "word,kind\nmouse,device\nkeyboard,input\nscreen,output", "no column 'input'"),
+        ("a.csv", "word;kind\n\nkeyboard;input\nscreen;output", "no column 'input'"),
+        ("a.csv", "word\nmouse\ninput\nscreen", "no column 'input'"),
+        ("a.txt", "word\tkind\nkeyboard\tinput\nscreen\toutput", "no column 'input'"),
+        ("a.jsonl", '"a"\n{"input": "\\ud83d"}', "input in line 2 holds .*half of a character"),
+        ("a.jsonl", '{"input": "a", "reference": {"\\ud83d": 1}}', "reference in line 1 holds"),
         ("a.csv", "", "no header"),
         ("a.csv", "input\n\n", "no rows"),
         ("a.csv", "id,input\n1,a\n2,b, c\n", "Line 3 .* more cells"),
@@ -148,10 +186,10 @@ def test_two_sheets_of_inputs_are_not_guessed_between(tmp_path):
         ("a.jsonl", '{"input": "a"}\n{"input": \n', "Line 2 .* JSON"),
         ("a.jsonl", '{"input": ["a"]}\n', r"line 1 is \['a'\], not text"),
         ("a.xlsx", "input\na\n", r"Cannot open .*a\.xlsx"),
-        ("a.json", '[{"input": "a"},\n{"input": }]', r"Line 2 of .*a\.json is no JSON"),
+        ("a.json", '[{"input": "a"},\n{"input": }]', r"Line 2 of .*a\.json is not JSON"),
         ("a.json", "[]", "no rows"),
         ("a.json", "{}", "no rows"),
-        ("a.json", '{"rows": [{"text": "a"}]}', r"no column 'input'.*\['text'\]"),
+        ("a.json", '{"rows": [{"text": "a"}]}', r"no column 'input'.*\['rows'\].*field="),
         ("a.json", '{"text": {"0": "a"}}', r"no column 'input'.*\['text'\]"),
         ("a.json", '{"input": ["a", "b"], "reference": ["c"]}', "columns differ in length"),
         ("a.csv.gz", "input\na\n", r"Cannot open .*a\.csv\.gz"),
@@ -159,8 +197,8 @@ def test_two_sheets_of_inputs_are_not_guessed_between(tmp_path):
         ("a.zip", "input\na\n", r"Cannot open .*a\.zip"),
         ("a.parquet", "input\na\n", r"Cannot open .*a\.parquet"),
         ("a.arrow", "input\na\n", r"Cannot open .*a\.arrow"),
-        ("a.xml", "<input>a</input>", r"not the name of a \.csv"),
-        ("a.docx", "input\na\n", r"not the name of a \.csv"),
+        ("a.xml", "<input>a</input>", r"suffix .* is none of \.csv"),
+        ("a.docx", "input\na\n", r"suffix .* is none of \.csv"),
     ],
 )
 def test_a_bad_file_names_the_place_and_the_cause(read, name, content, message):

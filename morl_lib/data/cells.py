@@ -1,8 +1,10 @@
-"""What all readers share: names of columns, cells with no value, and the limit on rows."""
+"""What a cell may hold, and the text that it becomes."""
 
-from collections.abc import Iterable, Sequence
+import datetime
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -10,46 +12,46 @@ import pandas as pd
 
 from morl_lib.base import limits
 
-MOST_LISTED = 20  # rows in one message
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 
 
 @dataclass(frozen=True)
 class NoValue:
-    """Stands for a cell that cannot be used. Its row is left out if its column is wanted."""
+    """A cell that cannot be used. Its row is left out if its column is wanted."""
 
     why: str  # completes "the input in row 3 ..."
 
 
-MISSING, EMPTY = NoValue("is missing"), NoValue("is empty")
+@dataclass(frozen=True, slots=True)
+class JsonNumber:
+    """A number as a JSON file spells it, so that 1.50 keeps its zero."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+MISSING = NoValue("is missing")
+EMPTY = NoValue("is empty")
+PAST_THE_END = NoValue("is missing, as the columns differ in length")
+SCALARS = (int, float, np.number, np.bool_, Decimal, JsonNumber, datetime.date, datetime.time)
+
+Cell = str | list[str] | NoValue
 
 
 def folded(name: object) -> str:
-    """What two spellings of a column's name share."""
+    """A column's name without letter case, outer spaces or a byte-order mark."""
     return str(name).removeprefix("\ufeff").strip().casefold()
 
 
-def same_name(one: object, other: object) -> bool:
-    return folded(one) == folded(other)
-
-
-def names(labels: Iterable[Any], column: str) -> bool:
-    return folded(column) in map(folded, labels)
+def has_name(names: Iterable[Any], name: str) -> bool:
+    return folded(name) in map(folded, names)
 
 
 def is_list(cell: Any) -> bool:
-    """Arrow and Parquet give their lists as arrays."""
     return isinstance(cell, list | tuple | np.ndarray)
-
-
-def numbered(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.reset_index(drop=True).rename("row {}".format)
-
-
-def listed(places: Sequence[str]) -> str:
-    shown = ", ".join(places[:MOST_LISTED])
-    if len(places) > MOST_LISTED:
-        return f"{shown} and {len(places) - MOST_LISTED:,} more"
-    return shown
 
 
 def check_count(count: int, source: object) -> None:
@@ -60,6 +62,105 @@ def check_count(count: int, source: object) -> None:
         )
 
 
-def check_stream(rows: Iterable[Any], source: object) -> None:
-    """Refuse too many rows, keeping none and reading no further than the limit."""
-    check_count(sum(1 for _ in islice(rows, limits.ROWS + 1)), source)
+def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
+    """Each cell as a TSV would hold it. Any but an input may be a list, and a reference a dict."""
+    if column.dtype.kind == "M":  # pandas leaves out the times if all are midnight
+        column = column.astype(str).where(column.notna())
+    # As a Python float, a float32 of 0.1 would gain digits.
+    cells = list(column.array) if column.dtype.kind == "f" else column.tolist()
+    # One missing value turns a column of integers into floats.
+    floats = (cell for cell in cells if isinstance(cell, float | np.floating))
+    integers = all(np.isnan(cell) or float(cell).is_integer() for cell in floats)
+
+    def text_of(cell: Any) -> str | NoValue:
+        if isinstance(cell, str):
+            return checked_text(cell)
+        if cell is PAST_THE_END:
+            raise ValueError(cell.why)
+        if isinstance(cell, NoValue):
+            return cell
+        if pd.api.types.is_scalar(cell) and pd.isna(cell):
+            return MISSING
+        if integers and isinstance(cell, float | np.floating) and float(cell).is_integer():
+            return str(int(cell))
+        if isinstance(cell, SCALARS):
+            return str(cell)
+        if isinstance(cell, Mapping) and role == "reference":
+            return checked_text(json.dumps(cell, ensure_ascii=False, default=json_value))
+        if isinstance(cell, Mapping) and cell:
+            example = f"{column.name}.{next(iter(cell))}"
+            raise ValueError(f"is {cell!r:.80}, not text. Name a part, such as {example!r}")
+        raise ValueError(f"is {cell!r:.80}, not text")
+
+    texts: list[Cell] = []
+    for place, cell in zip(column.index.tolist(), cells, strict=True):
+        try:
+            if is_list(cell) and role != "input":
+                texts.append([text if isinstance(text, str) else "" for text in map(text_of, cell)])
+            else:
+                texts.append(text_of(cell))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"In {source}, the {role} in {place} {error}.") from None
+    return texts
+
+
+def checked_text(text: str) -> str | NoValue:
+    if len(text) > limits.CHARACTERS:
+        raise ValueError(f"has {len(text):,} characters; the limit is {limits.CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"holds {text[error.start]!r}, which is half of a character") from None
+    return str(text) if text.strip() else EMPTY
+
+
+def json_value(value: Any) -> Any:
+    """What `json.dumps` writes for a value whose type it does not know."""
+    if isinstance(value, JsonNumber):
+        return json.loads(value.text)
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, SCALARS):
+        return str(value)
+    raise ValueError(f"holds {value!r:.80}, which JSON cannot express")
+
+
+def is_chat(cell: Any) -> bool:
+    """A list of turns, with `role` and `content` or, as in ShareGPT, `from` and `value`."""
+    if not is_list(cell) or len(cell) == 0:
+        return False
+    return all(isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in cell)
+
+
+def texts_by_role(chat: Any) -> dict[str, Any]:
+    """A chat's texts. A cell that is not a chat counts as the user's text."""
+    if not is_chat(chat):
+        return {"user": None if is_list(chat) and len(chat) == 0 else chat}
+    spoken = [role for role in map(role_of, chat) if role != "system"]
+    if spoken not in (["user"], ["user", "assistant"]):
+        return {"user": NoValue("is a chat, but not one user's turn and at most one reply")}
+    return {role_of(turn): content_of(turn) for turn in chat}
+
+
+def reply_or_cell(cell: Any) -> Any:
+    """A reference may be written as a chat that ends with the assistant's turn."""
+    if is_chat(cell) and role_of(cell[-1]) == "assistant":
+        return content_of(cell[-1])
+    return cell
+
+
+def role_of(turn: Mapping[str, Any]) -> str:
+    role = folded(turn.get("role", turn.get("from")))
+    return ROLES.get(role, role)
+
+
+def content_of(turn: Mapping[str, Any]) -> Any:
+    content = turn.get("content", turn.get("value"))
+    if not is_list(content):
+        return content
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        return NoValue("has a part that is not text")
+    return "\n".join(texts)

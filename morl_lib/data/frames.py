@@ -1,103 +1,84 @@
-"""Whatever was given as data, as a frame whose index says where each row stands."""
+"""Rows, columns and Arrow tables as a frame whose index says where each row stands."""
 
-import os
-import warnings
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from itertools import islice
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from morl_lib.base import limits
-from morl_lib.data.cells import check_count, numbered
-from morl_lib.data.data_file import KINDS, DataFile, inner_suffix, parallel
-from morl_lib.data.records import fields_with_rows, from_mapping, from_rows
-
-IN_MEMORY = "the data"
-FOR_FILES = (
-    "Give one file by its path alone, parallel files as "
-    "DataFile('source.txt', references='target.txt'), and the parts of a table joined into one."
-)
+from morl_lib.data.cells import PAST_THE_END, check_count, is_list
 
 
-def as_frame(data: Any, input_column: str, reference_column: str) -> tuple[pd.DataFrame, str]:
-    """The frame, and what to call the data."""
-    if isinstance(data, str | PathLike):
-        data = DataFile(data)
-    if isinstance(data, DataFile):
-        return data.read(input_column, reference_column), str(data.path)
-    if isinstance(data, bytes) or not (isinstance(data, Iterable) or is_table(data)):
-        raise TypeError(f"The data must be a file, a list of strings or a table, not {data!r:.80}.")
-    if isinstance(data, Mapping):
-        return from_dict(data, input_column, reference_column)
-    if isinstance(data, Sized):
-        check_count(len(data), IN_MEMORY)
-        if hasattr(data, "to_pandas"):  # a stream has it too, but may never end
-            data = data.to_pandas()
-    if isinstance(data, np.ndarray) and data.ndim == 2 and data.shape[1] == 1:
-        data = data[:, 0]
-    if isinstance(data, pd.Series) and data.dtype != object:
-        data = data.to_frame(input_column)
-    if isinstance(data, np.ndarray) and (data.ndim == 2 or data.dtype.names is not None):
-        data = pd.DataFrame(data)
-    if isinstance(data, pd.DataFrame):
-        return numbered(data), IN_MEMORY
-    return from_rows(first_rows(data), input_column, IN_MEMORY), IN_MEMORY
+def numbered(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.reset_index(drop=True).rename("row {}".format)
 
 
-def from_dict(
-    data: Mapping[Any, Any], input_column: str, reference_column: str
-) -> tuple[pd.DataFrame, str]:
-    """Columns, a file for each column, splits, or what a JSON file held."""
-    values = list(data.values())
-    if values and all(isinstance(value, PathLike | DataFile) for value in values):
-        files = [value if isinstance(value, DataFile) else DataFile(value) for value in values]
-        source = " and ".join(str(file.path) for file in files)
-        return parallel(files).set_axis(list(data), axis=1), source
-    if values and all(map(is_table, values)):
-        splits = list(data)
-    else:
-        if any(
-            isinstance(value, str | bytes) or not isinstance(value, Iterable) for value in values
-        ):
-            raise TypeError(
-                f"Each column must be a list of strings, unlike in {data!r:.80}. {FOR_FILES}"
-            )
-        data = {k: v if isinstance(v, Mapping) else first_rows(v) for k, v in data.items()}
-        splits = fields_with_rows(data, input_column)
-    if len(splits) > 1:
-        raise ValueError(
-            f"The data has the splits {splits!r:.200}. Give one, as in data[{splits[0]!r}]."
-        )
-    if splits:
-        return as_frame(data[splits[0]], input_column, reference_column)
-    return from_mapping(data, input_column, IN_MEMORY), IN_MEMORY
+def within_limit(rows: Iterable[Any], source: object) -> list[Any]:
+    """The rows as a list. A stream is read no further than the limit."""
+    kept = list(islice(rows, limits.ROWS + 1))
+    check_count(len(kept), source)
+    if type(rows).__module__.startswith("datasets."):
+        if hasattr(rows, "column_names"):  # a row keeps its own keys, which are the columns
+            return [{name: without_padding(cell) for name, cell in row.items()} for row in kept]
+        return without_padding(kept)
+    return kept
 
 
-def is_table(value: Any) -> bool:
-    """A DataFrame, a Dataset or the like, but not one column of it."""
-    return hasattr(value, "columns") or hasattr(value, "column_names")
+def from_rows(rows: Iterable[Any], column: str, source: object) -> pd.DataFrame:
+    """A row that is not a dict is the value of `column`."""
+    rows = within_limit(rows, source)
+    records = [row if isinstance(row, Mapping) else {column: row} for row in rows]
+    names = dict.fromkeys(name for record in records for name in record)
+    columns = pd.Index(list(names), dtype=object)
+    return numbered(pd.DataFrame(records, range(len(records)), columns, dtype=object))
 
 
-def first_rows(data: Iterable[Any]) -> list[Any]:
-    """Enough rows to know whether there are too many. Files are no rows."""
-    rows = list(islice(data, limits.ROWS + 1))
-    if rows and all(isinstance(row, PathLike | DataFile) for row in rows):
-        raise ValueError(f"A list of files could be parallel files or parts of one. {FOR_FILES}")
-    return rows
+def from_columns(columns: Mapping[Any, Any], source: object) -> pd.DataFrame:
+    """Each column is a list or, as pandas writes by default, a dict keyed by row."""
+    if columns and all(isinstance(cells, Mapping) for cells in columns.values()):
+        check_count(max(map(len, columns.values())), source)
+        series = {name: pd.Series(cells, dtype=object) for name, cells in columns.items()}
+        return numbered(pd.concat(series, axis=1, sort=False))
+    lists = {
+        name: [] if isinstance(cells, Mapping) else within_limit(cells, source)
+        for name, cells in columns.items()
+    }
+    count = max(map(len, lists.values()), default=0)
+    # A short column is an error only if it is used.
+    padded = {name: cells + [PAST_THE_END] * (count - len(cells)) for name, cells in lists.items()}
+    return numbered(pd.DataFrame(padded, dtype=object))
 
 
-def warn_of_file_names(inputs: list[str]) -> None:
-    def is_file_name(text: str) -> bool:
-        if len(text.split()) == 1 and inner_suffix(Path(text)) in KINDS:
-            return True
-        return os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113 (these never raise)
+def from_table(table: Any, source: object) -> pd.DataFrame:
+    """A DataFrame, a Dataset, an Arrow table, or another table that has `to_pandas`."""
+    check_count(len(table), source)
+    frame = numbered(table if isinstance(table, pd.DataFrame) else table.to_pandas())
+    for name, cells in struct_columns(table).items():
+        frame[name] = pd.Series(without_padding(cells), frame.index, object)
+    return frame
 
-    if all(map(is_file_name, inputs)):
-        warnings.warn(
-            f"The inputs are the names {inputs!r:.200}, not what those files hold. {FOR_FILES}",
-            stacklevel=3,
-        )
+
+def struct_columns(table: Any) -> dict[Any, list[Any]]:
+    """Arrow's columns of dicts. `to_pandas` would turn some of their integers into floats."""
+    if isinstance(table, pa.Table):
+        names = [field.name for field in table.schema if "struct<" in str(field.type)]
+        return table.select(names).to_pydict()
+    if isinstance(table, pd.DataFrame):
+        return {
+            name: cells.tolist() for name, cells in table.items() if "struct<" in str(cells.dtype)
+        }
+    if hasattr(table, "features"):  # a Dataset
+        names = [field.name for field in table.data.schema if "struct<" in str(field.type)]
+        return table.select_columns(names).to_dict() if names else {}
+    return {}
+
+
+def without_padding(value: Any) -> Any:
+    """Arrow gives each dict in a column the keys of all the others, with None as their values."""
+    if isinstance(value, Mapping):
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    if is_list(value):
+        return [without_padding(item) for item in value]
+    return value

@@ -1,19 +1,39 @@
 """Inputs as one table: `row`, `input` and, optionally, references and further columns."""
 
+import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sized
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from morl_lib.data.cells import EMPTY, MISSING, NoValue, check_count, is_list, listed, same_name
-from morl_lib.data.chats import CHAT_COLUMNS, exchange, is_chat, reply
-from morl_lib.data.columns import Cell, as_texts, find_column, matching
-from morl_lib.data.frames import IN_MEMORY, as_frame, warn_of_file_names
+from morl_lib.data.cells import (
+    CHAT_COLUMNS,
+    EMPTY,
+    MISSING,
+    Cell,
+    NoValue,
+    as_texts,
+    folded,
+    is_chat,
+    is_list,
+    reply_or_cell,
+    texts_by_role,
+)
+from morl_lib.data.files import KINDS, DataFile, inner_suffix, side_by_side
+from morl_lib.data.frames import from_columns, from_rows, from_table
 
 REFERENCE_LIST = "reference_list"
 OWN_COLUMNS = ("row", "input", "reference", REFERENCE_LIST)
+MOST_LISTED = 20  # rows named in a message, which should fit on a screen
+IN_MEMORY = "the data"
+FOR_FILES = (
+    "Give one file by its path alone, parallel files as "
+    "DataFile('source.txt', references='target.txt'), and the parts of a table joined into one."
+)
 
 
 def as_table(
@@ -35,16 +55,15 @@ def as_table(
     frame, source = as_frame(data, input_column, reference_name)
     if not len(frame):
         raise ValueError(f"There are no rows in {source}.")
-    check_count(len(frame), source)
     frame = with_chats_opened(frame, input_column, source, "system" in further)
 
     inputs = find_column(frame, input_column, source, "Name one with `input_column`.")
-    cells = {"input": as_texts(inputs, "input", source, lists=False)}
+    cells = {"input": as_texts(inputs, "input", source)}
     absent = reference_column == "reference" and not matching(frame, "reference")
     if reference_column is not None and not absent:
         cells["reference"] = read_references(frame, reference_column, source)
     for name in further:
-        texts = as_texts(find_column(frame, name, source, ""), repr(name), source)
+        texts = as_texts(find_column(frame, name, source, "Check `columns`."), repr(name), source)
         cells[name] = ["" if text in (EMPTY, MISSING) else text for text in texts]
 
     kept = usable_rows(cells, frame.index.tolist(), source, every_row)
@@ -59,14 +78,103 @@ def as_table(
     return pd.DataFrame(kept)[order].reset_index(names="row")
 
 
+def as_frame(data: Any, input_column: str, reference_column: str) -> tuple[pd.DataFrame, str]:
+    """The data's own columns, and what to call the data in a message."""
+    if isinstance(data, str | os.PathLike):
+        data = DataFile(data)
+    if isinstance(data, DataFile):
+        return data.read(input_column, reference_column), str(data.path)
+    if isinstance(data, Mapping):
+        return from_dict(data, input_column, reference_column)
+    if isinstance(data, np.ndarray) and data.ndim == 2 and data.shape[1] == 1:
+        data = data[:, 0]
+    if isinstance(data, np.ndarray) and (data.ndim == 2 or data.dtype.names is not None):
+        data = pd.DataFrame(data)
+    if isinstance(data, pd.Series) and data.dtype != object:
+        data = data.to_frame(input_column)
+    # A stream has `to_pandas` too, but no length, and may never end.
+    if isinstance(data, pd.DataFrame) or (hasattr(data, "to_pandas") and isinstance(data, Sized)):
+        return from_table(data, IN_MEMORY), IN_MEMORY
+    if isinstance(data, bytes) or not isinstance(data, Iterable):
+        raise TypeError(f"The data must be a file, a list of strings or a table, not {data!r:.80}.")
+    if isinstance(data, list | tuple) and data and all(map(is_file, data)):
+        raise ValueError(f"A list of files could be parallel files or parts of one. {FOR_FILES}")
+    return from_rows(data, input_column, IN_MEMORY), IN_MEMORY
+
+
+def from_dict(
+    data: Mapping[Any, Any], input_column: str, reference_column: str
+) -> tuple[pd.DataFrame, str]:
+    """A dict of columns, of a file for each column, or of splits."""
+    values = list(data.values())
+    if values and all(map(is_file, values)):
+        files = [value if isinstance(value, DataFile) else DataFile(value) for value in values]
+        source = " and ".join(str(file.path) for file in files)
+        return side_by_side(files).set_axis(list(data), axis=1), source
+    if values and all(hasattr(v, "columns") or hasattr(v, "column_names") for v in values):
+        if len(values) == 1:
+            return as_frame(values[0], input_column, reference_column)
+        splits = list(data)
+        raise ValueError(f"The data has the splits {splits}. Give one, as in data[{splits[0]!r}].")
+    if any(isinstance(value, str | bytes) or not isinstance(value, Iterable) for value in values):
+        raise TypeError(
+            f"Each column must be a list of strings, unlike in {data!r:.80}. {FOR_FILES}"
+        )
+    return from_columns(data, IN_MEMORY), IN_MEMORY
+
+
+def is_file(value: Any) -> bool:
+    return isinstance(value, os.PathLike | DataFile)
+
+
+def warn_of_file_names(inputs: list[str]) -> None:
+    def is_file_name(text: str) -> bool:
+        if len(text.split()) == 1 and inner_suffix(Path(text)) in KINDS:
+            return True
+        return os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113 (these never raise)
+
+    if all(map(is_file_name, inputs)):
+        message = f"The inputs are the names {inputs!r:.200}, not what those files hold."
+        warnings.warn(f"{message} {FOR_FILES}", stacklevel=3)
+
+
+def matching(frame: pd.DataFrame, name: str) -> list[pd.Series]:
+    """The columns called `name`: exactly, or else in any case, or else as `outer.inner`."""
+    found = [i for i, label in enumerate(frame.columns) if label == name]
+    found = found or [i for i, label in enumerate(frame.columns) if folded(label) == folded(name)]
+    if found or "." not in str(name):
+        return [frame.iloc[:, i] for i in found]
+    outer, inner = name.rsplit(".", 1)
+    parts = []
+    for column in matching(frame, outer):
+        dicts = [cell if isinstance(cell, Mapping) else {} for cell in column]
+        if any(inner in cell for cell in dicts):
+            parts.append(pd.Series([cell.get(inner) for cell in dicts], frame.index, object, name))
+    return parts
+
+
+def find_column(frame: pd.DataFrame, name: str, source: str, remedy: str) -> pd.Series:
+    found = matching(frame, name)
+    if len(found) == 1:
+        return found[0]
+    labels = []
+    for label, cell in frame.iloc[0].items():
+        labels += [f"{label}.{key}" for key in cell] if isinstance(cell, Mapping) else [label]
+    fault = "more than one" if found else "no"
+    raise ValueError(
+        f"There is {fault} column {name!r} in {source}, whose columns are {labels!r:.400}. {remedy}"
+    )
+
+
 def further_columns(
     columns: Iterable[str], input_column: str, reference_column: str | None
 ) -> list[str]:
     """The names in `columns`, less any that the table has anyway."""
     roles = {"input": input_column, "reference": reference_column}
     given = [columns] if isinstance(columns, str) else columns
-    further = [name for name in dict.fromkeys(given) if not same_name(name, roles.get(name, ""))]
-    if taken := [name for name in further if name in OWN_COLUMNS]:
+    further = [name for name in dict.fromkeys(given) if folded(name) != folded(roles.get(name, ""))]
+    taken = [name for name in further if name in OWN_COLUMNS]
+    if taken:
         raise ValueError(
             f"A further column cannot be named {taken[0]!r}, as the table's own is. Rename it."
         )
@@ -82,7 +190,7 @@ def with_chats_opened(
         found = [column for name in CHAT_COLUMNS for column in matching(frame, name)]
     if len(found) != 1 or not any(map(is_chat, found[0].tolist())):
         return frame
-    turns = pd.DataFrame([exchange(chat) for chat in found[0]], frame.index, dtype=object)
+    turns = pd.DataFrame([texts_by_role(chat) for chat in found[0]], frame.index, dtype=object)
     frame = frame.copy()
     frame[input_column] = turns["user"]
     for role, name in {"assistant": "reference", "system": "system"}.items():
@@ -98,7 +206,7 @@ def with_chats_opened(
 def read_references(frame: pd.DataFrame, name: str, source: str) -> list[Cell]:
     """A list of one or more texts for each row that has any."""
     column = find_column(frame, name, source, "Name one with `reference_column`.")
-    cells = [reply(cell) for cell in column.tolist()]
+    cells = [reply_or_cell(cell) for cell in column.tolist()]
     if has_reference_list(frame, name):  # where `reference` has been edited, the list is stale
         cells = [
             texts if is_list(texts) and list(texts[:1]) == [first] else first
@@ -132,7 +240,8 @@ def usable_rows(
     cells: dict[str, list[Cell]], places: list[str], source: str, every_row: bool
 ) -> dict[str, list[Any]]:
     """The columns without the rows in which a cell has no value."""
-    faults, left_out = defaultdict(list), set()
+    faults = defaultdict(list)
+    left_out = set()
     for name, column in cells.items():
         role = name if name in OWN_COLUMNS else repr(name)
         for position, cell in enumerate(column):
@@ -144,16 +253,20 @@ def usable_rows(
         message = f"In {source}, {'; '.join(causes)}."
         if every_row:
             raise ValueError(message)
+        in_references = any(role == "reference" for role, _ in faults)
+        advice = " For no references, give reference_column=None." if in_references else ""
         if len(left_out) == len(places):
-            message += " No rows remain."
-        else:
-            message += f" That leaves out {len(left_out):,} of {len(places):,} rows."
-        if any(role == "reference" for role, _ in faults):
-            message += " For no references, give reference_column=None."
-        if len(left_out) == len(places):
-            raise ValueError(message)
+            raise ValueError(f"{message} No rows remain.{advice}")
+        message += f" That leaves out {len(left_out):,} of {len(places):,} rows.{advice}"
         warnings.warn(message, stacklevel=3)
     return {
         name: [cell for position, cell in enumerate(column) if position not in left_out]
         for name, column in cells.items()
     }
+
+
+def listed(places: list[str]) -> str:
+    shown = ", ".join(places[:MOST_LISTED])
+    if len(places) > MOST_LISTED:
+        return f"{shown} and {len(places) - MOST_LISTED:,} more"
+    return shown
