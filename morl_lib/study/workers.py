@@ -1,15 +1,21 @@
 """Where a study's notebooks run: in kernels on this machine, or on a Dask cluster."""
 
+import itertools
 import os
+import socket
 import threading
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import filelock
 import torch
 
+from morl_lib.base.storage import cache_folder
 from morl_lib.study.kernel import GRACE, Kernel
 
 
@@ -23,12 +29,15 @@ class Machine:
     """Up to `jobs` kernels, each with a thread of its own. A call that is alone has every core."""
 
     def __init__(self, notebooks: Path, jobs: int) -> None:
-        self.notebooks, self.jobs, self.halt = notebooks, jobs, threading.Event()
+        self.notebooks = notebooks
+        self.jobs = jobs
+        self.halt = threading.Event()
         self.queue: SimpleQueue[tuple[Call, Future[None]] | None] = SimpleQueue()
         self.threads: list[threading.Thread] = []
 
     def submit(self, calls: list[Call]) -> list[Future[None]]:
-        if (count := min(self.jobs, len(calls))) != len(self.threads):
+        count = min(self.jobs, len(calls))
+        if count != len(self.threads):
             self.dismiss()
             for share in shares(count):
                 self.threads.append(threading.Thread(target=self.serve, args=[share], daemon=True))
@@ -40,8 +49,7 @@ class Machine:
 
     def serve(self, environment: dict[str, str]) -> None:
         with Kernel(self.notebooks, environment, self.halt.is_set) as kernel:
-            while pair := self.queue.get():
-                call, future = pair
+            for call, future in iter(self.queue.get, None):
                 try:
                     kernel.execute(*call)
                     future.set_result(None)
@@ -65,10 +73,33 @@ def shares(jobs: int) -> list[dict[str, str]]:
         return [{}]
     threads = str(max(torch.get_num_threads() // jobs, 1))
     cores = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
-    if not (count := torch.cuda.device_count()):
-        return [cores] * jobs
+    return [cores | gpu_for(job) for job in range(jobs)]
+
+
+def gpu_for(job: int) -> dict[str, str]:
+    """The environment in which a job sees only its own GPU. Jobs take the visible ones in turn."""
+    count = torch.cuda.device_count()
+    if not count:
+        return {}
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-    return [cores | {"CUDA_VISIBLE_DEVICES": gpus[job % count]} for job in range(jobs)]
+    return {"CUDA_VISIBLE_DEVICES": gpus[job % count]}
+
+
+@contextmanager
+def free_gpu() -> Iterator[dict[str, str]]:
+    """`gpu_for` the lowest job number that no other worker on this machine holds."""
+    if torch.cuda.device_count() < 2:
+        yield {}
+        return
+    for job in itertools.count():
+        lock = filelock.FileLock(cache_folder() / "jobs" / f"{socket.gethostname()}-{job}.lock")
+        try:
+            held = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            continue
+        with held:
+            yield gpu_for(job)
+        return
 
 
 class Cluster:
@@ -79,10 +110,12 @@ class Cluster:
             import distributed
         except ImportError:
             raise ValueError("--scheduler needs Dask: pip install 'morl-prompt[dask]'.") from None
-        self.notebooks, self.client = notebooks, distributed.Client(address, timeout=10)
+        self.notebooks = notebooks
+        self.client = distributed.Client(address, timeout=10)
         self.halt = distributed.Event(f"morl-{uuid.uuid4()}", self.client)
         self.futures: list[Future[None]] = []
-        if not (threads := self.client.nthreads().values()):
+        threads = self.client.nthreads().values()
+        if not threads:
             print(f"Waiting for workers to join {address}.")
         elif max(threads) > 1:
             print("A worker takes a run for each of its threads. Most should have `--nthreads 1`.")
@@ -90,7 +123,7 @@ class Cluster:
     def submit(self, calls: list[Call]) -> list[Future[None]]:
         folders = ("MORL_DATA_DIR", "MORL_CACHE_DIR")
         environment = {name: os.environ[name] for name in folders if name in os.environ}
-        place = self.notebooks, environment, Path.cwd(), self.halt.name
+        place = (self.notebooks, environment, Path.cwd(), self.halt.name)
         # A kernel may die before its worker does, hence the retries.
         executor = self.client.get_executor(pure=False, retries=2)
         self.futures = [executor.submit(on_worker, call, *place) for call in calls]
@@ -108,5 +141,5 @@ def on_worker(
     import distributed
 
     halted = distributed.Event(halt, distributed.get_client()).is_set
-    with Kernel(notebooks, environment, halted, directory) as kernel:
+    with free_gpu() as gpu, Kernel(notebooks, environment | gpu, halted, directory) as kernel:
         kernel.execute(*call)
