@@ -40,10 +40,12 @@ def on_cuda(tensor: Tensor) -> bool:
 
 class SimulatedCuda(TorchFunctionMode):
     def __init__(self) -> None:
-        self.calls, self.waits = 0, Counter[str]()
+        self.calls = 0
+        self.waits: Counter[str] = Counter()
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, dict(kwargs or {})
+        name = func.__name__
+        kwargs = dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
         marked = any(map(on_cuda, tensors))
         if name == "__get__" and marked:
@@ -68,7 +70,8 @@ class SimulatedCuda(TorchFunctionMode):
         place, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         if args and isinstance(args[0], Tensor) and on_cuda(args[0]):
             place = CUDA
-        was, goes = on_cuda(tensor), on_cuda(tensor) if place is None else place.type == "cuda"
+        was = on_cuda(tensor)
+        goes = was if place is None else place.type == "cuda"
         moved = tensor.to("cpu" if goes else place, dtype, copy=copy or was != goes)
         if goes:
             moved.untyped_storage().on_cuda = True

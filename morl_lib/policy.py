@@ -17,9 +17,12 @@ from morl_lib.models.pretrained import (
     load_model,
     load_tokenizer,
     special_tokens,
+    start_token,
 )
 
-LOGIT_BIAS = -10
+LOGIT_BIAS = -10  # RLPrompt's
+INITIAL_SCALE = 1e-4  # of the MLP's weights, as in RLPrompt: the policy starts nearly uniform
+PROMPTS_FOR_SCALE = 64  # enough to tell which features of a state are huge
 
 
 class Rollout(NamedTuple):
@@ -45,18 +48,25 @@ class Policy:
         # The head's own weights may be packed, and unpacking copies them.
         tied = getattr(model.config, "tie_word_embeddings", False)
         head = model.get_input_embeddings() if tied else model.get_output_embeddings()
-        self.backbone, self.head = model.base_model, head.weight.to_dense()
+        self.backbone = model.base_model
+        self.head = head.weight.to_dense()
         self.tokenizer = load_tokenizer(name)
-        self.length, self.conditioned, self.repeats = length, conditioned, repeats
+        self.start = start_token(self.tokenizer)
+        self.length = length
+        self.conditioned = conditioned
+        self.repeats = repeats
         ordinary = np.delete(np.arange(len(self.tokenizer)), special_tokens(self.tokenizer))
-        self.allowed = self.tokens = torch.from_numpy(ordinary).to(device())
+        self.allowed = torch.from_numpy(ordinary).to(device())
+        self.tokens = self.allowed
 
-        width, generator = self.head.shape[1], torch.Generator().manual_seed(seed)
+        width = self.head.shape[1]
+        generator = torch.Generator().manual_seed(seed)
         linear = partial(nn.utils.skip_init, nn.Linear, dtype=torch.float32)  # draws no numbers
-        first, second = linear(width, hidden), linear(hidden, width)
+        first = linear(width, hidden)
+        second = linear(hidden, width)
         for layer in (first, second):
-            nn.init.xavier_uniform_(layer.weight, gain=1e-4, generator=generator)
-            nn.init.constant_(layer.bias, -1e-4)
+            nn.init.xavier_uniform_(layer.weight, gain=INITIAL_SCALE, generator=generator)
+            nn.init.constant_(layer.bias, -INITIAL_SCALE)
         self.mlp = nn.Sequential(first, nn.ReLU(), second).to(device())
         self.scale = self.head.new_ones(width)
 
@@ -66,7 +76,8 @@ class Policy:
 
     @tokens.setter
     def tokens(self, tokens: Tensor) -> None:
-        self._tokens, self.head_rows = tokens, self.head[tokens]  # too large to copy for each call
+        self._tokens = tokens
+        self.head_rows = self.head[tokens]  # too large to copy for each call
 
     def rescale_states(self) -> None:
         """Divide each feature of the state by its root mean square over random prompts.
@@ -74,7 +85,8 @@ class Policy:
         A few of GPT-2's features are huge and nearly constant. Left so, they make all states look
         alike to the MLP, and a short run learns to repeat one token.
         """
-        prompts = np.random.default_rng(0).integers(len(self.tokenizer), size=(64, self.length - 1))
+        shape = (PROMPTS_FOR_SCALE, self.length - 1)
+        prompts = np.random.default_rng(0).integers(len(self.tokenizer), size=shape)
         ids = torch.tensor([[*self.context("a"), *row] for row in prompts], device=device())
         states = self.backbone(ids, attention_mask=torch.ones_like(ids)).last_hidden_state
         self.scale = states[:, -self.length :].square().mean((0, 1)).sqrt()
@@ -115,7 +127,8 @@ class Policy:
 
     def write(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> list[str]:
         """A prompt for each context. Those of one length share a batch, and need no padding."""
-        lengths, prompts = np.array(list(map(len, contexts))), dict[int, str]()
+        lengths = np.array(list(map(len, contexts)))
+        prompts: dict[int, str] = {}
         for length in np.unique(lengths):
             rows = np.flatnonzero(lengths == length).tolist()
             written = self.rollout([contexts[i] for i in rows], choose).prompts
@@ -125,14 +138,18 @@ class Policy:
     def context(self, text: str) -> Tokens:
         """What the frozen model reads before the prompt."""
         if not self.conditioned:
-            return (self.tokenizer.eos_token_id,)
-        room = self.backbone.config.max_position_embeddings - self.length
-        return tuple(self.tokenizer(text, truncation=True, max_length=room).input_ids)
+            return (self.start,)
+        room = self.backbone.config.get_text_config().max_position_embeddings - self.length
+        return tuple(
+            self.tokenizer(text, truncation=True, max_length=room).input_ids or [self.start]
+        )
 
     @torch.no_grad()
     def rollout(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> Rollout:
         ids = torch.tensor(contexts, device=device())
-        states, actions, cache = [], list[Tensor](), None
+        states: list[Tensor] = []
+        actions: list[Tensor] = []
+        cache = None
         for _ in range(self.length):
             output, cache = forward(self.backbone, cache, input_ids=ids)
             states.append(output.last_hidden_state[:, -1] / self.scale)
@@ -167,7 +184,8 @@ class Policy:
 
     def restore(self, checkpoint: Mapping[str, Tensor]) -> None:
         self.mlp.load_state_dict({name: checkpoint[name] for name in self.mlp.state_dict()})
-        self.tokens, self.scale = (checkpoint[name].to(device()) for name in ("tokens", "scale"))
+        self.tokens = checkpoint["tokens"].to(device())
+        self.scale = checkpoint["scale"].to(device())
 
 
 def draw(q: Tensor, top_k: int | None, rng: np.random.Generator) -> Tensor:

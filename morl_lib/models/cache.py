@@ -1,4 +1,7 @@
-"""An attention cache that changes in place."""
+"""An attention cache that changes in place.
+
+It extends classes of transformers, which takes seconds to import, so it is imported on first use.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -50,7 +53,8 @@ class PreallocatedLayer(DynamicLayer):
         return self.expose(len(key_states), tokens + 1)
 
     def reorder_cache(self, parents: Tensor) -> None:
-        tokens, (sources, targets) = self.get_seq_length(), row_copies(parents)
+        tokens = self.get_seq_length()
+        sources, targets = row_copies(parents)
         for buffer in self.buffers:
             # torch copies one element at a time, so give it the widest that it has.
             wide = buffer.view(torch.complex128) if buffer.shape[-1] % 8 == 0 else buffer

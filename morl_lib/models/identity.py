@@ -1,39 +1,43 @@
 """A model is known by its weights and by how it reads text, and not by the commit that has them."""
 
 import hashlib
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Any
 
 import safetensors.torch
 import torch
 
 from morl_lib.base import lazy
 from morl_lib.base.storage import digest, read_json
-from morl_lib.models.int8 import SAMPLE
-from morl_lib.models.pretrained import from_pretrained, load_config, locate
+from morl_lib.models.kernels import SAMPLE
+from morl_lib.models.pretrained import (
+    cached_until_changed,
+    file_stamps,
+    from_pretrained,
+    load_config,
+    locate,
+)
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]  # in transformers' own order
 REMARKS = ["transformers_version", "_name_or_path", "dtype", "torch_dtype"]  # in config.json
-FORMAT_1_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
+TOKEN_IDS = ["bos_token_id", "decoder_start_token_id", "eos_token_id", "forced_bos_token_id"]
 
 
 def fingerprint(name: str) -> str:
     """A checksum of a model's tensors, configuration and tokenizer, whichever files hold them."""
     load_config(name)  # names a model that is missing
-    if (weights := first_file(name, *WEIGHTS)) is None:
+    weights = first_file(name, *WEIGHTS)
+    if weights is None:
         raise OSError(f"Cannot load the model {name!r}: found none of {', '.join(WEIGHTS)}.")
-    files = sorted(weights.parent.glob("[!.]*"))
-    return contents(name, weights, tuple((file, file.stat().st_mtime_ns) for file in files))
+    return str(contents_checksum(name, weights))
 
 
-@cache
-def contents(name: str, weights: Path, files: object) -> str:
-    """`files` only keeps an earlier answer from being used after they have changed."""
+@cached_until_changed
+def contents_checksum(name: str, weights: Path) -> str:
     shards = [weights.name]
     if weights.suffix == ".json":
         shards = sorted(set(read_json(weights)["weight_map"].values()))
@@ -63,43 +67,37 @@ def tensor_checksums(path: Path) -> Iterator[str]:
         yield hashlib.sha256(as_bytes.numpy().data).hexdigest()
 
 
+def token_ids(name: str) -> dict[str, Any]:
+    """The ids with which generation starts and ends, from the file that transformers reads."""
+    settings = read_json(Path(str(first_file(name, "generation_config.json", "config.json"))))
+    return {key: settings.get(key) for key in TOKEN_IDS}
+
+
 def revision(name: str) -> str:
     """The commit of a model from the hub, or a checksum of the files in its folder."""
-    load_config(name)
-    if not (folder := Path(locate(name)[0])).is_dir():
-        return snapshot(name).name
-    files = sorted(file for file in folder.glob("[!.]*") if file.suffix in FORMAT_1_FILES)
-    return digest([(file.name, checksum(file)) for file in files])
+    load_config(name)  # names a model that is missing
+    if Path(locate(name)[0]).is_dir():
+        return str(folder_checksum(name))
+    return Path(str(first_file(name, "config.json"))).parent.name
 
 
-def known_as(name: str, earlier: str = "") -> list[str]:
-    """A model's fingerprint, and then the revisions that have it. Older runs saved only those.
-
-    It looks at the commits in the local cache, and at the commit `earlier`.
-    """
-    names, (place, _) = [fingerprint(name), revision(name)], locate(name)
-    if earlier in names or Path(place).is_dir():
-        return names
-    commits = {folder.name for folder in snapshot(name).parent.iterdir()} | {earlier}
-    for commit in sorted(commits - set(names)):
-        with suppress(OSError, ValueError):  # it is gone, or cannot be reached
-            if (
-                re.fullmatch("[0-9a-f]{40}", commit)
-                and fingerprint(f"{place}@{commit}") == names[0]
-            ):
-                names.append(commit)
-    return names
-
-
-def snapshot(name: str) -> Path:
-    return Path(str(first_file(name, "config.json"))).parent
+@cached_until_changed
+def folder_checksum(name: str) -> str:
+    folder, _ = locate(name)
+    checksums = []
+    for file in sorted(file_stamps(name)):
+        with Path(folder, file).open("rb") as opened:
+            checksums.append((file, hashlib.file_digest(opened, "sha256").hexdigest()))
+    return digest(checksums)
 
 
 def first_file(name: str, *files: str) -> Path | None:
     place, commit = locate(name)
-    if Path(place).is_dir():
-        return next((path for file in files if (path := Path(place, file)).is_file()), None)
-    return next(filter(None, (download(place, commit, file) for file in files)), None)
+    for file in files:
+        path = Path(place, file) if Path(place).is_dir() else download(place, commit, file)
+        if path and path.is_file():
+            return path
+    return None
 
 
 @cache
@@ -112,13 +110,3 @@ def download(repository: str, commit: str | None, file: str) -> Path | None:
         _raise_exceptions_for_connection_errors=False,  # offline, the cache has what was loaded
     )
     return Path(path) if path else None
-
-
-def checksum(path: Path) -> str:
-    return file_checksum(path.resolve(), path.stat().st_mtime_ns)
-
-
-@cache
-def file_checksum(path: Path, modified: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

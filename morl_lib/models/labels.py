@@ -1,6 +1,8 @@
 """The log-probability of each of a few labels, after a text or in the place of its mask."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,15 @@ def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> T
     wanted = list(labels) * len(prefixes)
     totals = torch.zeros(len(rows), dtype=torch.float32, device=model.device)
     lengths = np.array(list(map(len, wanted)))
+    label_tokens = tuple(sorted(set().union(*labels)))
     for batch, branches in start(model, rows, lengths.tolist()):
         live = np.array(batch)
         for step in range(branches.steps):
-            chances = branches.next_logits().float().log_softmax(-1)
+            with in_float32(model, label_tokens):
+                log_probabilities = branches.next_logits().float().log_softmax(-1)
             tokens = np.array([wanted[i][step] for i in live])
             row, branch, token = to_device(np.stack([live, branches.branch, tokens]))
-            totals[row] += chances[branch, token]
+            totals[row] += log_probabilities[branch, token]
             if step + 1 < branches.steps:
                 going = lengths[live] > step + 1
                 live = live[going]
@@ -37,20 +41,47 @@ def at_masks(
     model: Any, texts: Sequence[Tokens], places: Sequence[int], tokens: Sequence[int]
 ) -> Tensor:
     """`[texts, tokens]`, for one place in each text."""
-    chances = torch.empty(len(texts), len(tokens), dtype=torch.float32, device=model.device)
+    log_probabilities = torch.empty(
+        len(texts), len(tokens), dtype=torch.float32, device=model.device
+    )
     for batch in batches(list(map(len, texts)), batch_tokens(), tight=True):
-        logits = logits_at(model, [texts[i] for i in batch], [places[i] for i in batch])
-        chances[batch] = logits.float().log_softmax(-1)[:, list(tokens)]
-    return chances
+        with in_float32(model, tuple(tokens)):
+            logits = logits_at(model, [texts[i] for i in batch], [places[i] for i in batch])
+        log_probabilities[batch] = logits.float().log_softmax(-1)[:, list(tokens)]
+    return log_probabilities
 
 
 def logits_at(model: Any, texts: Sequence[Tokens], places: Sequence[int]) -> Tensor:
     """The head is as large as several layers, so it reads only the states at `places`."""
     ids, mask = pad(texts, model.config.pad_token_id or 0)
-    where = torch.arange(len(ids), device=ids.device), ids.new_tensor(places)
+    rows = torch.arange(len(ids), device=ids.device)
+    columns = ids.new_tensor(places)
 
     def narrow(_: Any, __: Any, output: Any) -> None:
-        output["last_hidden_state"] = output[0][where][:, None]
+        output["last_hidden_state"] = output[0][rows, columns][:, None]
 
     with model.base_model.register_forward_hook(narrow):
         return model(input_ids=ids, attention_mask=mask).logits[:, 0]
+
+
+def in_float32(model: Any, tokens: Tokens) -> AbstractContextManager[Any]:
+    """Have the head score `tokens` in float32. bfloat16 would round close logits to a tie."""
+    head = model.get_output_embeddings()
+    if model.dtype == torch.float32 or head is None:
+        return nullcontext()
+    if len(head.weight) < model.config.get_text_config().vocab_size:  # it is not the last layer
+        return nullcontext()
+    ids, weight, bias = head_rows(head, tokens)
+
+    def rescore(_: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        exact = torch.nn.functional.linear(inputs[0].float(), weight, bias)
+        return logits.float().index_copy_(-1, ids, exact)
+
+    return head.register_forward_hook(rescore)
+
+
+@lru_cache(maxsize=2)  # every batch asks, and unpacking a head copies all of it
+def head_rows(head: Any, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor | None]:
+    ids = to_device(np.array(tokens))
+    bias = None if head.bias is None else head.bias[ids].float()
+    return ids, head.weight.to_dense()[ids].float(), bias

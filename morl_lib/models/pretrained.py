@@ -2,9 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache, wraps
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +14,24 @@ import torch
 from torch import Tensor
 
 from morl_lib.base import lazy
-from morl_lib.models.int8 import quantise
-from morl_lib.models.kernels import PACKABLE, accelerate, can_pack, centre_head
+from morl_lib.models.kernels import (
+    QUANTISABLE,
+    accelerate,
+    can_pack,
+    centre_head,
+    quantise,
+    using_attention,
+)
 
 Precision = Literal["auto", "float32", "bfloat16", "int8", "int7"]
 BITS = {"int8": 8, "int7": 7}  # of the weights
 Tokens = tuple[int, ...]
 FLOAT32_ONLY = {"xlnet"}  # some of their tensors stay in float32, whatever the weights are in
+# These also read images, so transformers does not list them as causal. On text alone they are.
+CAUSAL_WITH_IMAGES = {"mistral3"}
+MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
+LONG_TEXT = 512  # tokens; eager attention's memory grows with the square of a text's length
+CALLS_IN_A_BATCH = 24  # calling a model at all costs about 1/24 of reading a full batch
 
 
 def device() -> torch.device:
@@ -28,19 +39,22 @@ def device() -> torch.device:
 
 
 def resolve_precision(precision: Precision, model: str | None = None) -> str:
-    """`auto` is bfloat16 where that beats float32. So is an integer that cannot be had."""
+    """`auto` is bfloat16 where the hardware is faster in it, and float32 elsewhere.
+
+    int8 and int7 fall back to `auto` where the CPU or the model's architecture does not suit them.
+    """
     if precision != "float32" and model and load_config(model).model_type in FLOAT32_ONLY:
         if precision == "bfloat16":
             raise ValueError(f"{model} cannot run in bfloat16. Give it `precision='float32'`.")
         return "float32"
     if precision in ("float32", "bfloat16"):
         return precision
-    if torch.cuda.is_available():
+    if torch.cuda.is_available():  # cards before Ampere, such as a T4, only emulate bfloat16
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     cpu = torch.cpu.get_capabilities()
     vnni = cpu.get("avx512_vnni") or cpu.get("avx_vnni")
     integers = precision in BITS and model and can_pack(device(), torch.float32)
-    if integers and load_config(model).model_type in PACKABLE:
+    if integers and load_config(model).model_type in QUANTISABLE:
         if vnni:
             return "int8"
         if precision == "int7" and cpu.get("avx2"):
@@ -66,10 +80,41 @@ def quietly() -> Iterator[None]:
 
 def locate(name: str) -> tuple[str, str | None]:
     """A model's folder or its name on the hub, and its revision if it is `name@revision`."""
-    if Path(folder := os.path.expanduser(name)).is_dir():  # noqa: PTH111 (it allows `~nobody`)
+    folder = os.path.expanduser(name)  # noqa: PTH111 (it allows `~nobody`)
+    if Path(folder).is_dir():
         return folder, None
     repository, _, revision = name.partition("@")
     return repository, revision or None
+
+
+def file_stamps(name: str) -> dict[str, tuple[int, ...]]:
+    """The size and times of each file of a model in a folder. A model from the hub has none."""
+    folder, _ = locate(name)
+    if not Path(folder).is_dir():
+        return {}
+    stamps: dict[str, tuple[int, ...]] = {}
+    for file in os.scandir(folder):
+        if file.name.endswith(MODEL_SUFFIXES) and not file.name.startswith("."):
+            status = file.stat()
+            stamps[file.name] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return stamps
+
+
+def cached_until_changed(load: Callable[..., Any]) -> Any:
+    """Like `functools.cache`, until a file changes in the model that the first argument names."""
+    results: dict[Any, tuple[Any, Any]] = {}
+
+    @wraps(load)
+    def cached(name: str, *arguments: Any, **options: Any) -> Any:
+        key = (name, *arguments, *options.items())
+        stamps = file_stamps(name)
+        if key not in results or results[key][0] != stamps:
+            results.pop(key, None)  # free the old model before the new one loads
+            results[key] = (stamps, load(name, *arguments, **options))
+        return results[key][1]
+
+    cached.cache_clear = results.clear  # type: ignore[attr-defined]
+    return cached
 
 
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
@@ -89,12 +134,12 @@ def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
         ) from None
 
 
-@cache
+@cached_until_changed
 def load_config(name: str) -> Any:
     return from_pretrained(lazy.transformers.AutoConfig, name)
 
 
-@cache
+@cached_until_changed
 def is_masked(name: str) -> bool:
     """Whether a model fills masks, as BERT does, and writes no text."""
     config = load_config(name)
@@ -102,7 +147,7 @@ def is_masked(name: str) -> bool:
     return type(config) in lazy.transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
 
-@cache
+@cached_until_changed
 def load_tokenizer(name: str, **options: Any) -> Any:
     return from_pretrained(lazy.transformers.AutoTokenizer, name, **options)
 
@@ -113,6 +158,13 @@ def tokenize(tokenizer: Any, texts: list[str], **options: Any) -> list[Tokens]:
     rows = tokenizer(distinct, return_attention_mask=False, **options).input_ids
     tokens = dict(zip(distinct, map(tuple, rows), strict=True))
     return [tokens[text] for text in texts]
+
+
+def start_token(tokenizer: Any) -> int:
+    """What opens a document: the token that the tokenizer puts first, or else its end token."""
+    first = tokenizer("a").input_ids[0]
+    is_added = first != tokenizer("a", add_special_tokens=False).input_ids[0]
+    return int(first if is_added else tokenizer.eos_token_id)
 
 
 @cache
@@ -133,22 +185,31 @@ def load_model(
 ) -> Any:
     """One copy serves all who ask. Only a model that is not packed passes gradients."""
     used = resolve_precision("auto" if precision in BITS and not pack else precision, name)
-    return load_once(kind, name, used, pack, **options)
+    return load_once(name, kind, used, pack, **options)
 
 
-@cache
+@cached_until_changed
 @torch.inference_mode(False)  # whoever asks first, the model may later pass gradients
-def load_once(kind: Any, name: str, used: str, pack: bool, **options: Any) -> Any:
-    half, causal = used == "bfloat16", kind is lazy.transformers.AutoModelForCausalLM
-    dtype = torch.bfloat16 if half else torch.float32
-    centred = used != "float32" and causal and load_config(name).model_type == "gpt2"
+def load_once(name: str, kind: Any, used: str, pack: bool, **options: Any) -> Any:
+    config = load_config(name)
+    causal = kind is lazy.transformers.AutoModelForCausalLM
+    if causal and config.model_type in CAUSAL_WITH_IMAGES:
+        kind = lazy.transformers.AutoModelForImageTextToText
+    if type(config) not in kind._model_mapping:
+        raise ValueError(
+            f"{name} is a {config.model_type!r} model, which cannot be run here as an "
+            f"{kind.__name__}. Choose another model, or call this one from a function."
+        )
+    dtype = torch.bfloat16 if used == "bfloat16" else torch.float32
+    centred = used != "float32" and causal and config.model_type == "gpt2"
     options["dtype"] = torch.float32 if centred else dtype
-    if half and device().type == "cpu":
+    if used == "bfloat16" and device().type == "cpu":
         options["attn_implementation"] = "eager"  # on sentences it beats torch's fused kernel
     with torch.random.fork_rng(devices=[]):
         model, info = from_pretrained(kind, name, output_loading_info=True, **options)
     # transformers fills missing weights with random numbers. A bare encoder's pooler is unused.
-    if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
+    missing = sorted(key for key in info["missing_keys"] if not key.startswith("pooler."))
+    if missing:
         raise ValueError(
             f"{name} has no trained weights for {', '.join(missing[:4])}. "
             f"Choose a model that was trained as a {type(model).__name__}."
@@ -165,7 +226,11 @@ def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
     """Read more tokens. Returns the model's output and its cache, if it keeps one."""
     # transformers renamed this argument within version 5.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    output = model(**inputs, **{name: attention_cache}, use_cache=True)
+    is_long = "input_ids" in inputs and inputs["input_ids"].shape[1] > LONG_TEXT
+    can_fuse = model._supports_sdpa and model._supports_attention_backend
+    fused = is_long and can_fuse and model.config._attn_implementation == "eager"
+    with using_attention(model, "sdpa") if fused else nullcontext():
+        output = model(**inputs, **{name: attention_cache}, use_cache=True)
     return output, output.get(name)
 
 
@@ -183,7 +248,7 @@ def batches(lengths: Sequence[int], max_tokens: int, tight: bool = False) -> Ite
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         full = (len(batch) + 1) * lengths[index] > max_tokens
         padding = len(batch) * (lengths[index] - lengths[batch[-1]]) if batch else 0
-        if batch and (full or (tight and padding > max_tokens // 24)):
+        if batch and (full or (tight and padding > max_tokens // CALLS_IN_A_BATCH)):
             yield batch
             batch = []
         batch.append(index)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from morl_lib.base.settings import Settings, if_given
+from morl_lib.base.settings import Settings
 from morl_lib.models import identity
 from morl_lib.models.pretrained import resolve_precision
 
+COMMIT_LENGTH = 40  # a folder's revision is a shorter checksum
+
 
 class Pretrained(Settings):
-    revision: str | None = if_given()
+    revision: str | None = None
     """A commit, tag or branch on the hub; by default the latest."""
 
     def pinned(self) -> str:
@@ -23,14 +25,20 @@ class Pretrained(Settings):
         return {
             "revision": identity.revision(name),
             "weights": identity.fingerprint(name),
+            "token_ids": identity.token_ids(name),
             "precision": resolve_precision(vars(self)["precision"], name),
         }
 
     def matches(self, record: dict[str, Any]) -> bool:
         """Whether this is the model of a saved `record`."""
-        if record.get("weights") == self.record()["weights"]:
+        now = self.record()
+        if record["revision"] == now["revision"]:
             return True
-        return record["revision"] in self.known_as(record["revision"])  # all that older runs have
-
-    def known_as(self, earlier: str = "") -> list[str]:
-        return identity.known_as(self.pinned(), earlier)
+        if "weights" not in record:  # the first release saved only the revision, so look that up
+            if not len(record["revision"]) == len(now["revision"]) == COMMIT_LENGTH:
+                return False
+            try:
+                record = self.model_copy(update={"revision": record["revision"]}).record()
+            except (OSError, ValueError):  # the commit is gone, or cannot be reached
+                return False
+        return all(record[key] == now[key] for key in ("weights", "token_ids") if key in record)

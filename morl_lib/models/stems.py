@@ -3,6 +3,7 @@
 Each row then attends to its stem's keys and to its own, as in Hydragen (Juravsky et al. 2024).
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor
 
 from morl_lib.base import lazy
+from morl_lib.models.kernels import using_attention
 from morl_lib.models.pretrained import Tokens, forward, pad, to_device
 
 SHORTEST = 16  # tokens; a shorter stem is as quickly read again
+BLOCK = 64  # new tokens that attend at once; their scores then take less memory than the cache
 # These take any attention function, and need nothing of it but a scaled dot product.
 SHARING = {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "qwen2", "qwen3"}
 
@@ -27,19 +30,29 @@ def find_stems(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
     ordered = sorted({prefix for prefix in prefixes if len(prefix) > SHORTEST})
     common = [shared_length(a[:-1], b[:-1]) for a, b in pairwise(ordered)]
 
-    def best(start: int, end: int) -> tuple[int, dict[Tokens, Tokens]]:
-        """The tokens saved in `ordered[start:end]`, by one stem or by those of its parts."""
-        if end - start < 2:
-            return 0, {}
-        length = min(common[start : end - 1])
-        cuts = [i + 1 for i in range(start, end - 1) if common[i] == length]
-        parts = [best(*part) for part in pairwise([start, *cuts, end])]
-        together, apart = (end - start - 1) * length, sum(saved for saved, _ in parts)
-        if length >= SHORTEST and together >= apart:
-            return together, dict.fromkeys(ordered[start:end], ordered[start][:length])
-        return apart, {prefix: stem for _, stems in parts for prefix, stem in stems.items()}
+    # Split the prefixes into ever smaller groups, where neighbours have least in common.
+    splits: list[tuple[range, int, list[range]]] = []
+    pending = [range(len(ordered))]
+    while pending:
+        group = pending.pop()
+        if len(group) > 1:
+            length = min(common[group.start : group.stop - 1])
+            cuts = [i for i in group[1:] if common[i - 1] == length]
+            parts = [range(*ends) for ends in pairwise([group.start, *cuts, group.stop])]
+            splits.append((group, length, parts))
+            pending += parts
 
-    return best(0, len(ordered))[1]
+    # From the smallest up, a group takes one stem if that saves as many tokens as its parts' do.
+    saved: Counter[range] = Counter()
+    stems: dict[Tokens, Tokens] = {}
+    for group, length, parts in reversed(splits):
+        saved[group] = sum(saved[part] for part in parts)
+        together = (len(group) - 1) * length
+        if length >= SHORTEST and together >= saved[group]:
+            saved[group] = together
+            members = ordered[group.start : group.stop]
+            stems |= dict.fromkeys(members, members[0][:length])
+    return stems
 
 
 def shared_length(one: Tokens, other: Tokens) -> int:
@@ -52,44 +65,55 @@ class Stems:
 
     def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
         lazy.transformers.AttentionInterface.register("stems", attend)
-        self.model, (ids, self.mask) = model, pad(stems, 0)
+        self.model = model
+        ids, self.mask = pad(stems, 0)
         _, cache = forward(model.base_model, None, input_ids=ids, attention_mask=self.mask)
         self.layers = [(layer.keys, layer.values) for layer in cache.layers]
         self.lengths = self.mask.sum(1)
 
     @contextmanager
-    def attended(self, stem: np.ndarray, mask: Tensor, new: int) -> Iterator[dict[str, Any]]:
-        """Yields the model's arguments for reading `new` tokens, the last of each row of `mask`."""
-        config = self.model.config
-        usual, config._attn_implementation = config._attn_implementation, "stems"
-        try:
-            yield {"stem_attention": Attention(self, stem, mask, new)}
-        finally:
-            config._attn_implementation = usual
+    def attended(self, stem: np.ndarray, mask: Tensor) -> Iterator[dict[str, Any]]:
+        """Yields the model's arguments for one pass, in which row i follows `stem[i]`."""
+        with using_attention(self.model, "stems"):
+            yield {"stem_attention": Attention(self, stem, mask)}
 
 
 class Attention:
     """For one pass. The rows of a stem stand side by side, so one matrix product serves them."""
 
-    def __init__(self, stems: Stems, stem: np.ndarray, mask: Tensor, new: int) -> None:
+    def __init__(self, stems: Stems, stem: np.ndarray, mask: Tensor) -> None:
         counts = np.eye(len(stems.mask), dtype=np.int64)[stem].cumsum(0)
-        self.layers, self.stem, self.places = stems.layers, to_device(stem), int(counts.max())
-        self.place = to_device(counts[np.arange(len(stem)), stem] - 1)
-        visible = torch.cat([stems.mask[self.stem], mask], dim=1).bool()
-        causal = visible.new_ones(new, visible.shape[1]).tril(visible.shape[1] - new)
-        self.hidden = ~(visible[:, None, None, None] & causal)
+        self.layers = stems.layers
+        self.stem = to_device(stem)
+        self.place = to_device(counts[np.arange(len(stem)), stem] - 1)  # among its stem's rows
+        self.places = int(counts.max())
+        self.padding = torch.cat([stems.mask[self.stem], mask], dim=1)[:, None, None, None] == 0
 
     def __call__(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """From `[rows, heads, tokens, width]` to `[rows, new, heads, width]`."""
+        outputs = []
+        end = keys.shape[2] - query.shape[2]
+        for block in query.split(BLOCK, dim=2):
+            end += block.shape[2]
+            outputs.append(self.attend_block(layer, block, keys[:, :, :end], values[:, :, :end]))
+        return torch.cat(outputs, dim=1)
+
+    def attend_block(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """The tokens of `query` are the last of `keys`."""
         stem_keys, stem_values = self.layers[layer]
-        (rows, heads, new, _), key_heads = query.shape, keys.shape[1]
+        rows, heads, new, _ = query.shape
+        key_heads = keys.shape[1]
+        total = stem_keys.shape[2] + keys.shape[2]
+        hidden = self.padding[..., :total]
+        if new > 1:  # no token may see a later one
+            hidden = hidden | hidden.new_ones(new, total).triu(total - new + 1)
         query = query.reshape(rows, key_heads, -1, query.shape[-1])  # some heads share their keys
         scores = torch.cat([self.times(query, stem_keys.mT), query @ keys.mT], dim=-1)
-        scores = scores.unflatten(2, (-1, new)).masked_fill_(self.hidden, -torch.inf)
+        scores = scores.unflatten(2, (-1, new)).masked_fill_(hidden, -torch.inf)
         weights = scores.softmax(-1).flatten(2, 3)
         on_stem, on_own = weights.split([stem_keys.shape[2], keys.shape[2]], dim=-1)
         output = self.times(on_stem, stem_values) + on_own @ values
-        return output.reshape(rows, heads, new, -1).transpose(1, 2).contiguous()
+        return output.reshape(rows, heads, new, -1).transpose(1, 2)
 
     def times(self, rows: Tensor, stems: Tensor) -> Tensor:
         """Each of `[rows, heads, m, k]` times its stem's matrices in `[stems, heads, k, n]`."""
