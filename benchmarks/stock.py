@@ -10,7 +10,7 @@ from bert_score import BERTScorer
 
 from morl_lib.models.hf import SENTENCE_END, HFModel
 from morl_lib.models.pretrained import device, from_pretrained, quietly
-from morl_lib.rewards import BERTScore, Classifier, calibration
+from morl_lib.rewards.language import BERTScore, Classifier, calibration
 from morl_lib.task import Task
 
 BATCH = 64  # BERTScorer's default; pipeline's default of 1 would flatter us
@@ -21,7 +21,8 @@ class Stock:
 
     def __init__(self, task: Task, dtype: torch.dtype) -> None:
         assert isinstance(task.model, HFModel)
-        self.task, self.options = task, task.model
+        self.task = task
+        self.options = task.model
         self.model = from_pretrained(self.options.auto_class(), self.options.name, dtype=dtype)
         self.model.to(device())
         torch.backends.cuda.enable_cudnn_sdp(False)  # as for ours: it plans anew for each shape

@@ -3,32 +3,17 @@
 One that has a keyword-only parameter `prompts`, `probabilities` or a task's column gets that too.
 """
 
-from morl_lib.rewards.builtin import BuiltIn, Reward
-from morl_lib.rewards.classifiers import Classifier, LabelProbability, classifier, label_probability
-from morl_lib.rewards.guards import NotCopied, NotEchoed, not_copied, not_echoed
-from morl_lib.rewards.language import Fluency, fluency
-from morl_lib.rewards.lengths import Length, PromptLength, length, prompt_length
-from morl_lib.rewards.overlap import BLEU, ChrF, Exact, Overlap, bleu, chrf, exact
-from morl_lib.rewards.similarity import BERTScore, bertscore, calibration
+from morl_lib.rewards.builtin import Reward
+from morl_lib.rewards.guards import NotCopied, NotEchoed
+from morl_lib.rewards.language import BERTScore, Classifier, Fluency, LabelProbability, classifier
+from morl_lib.rewards.lengths import Length, PromptLength
+from morl_lib.rewards.overlap import BLEU, ChrF, Exact
 
 __all__ = [
-    "BLEU",
-    "BERTScore",
-    "BuiltIn",
-    "ChrF",
-    "Classifier",
-    "Exact",
-    "Fluency",
-    "LabelProbability",
-    "Length",
-    "NotCopied",
-    "NotEchoed",
-    "Overlap",
-    "PromptLength",
+    "AnyBuiltIn",
     "Reward",
     "bertscore",
     "bleu",
-    "calibration",
     "chrf",
     "classifier",
     "exact",
@@ -39,3 +24,28 @@ __all__ = [
     "not_echoed",
     "prompt_length",
 ]
+
+bertscore = BERTScore
+bleu = BLEU
+chrf = ChrF
+exact = Exact
+fluency = Fluency
+label_probability = LabelProbability
+length = Length
+not_copied = NotCopied
+not_echoed = NotEchoed
+prompt_length = PromptLength
+
+AnyBuiltIn = (
+    BERTScore
+    | BLEU
+    | ChrF
+    | Classifier
+    | Exact
+    | Fluency
+    | LabelProbability
+    | Length
+    | NotCopied
+    | NotEchoed
+    | PromptLength
+)

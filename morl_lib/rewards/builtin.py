@@ -2,8 +2,11 @@
 
 import inspect
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
+
+import regex
 
 from morl_lib.base.settings import Settings
 
@@ -11,6 +14,9 @@ Reward = Callable[..., Sequence[float]]
 References = Sequence[str] | Sequence[list[str]] | None  # lists, if any input has several
 
 UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")  # Thai, Japanese, Chinese
+# One Chinese character, or letters and digits with their combining marks and invisible joiners.
+WORD = r"\p{Han}|[\p{L}\p{N}_](?:(?!\p{Han})[\p{L}\p{N}\p{M}\p{Join_Control}_])*"
+WORDS = regex.compile(WORD)
 
 
 class BuiltIn(Settings):
@@ -19,6 +25,14 @@ class BuiltIn(Settings):
     rates_words: ClassVar[bool] = True
     """Whether the shortlist has anything to learn from its scores for single words."""
     is_guard: ClassVar[bool] = False
+    positional: ClassVar[tuple[str, ...]] = ()
+    """The options that may be given without their names, in order."""
+
+    def __init__(self, /, *values: Any, **options: Any) -> None:
+        if len(values) > len(self.positional):
+            unnamed = ", ".join(self.positional) or "none"
+            raise TypeError(f"Give options by name. Those that need no name here are: {unnamed}.")
+        super().__init__(**dict(zip(self.positional, values, strict=False)), **options)
 
     def load(self) -> Any:
         """Load the reward's model, if it has one, and raise if it cannot be used."""
@@ -55,7 +69,7 @@ def best_match(
 
 def words_of(text: str) -> list[str]:
     """Its words, without case or punctuation."""
-    return re.findall(r"\w+", text.casefold())
+    return list(WORDS.findall(unicodedata.normalize("NFC", text.casefold())))
 
 
 def opening(text: str) -> str:

@@ -16,9 +16,13 @@ class Guard(BuiltIn):
 
 
 class NotCopied(Guard):
+    """0 for an output that still holds every word of its input, whatever it adds to them."""
+
+    positional = ("skip",)
+
     kind: Literal["not_copied"] = "not_copied"
     skip: NonNegativeInt = 0
-    """How many of the input's first words a copy may lack."""
+    """How many of the input's first words a copy may lack. BERTScore barely sees the first."""
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References
@@ -27,6 +31,10 @@ class NotCopied(Guard):
 
 
 class NotEchoed(Guard):
+    """0 for an output that repeats three words of its prompt that its input and reference lack."""
+
+    positional = ("letters",)
+
     kind: Literal["not_echoed"] = "not_echoed"
     letters: PositiveInt | None = None
     """A single word of the prompt is an echo too, if it has this many."""
@@ -43,12 +51,14 @@ class NotEchoed(Guard):
 def keeps(output: str, text: str, skip: int = 0) -> bool:
     """Whether an output still holds every word of its input, after the first `skip`."""
     words = words_of(text)
-    return bool(words) and set(words[skip:]) <= set(words_of(output))
+    needed = words[skip:] or words  # a copy of a very short input lacks none of it
+    return bool(needed) and set(needed) <= set(words_of(output))
 
 
 def echoes(output: str, prompt: str, excused: list[str], letters: int | None = None) -> bool:
     """Whether it has three words in a row of the prompt (all of a shorter one), unless excused."""
-    if not (size := min(ECHO, len(words_of(prompt)))):
+    size = min(ECHO, len(words_of(prompt)))
+    if not size:
         return False
     long = {word for word in words_of(prompt) if letters and len(word) >= letters}
     if long.intersection(words_of(output)).difference(*map(words_of, excused)):
@@ -68,19 +78,3 @@ def stock_openings(outputs: pd.DataFrame) -> pd.Series:
 def runs(text: str, size: int) -> set[tuple[str, ...]]:
     words = words_of(text)
     return {tuple(words[i : i + size]) for i in range(len(words) - size + 1)}
-
-
-def not_copied(skip: int = 0) -> NotCopied:
-    """0 for an output that still holds every word of its input, whatever it adds to them.
-
-    With `skip=1` it may lack the first, to which roberta-large's BERTScore is nearly blind.
-    """
-    return NotCopied(skip=skip)
-
-
-def not_echoed(letters: int | None = None) -> NotEchoed:
-    """0 for an output that repeats three words of its prompt, unless its input or reference does.
-
-    With `letters`, one word of at least that many is an echo too.
-    """
-    return NotEchoed(letters=letters)

@@ -5,10 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from morl_lib.models.pretrained import (
-    load_tokenizer,
-    tokenize,
-)
+from morl_lib.models.pretrained import load_tokenizer, tokenize
 from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References
 
 
@@ -19,6 +16,11 @@ class Length(BuiltIn):
     least: PositiveInt = 1
     most: PositiveInt
     unit: Literal["words", "characters"] = "words"
+
+    def __init__(self, /, words: int | None = None, **options: Any) -> None:
+        """`length(12)` is short for `length(least=12, most=12)`."""
+        bounds = {} if words is None else {"least": words, "most": words}
+        super().__init__(**bounds | options)
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -36,6 +38,8 @@ class Length(BuiltIn):
 
 class PromptLength(BuiltIn):
     """1 for a prompt of up to `most` words, and less by the factor that it is longer by."""
+
+    positional = ("most",)
 
     kind: Literal["prompt_length"] = "prompt_length"
     most: PositiveInt
@@ -64,19 +68,3 @@ def sizes(texts: list[str], unit: str) -> list[int]:
         message = "Words are counted at spaces. For text without them, give unit='characters'."
         warnings.warn(message, stacklevel=1)
     return [len(text.split()) for text in texts]
-
-
-def length(words: int | None = None, **options: Any) -> Length:
-    """Nearness to a length: `length(12)`, `length(most=12)` or `length(least=5, most=12)`.
-
-    Option: `unit` ("words" or "characters").
-    """
-    return Length(**({} if words is None else {"least": words, "most": words}) | options)
-
-
-def prompt_length(most: int, **options: Any) -> PromptLength:
-    """Cost as an objective: 1 for a prompt of up to `most` words, and ½ for one of twice as many.
-
-    Options: `unit` ("words" or "characters"), or `tokenizer`, a model whose tokens to count.
-    """
-    return PromptLength(most=most, **options)

@@ -4,11 +4,25 @@ import unicodedata
 import warnings
 from typing import Any, Literal
 
+import regex
 from pydantic import PositiveInt, field_validator
 from sacrebleu import metrics
 
-from morl_lib.base.settings import check_choice, if_given
-from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References, Reward, best_match, words_of
+from morl_lib.base.settings import check_choice
+from morl_lib.rewards.builtin import UNSPACED, WORD, BuiltIn, References, Reward, best_match
+
+QUOTED = regex.compile(r"""(?<!\w)(['"`])(.+?)\1(?!\w)""")
+PUNCTUATION = regex.compile(
+    r"""
+    (?!(?<=\d)!) \p{Terminal_Punctuation} (?=[\p{Terminal_Punctuation}"]* (?:\s|$))  # but not 5!
+    | (?<=[\p{L}\p{M}]) [,;] (?=\p{L})
+    | (?!\p{ASCII}) \p{Terminal_Punctuation} (?!(?<=\d.)\d)  # other scripts put no space after it
+    | (?<!\d)" | [¿¡…]  # but not 5", in inches
+    """,
+    regex.VERBOSE,
+)
+PIECES = regex.compile(rf"\.?\d+(?:[.,]\d+)*|{WORD}|\S")  # a number, a word or a symbol
+DECIMAL = regex.compile(r"\d+\.\d+")
 
 
 class Overlap(BuiltIn):
@@ -23,7 +37,8 @@ class Overlap(BuiltIn):
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References
     ) -> list[float]:
-        if (targets := references if self.needs_references() else inputs) is None:
+        targets = references if self.needs_references() else inputs
+        if targets is None:
             raise ValueError(f"{type(self).__name__} needs references.")
         return best_match(self.score, outputs, targets)
 
@@ -31,23 +46,51 @@ class Overlap(BuiltIn):
 class Exact(Overlap):
     """1 for an output that is its reference."""
 
+    positional = ("loose",)
+
     kind: Literal["exact"] = "exact"
     loose: bool = False
+    """Whether to ignore case, spacing, sentence punctuation and quotes."""
 
     def score(self, pairs: list[tuple[str, str]]) -> list[float]:
-        return [float(self.form(a) == self.form(b)) for a, b in pairs]
+        form = loosened if self.loose else normalised
+        return [float(form(a) == form(b)) for a, b in pairs]
 
-    def form(self, text: str) -> list[str]:
-        text = unicodedata.normalize("NFC", text.strip())
-        return (self.loose and words_of(text)) or [text]
+
+def normalised(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def loosened(text: str) -> tuple[str, ...]:
+    """A text's words, numbers and symbols, without case, sentence punctuation or quotes."""
+    plain = normalised(text.lower())  # `casefold` would join "Maße" and "Masse"
+    plain = plain.replace("\N{MINUS SIGN}", "-")
+    plain = regex.sub("[\u2018-\u201b]", "'", plain)
+    plain = regex.sub(r"(?!')\p{Quotation_Mark}", '"', plain)
+    plain = QUOTED.sub(r" \2 ", plain)
+    plain = PUNCTUATION.sub(" ", plain)
+    has_words = any(map(str.isalpha, plain))
+    pieces = [without_zeros(piece, has_words) for piece in PIECES.findall(plain)]
+    return tuple(pieces or normalised(text).split())
+
+
+def without_zeros(piece: str, among_words: bool) -> str:
+    """51.0 is 51, and 2.50 is 2.5. Among words 3.10 stays, since it may be a version."""
+    if not DECIMAL.fullmatch(piece):
+        return piece
+    short = piece.rstrip("0").removesuffix(".")
+    return piece if among_words and "." in short else short
 
 
 class BLEU(Overlap):
-    """Sentence BLEU against the reference, over n-grams up to `order`."""
+    """Sentence BLEU against the reference, on 0-1, over n-grams up to `order`."""
+
+    positional = ("order", "tokenize")
 
     kind: Literal["bleu"] = "bleu"
     order: PositiveInt = 1
-    tokenize: str | None = if_given()
+    tokenize: str | None = None
+    """The name of one of sacreBLEU's tokenizers."""
 
     @field_validator("tokenize")
     @classmethod
@@ -72,7 +115,9 @@ class BLEU(Overlap):
 
 
 class ChrF(Overlap):
-    """The F-score of character n-grams (Popović 2015)."""
+    """The F-score of character n-grams (Popović 2015), on 0-1. It suits any language."""
+
+    positional = ("against",)
 
     kind: Literal["chrf"] = "chrf"
     against: Literal["input", "reference"] = "reference"
@@ -84,21 +129,6 @@ class ChrF(Overlap):
 def sentence_scores(metric: Any, pairs: list[tuple[str, str]]) -> list[float]:
     """sacreBLEU's, on 0-1. Its rounding can pass 100."""
     return [min(metric.sentence_score(a, [b]).score / 100, 1.0) for a, b in pairs]
-
-
-def exact(loose: bool = False) -> Exact:
-    """1 for an output that is its reference. With `loose`, case and punctuation do not count."""
-    return Exact(loose=loose)
-
-
-def bleu(order: int = 1, tokenize: str | None = None) -> BLEU:
-    """Sentence BLEU, on 0-1. Unigrams by default; `tokenize` names a tokenizer of sacreBLEU."""
-    return BLEU(order=order, tokenize=tokenize)
-
-
-def chrf(against: Literal["input", "reference"] = "reference") -> ChrF:
-    """Sentence chrF, on 0-1. It needs no model, and suits any language."""
-    return ChrF(against=against)
 
 
 def label(name: str, reward: Reward | None) -> str:
