@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from conftest import skip_without
+from precisions import force
 from tiny_models import IDS
+from torch.overrides import TorchFunctionMode
 
 from morl_lib import HFModel
 from morl_lib.models import pretrained, stems
@@ -21,6 +22,15 @@ BART = {"d_model": 32} | {
     f"{side}_{size}": value
     for side in ("encoder", "decoder")
     for size, value in {"layers": 2, "attention_heads": 2, "ffn_dim": 32}.items()
+}
+GEMMA_4 = GROUPED | {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 4,
+    "global_head_dim": 16,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
 }
 ARCHITECTURES = {
     "openai-gpt": DECODER,
@@ -39,6 +49,13 @@ ARCHITECTURES = {
     "qwen2": GROUPED,
     "qwen3": GROUPED,
     "gemma2": GROUPED | {"sliding_window": 4},
+    "gemma4_text": GEMMA_4,
+    "gemma4": {"text_config": GEMMA_4 | IDS | {"vocab_size": VOCABULARY}},
+    "mistral3": {
+        "text_config": GROUPED | IDS | {"model_type": "ministral3", "vocab_size": VOCABULARY},
+        "vision_config": GROUPED | {"model_type": "pixtral", "image_size": 14},
+        "image_token_index": VOCABULARY,
+    },
     "mixtral": GROUPED | {"num_local_experts": 3},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
@@ -52,21 +69,29 @@ ARCHITECTURES = {
 PREFIXES = [(5,), (6, 7, 8, 9, 10, 11, 12), (13, 14, 15), (5,)]
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
-def saved(request, tmp_path_factory):
+def save(architecture, sizes, folder):
     """A model as transformers runs it, and the folder that holds it."""
-    sizes = ARCHITECTURES[request.param]
-    config = hf.AutoConfig.for_model(request.param, vocab_size=VOCABULARY, **sizes, **IDS)
+    config = hf.AutoConfig.for_model(architecture, vocab_size=VOCABULARY, **sizes, **IDS)
     kind = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+    if "vision_config" in sizes:
+        kind = hf.AutoModelForImageTextToText
     torch.manual_seed(0)
-    model, folder = kind.from_config(config).eval(), tmp_path_factory.mktemp(request.param)
+    model = kind.from_config(config).eval()
     for weight in model.parameters():
         if weight.ndim > 1 and weight.requires_grad:
             weight.data.normal_(0, 0.25)  # large enough for the context to matter
-    if request.param == "bart":
+    if architecture == "bart":
         model.generation_config.forced_bos_token_id = 9
+    if architecture == "switch_transformers":  # so it starts from `bos_token_id`
+        model.generation_config.decoder_start_token_id = None
+        model.generation_config.bos_token_id = 4
     model.save_pretrained(folder)
     return model, str(folder)
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def saved(request, tmp_path_factory):
+    return save(request.param, ARCHITECTURES[request.param], tmp_path_factory.mktemp(request.param))
 
 
 def draw(folder, precision, prefixes, limits, top_k):
@@ -80,30 +105,45 @@ def logits_along(model, prefix, output):
     """The logits before each token of `output`, from one pass with no cache and no padding."""
     if model.config.is_encoder_decoder:
         config = model.generation_config
-        start = filter(None, [config.decoder_start_token_id, config.forced_bos_token_id])
+        first = config.decoder_start_token_id or config.bos_token_id
+        start = filter(None, [first, config.forced_bos_token_id])
         read = torch.tensor([[*start, *output[:-1]]])
         return model(torch.tensor([prefix]), decoder_input_ids=read).logits[0, -len(output) :]
     return model(torch.tensor([[*prefix, *output[:-1]]])).logits[0, len(prefix) - 1 :]
 
 
-def test_greedy_outputs_equal_those_of_generate(saved):
-    (model, folder), limits = saved, [8, 3, 6, 5]
+def assert_equal_to_generate(model, folder, prefixes, limits):
     forced = model.generation_config.forced_bos_token_id is not None
     expected = [
         model.generate(
             torch.tensor([p]), do_sample=False, max_new_tokens=n + forced, eos_token_id=None
         )
-        for p, n in zip(PREFIXES, limits, strict=True)
+        for p, n in zip(prefixes, limits, strict=True)
     ]
     expected = [row[0, -n:].tolist() for row, n in zip(expected, limits, strict=True)]
-    assert draw(folder, "float32", PREFIXES, limits, top_k=1) == expected
+    assert draw(folder, "float32", prefixes, limits, top_k=1) == expected
+
+
+def test_greedy_outputs_equal_those_of_generate(saved):
+    assert_equal_to_generate(*saved, PREFIXES, [8, 3, 6, 5])
+
+
+@pytest.mark.parametrize("architecture", ["phi3", "llama"])
+def test_rows_on_either_side_of_longropes_switch_equal_generate_alone(architecture, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 24}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+    sizes = GROUPED | {"max_position_embeddings": 96, "rope_parameters": rope}
+    if architecture == "phi3":
+        sizes["original_max_position_embeddings"] = 24
+    prefixes = [tuple(range(3, 3 + length)) for length in (5, 17, 19, 20, 22, 24, 25, 33)]
+    assert_equal_to_generate(*save(architecture, sizes, tmp_path), prefixes, [9, 6, 5] + [8] * 5)
 
 
 @pytest.mark.parametrize(
-    ("precision", "share"), [("float32", 1), ("bfloat16", 0.85), ("int8", 0.8)]
+    ("precision", "share"), [("float32", 1), ("bfloat16", 0.85), ("int8", 0.8), ("int7", 0.8)]
 )
 def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share, monkeypatch):
-    skip_without(precision, saved[1])
+    force(precision, saved[1], monkeypatch)
     text = SimpleNamespace(input_ids=torch.arange(3, 33)[None])  # what int8 is calibrated on
     monkeypatch.setattr(pretrained, "load_tokenizer", lambda _: lambda *_, **__: text)
     (model, folder), prefixes, limits = saved, PREFIXES * 6, [8, 3, 6, 5, 1, 7] * 4
@@ -121,6 +161,7 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     openings = [tuple(rng.integers(3, VOCABULARY, size).tolist()) for size in (0, 20, 31)]
     prefixes = [opening + rest for opening in openings for rest in PREFIXES]
     limits, read = [8, 3, 6, 5] * 3, []
+    monkeypatch.setattr(stems, "BLOCK", 3)  # so that the longer rests take several
     embedding = HFModel(folder, precision="float32").load().get_input_embeddings()
     with embedding.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel())):
         shared = draw(folder, "float32", prefixes, limits, top_k=3)
@@ -130,3 +171,31 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     monkeypatch.undo()
     assert (tokens < (sum(read) - tokens) / 2) == (model.config.model_type in stems.SHARING)
     assert set(ARCHITECTURES) > stems.SHARING
+
+
+def test_texts_that_each_extend_the_last_find_their_stems():
+    model = SimpleNamespace(config=hf.GPT2Config())
+    prefixes = [tuple(range(20 + extra)) for extra in range(1100)]
+    found = stems.find_stems(model, prefixes)
+    assert len(found) > 500
+    assert all(prefix[:-1][: len(stem)] == stem for prefix, stem in found.items())
+
+
+class LargestTensor(TorchFunctionMode):
+    size = 0
+
+    def __torch_function__(self, function, _, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shared", [0, 24, 900])
+def test_long_inputs_need_no_table_of_every_token_against_every_other(precision, shared, tmp_path):
+    _, folder = save("llama", GROUPED, tmp_path)
+    prefixes = [(3,) * shared + (token,) * (1000 - shared) for token in (4, 5)]
+    with LargestTensor() as largest:
+        draw(folder, precision, prefixes, [2, 2], top_k=1)
+    assert largest.size < 1000**2

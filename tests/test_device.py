@@ -1,5 +1,6 @@
 """Everything that runs on a GPU: on a real one if there is one, or else on a simulated one."""
 
+import numpy as np
 import pytest
 import torch
 from kills import assert_same
@@ -35,9 +36,9 @@ def task(tiny, kind):
 
 def options(tiny, name):
     sql = SQL(policy=tiny("causal"), hidden_size=16, prompts=4, samples=2, conditioned=True)
-    return {
-        "sql": {"learner": sql, "method": "hvi"},
-        "mgda": {"learner": sql, "method": "mgda"},
+    return {"max_samples": 120} | {
+        "sql": {"learner": sql, "method": "hvi", "max_samples": 64},
+        "mgda": {"learner": sql, "method": "mgda", "max_samples": 64},
         "search": {
             "learner": Search(
                 tokenizer=tiny("causal"), candidates=16, auditions=16, gradient_steps=2
@@ -47,7 +48,7 @@ def options(tiny, name):
             "learner": Compose(tokens=1, tokenizer=tiny("causal")),
             "instruction": "you and the dog " * 5,  # long enough to be read once for all inputs
         },
-    }[name] | {"max_samples": 120}
+    }[name]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_a_learner_runs_and_resumes(gpu, tiny, name, kind, tmp_path):
 
     settings = task(tiny, kind) | options(tiny, name)
     alone = optimize(INPUTS, **settings)
-    assert optimize(INPUTS, **settings, out=tmp_path, callback=interrupt).samples_used < 120
+    stopped = optimize(INPUTS, **settings, out=tmp_path, callback=interrupt)
+    assert stopped.samples_used < alone.samples_used
     resumed = optimize(INPUTS, **settings, out=tmp_path)
     assert settings["model"].load().device.type == "cuda"
     assert resumed.samples_used == alone.samples_used
@@ -88,14 +90,21 @@ def test_a_learner_runs_and_resumes(gpu, tiny, name, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq", "masked"])
-def test_a_classifier_learns_and_is_compared(gpu, tiny, kind):
-    words = {0: " you", 1: " the" if kind == "masked" else " the dog"}
-    settings = {"model": HFModel(tiny(kind), labels=words)}
+def test_a_classifier_learns_whichever_label_is_right(gpu, tiny, kind):
+    words = [" you", " the"] if kind == "masked" else [" you and", " the dog"]
+    settings = {"model": HFModel(tiny(kind), labels=dict(enumerate(words)))}
     settings["rewards"] = {"p": rewards.label_probability()}
-    settings["template"] = "{input} {prompt} <mask>" if kind == "masked" else "{prompt} {input}"
-    rows = {"input": INPUTS, "reference": [int("dog" in text) for text in INPUTS]}
-    result = optimize(rows, **settings, instruction="it is", max_samples=200)
-    assert 0 < compare([result.best_prompt], rows, **settings).scores["p"].item() < 1
+    settings["template"] = "{input} {prompt} <mask>" if kind == "masked" else "{input} {prompt}"
+    learner = Search(tokenizer=tiny("causal"), shortlist=None, candidates=16, scouts=0)
+    learned = []
+    for label in (0, 1):
+        rows = {"input": INPUTS, "reference": [label] * len(INPUTS)}
+        learned.append(optimize(rows, **settings, learner=learner, max_samples=200).best_prompt)
+    rng = np.random.default_rng(0)
+    random = settings["model"].tokenizer().batch_decode(rng.integers(260, 600, (15, 5)).tolist())
+    scores = compare([*learned, *random], rows, **settings).scores["p"]  # of the second label
+    for_first, for_second, *by_chance = scores
+    assert for_first < np.median(by_chance) < for_second
 
 
 def test_a_study_fine_tunes_trains_and_evaluates(gpu, tmp_path, monkeypatch):

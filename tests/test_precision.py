@@ -1,13 +1,14 @@
 import pandas as pd
 import pytest
 import torch
-from conftest import skip_without
+from precisions import force
+from transformers import LlamaConfig
 
 from morl_lib import HFModel
 from morl_lib.learners.search.likelihood import Likelihood
 from morl_lib.learners.words import Words
 from morl_lib.models import pretrained
-from morl_lib.models.int8 import Int8Linear
+from morl_lib.models.kernels import Int8Linear
 from morl_lib.profiles import stand_in
 from morl_lib.profiles.profile import load_profile
 from morl_lib.run.provenance import provenance
@@ -55,8 +56,27 @@ def test_a_float32_stand_in_learns_the_same_on_a_processor_with_bfloat16(
 
 
 def test_an_architecture_that_cannot_be_packed_is_not_said_to_run_in_int8(monkeypatch):
-    monkeypatch.setattr(pretrained, "PACKABLE", {"t5"})
+    monkeypatch.setattr(pretrained, "QUANTISABLE", {"t5"})
     assert pretrained.resolve_precision("int8", GPT2) == pretrained.resolve_precision("auto")
+
+
+@pytest.mark.parametrize("asked", pretrained.BITS)
+@pytest.mark.parametrize("cpu", [AMD | {"avx2": True}, INTEL | {"avx_vnni": True}])
+def test_llama_is_kept_from_integers(cpu, asked, tmp_path, monkeypatch):
+    LlamaConfig().save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert pretrained.resolve_precision(asked, str(tmp_path)) == "float32"
+
+
+@pytest.mark.parametrize(("native", "used"), [(True, "bfloat16"), (False, "float32")])
+def test_a_gpu_that_only_emulates_bfloat16_runs_in_float32(native, used, monkeypatch):
+    def is_supported(including_emulation=True):
+        return native or including_emulation
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
+    assert pretrained.resolve_precision("auto") == used
 
 
 def test_training_precision_is_recorded_and_leaves_reported_scores_alone():
@@ -68,9 +88,8 @@ def test_training_precision_is_recorded_and_leaves_reported_scores_alone():
 
 
 @pytest.mark.parametrize(("precision", "within"), [("int8", 0.02), ("int7", 0.03)])
-def test_integers_survive_a_large_channel_and_a_large_row(precision, within):
-    if pretrained.resolve_precision(precision, GPT2) not in pretrained.BITS:
-        pytest.skip(f"this hardware has no {precision}")
+def test_integers_survive_a_large_channel_and_a_large_row(precision, within, tiny, monkeypatch):
+    force(precision, tiny("causal"), monkeypatch)
     torch.manual_seed(0)
     weight, bias, rows = torch.randn(64, 32).T, torch.randn(32), torch.randn(80, 64)
     rows[:, 3] += 500
@@ -78,6 +97,13 @@ def test_integers_survive_a_large_channel_and_a_large_row(precision, within):
     exact = torch.nn.functional.linear(rows, weight, bias)
     errors = Int8Linear(weight, bias, rows[:40], pretrained.BITS[precision])(rows) - exact
     assert errors[40:-1].std() < within * exact[40:-1].std(0).mean()
+
+
+@pytest.mark.parametrize("precision", pretrained.BITS)
+def test_a_model_in_integers_has_its_layers_replaced(precision, tiny, monkeypatch):
+    force(precision, tiny("causal"), monkeypatch)
+    model = HFModel(tiny("causal"), precision=precision).load()
+    assert isinstance(model.transformer.h[0].mlp.c_fc, Int8Linear)
 
 
 def test_int8_is_refused_for_reported_scores():
@@ -90,8 +116,9 @@ def test_precisions_that_come_to_the_same_share_one_model(tiny, monkeypatch):
     assert HFModel(tiny("causal"), precision="int8").load() is HFModel(tiny("causal")).load()
 
 
-def test_an_int8_model_gives_gradients_through_a_copy(tiny):
-    skip_without("int8", name := tiny("causal"))
+def test_an_int8_model_gives_gradients_through_a_copy(tiny, monkeypatch):
+    name = tiny("causal")
+    force("int8", name, monkeypatch)
     likelihood = Likelihood(HFModel(name, precision="int8"), "{prompt} {input}", Words(name, 2))
     targets = pd.DataFrame({"input": ["the dog"], "output": ["you and me"]})
     assert likelihood.gradient([300, 301], targets).norm(dim=1).min() > 0

@@ -8,14 +8,15 @@ import sacrebleu
 import torch
 import transformers
 from bert_score import BERTScorer, scorer
-from conftest import skip_without
+from precisions import force
 
 from morl_lib import rewards
-from morl_lib.models.encoder import AFTER_ATTENTION, first_token_only
 from morl_lib.models.kernels import can_pack
 from morl_lib.models.pretrained import device
 from morl_lib.profiles.corpora import PAIRS
 from morl_lib.profiles.stand_in import StandIn
+from morl_lib.rewards.builtin import words_of
+from morl_lib.rewards.language import AFTER_ATTENTION, calibration, first_token_only
 
 ENCODER = "distilbert/distilroberta-base"
 LARGE = pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)
@@ -70,6 +71,62 @@ def test_bertscore_refuses_a_model_without_a_baseline(tiny):
         rewards.bertscore(tiny("encoder")).load()
 
 
+def test_bertscore_knows_a_folder_with_a_trailing_slash():
+    assert calibration("models/distilroberta-base/", None, None) == calibration(ENCODER, None, None)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("7", "-7"), ("2.5", "2/5"), ("2.5", "25"), (".5", "5"), ("1,5", "1.5"), ("50", "5"),
+        ("007", "7"), ("5!", "5"), ("5'", '5"'), ("5%", "5"), ("$5", "€5"), ("1:2", "1 2"),
+        ("x > 3", "x < 3"), ("x != 3", "x = 3"), ("x²", "x2"), ("f'(x)", "f(x)"),
+        ("(1+2)*3", "1+2*3"), ("C++", "C"), ("C#", "C"), (".NET", "net"), ("A-", "A"),
+        ("Python 3.10", "Python 3.1"), ("we'll", "well"), ("a part", "apart"), ("Maße", "Masse"),
+        ("sí", "si"), ("काम", "कीम"), ("दिन", "दान"), ("ข้าว", "ข่าว"), ("yes 👍", "yes 👎"),
+        ("?", "!"), ("", "."),
+    ],
+)  # fmt: skip
+def test_loose_matching_keeps_apart(pair):
+    assert rewards.exact(loose=True)([pair[0]], [""], [pair[1]]) == [0]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("51", "51.0"), ("51.", "51"), ("2.50", "2.5"), ("100.0 kg", "100kg"), ("\u22127", "-7"),
+        ("x>3", "X > 3."), ("Yes,sir!", "yes sir"), ('"Oslo."', "oslo"), ("'7'", "7"),
+        ("« Oui ! »", "oui"), ("¿Qué?", "que\u0301"), ("It\u2019s", "it's"), ("Well...", "well"),
+        ("C++.", "c++"), ("हाँ।", "हाँ"), ("「你好、世界。」", "你好世界"), ("ΟΔΟΣ", "οδος"),
+    ],
+)  # fmt: skip
+def test_loose_matching_joins(pair):
+    assert rewards.exact(loose=True)([pair[0]], [""], [pair[1]]) == [1]
+
+
+def test_words_keep_their_marks_in_any_script():
+    assert words_of("नमस्ते, दुनिया! ข้าว 你好 Cafe\u0301") == [
+        "नमस्ते",
+        "दुनिया",
+        "ข้าว",
+        "你",
+        "好",
+        "café",
+    ]
+
+
+def test_an_input_of_one_word_is_copied_only_by_an_output_that_has_it():
+    outputs = ["Farewell, sweet prince.", "O, goodbye!"]
+    assert rewards.not_copied(skip=1)(outputs, ["Goodbye."] * 2, None) == [1, 0]
+
+
+def test_options_may_be_given_in_order():
+    assert rewards.bleu(4, "zh").model_dump() == {"kind": "bleu", "order": 4, "tokenize": "zh"}
+    assert rewards.length(12) == rewards.length(least=12, most=12)
+    with pytest.raises(TypeError, match="need no name here are: loose"):
+        rewards.exact(True, True)
+
+
 def test_bleu_known_answers():
     outputs, references = ["a b", "a b x y", "", "x"], ["a b", "a b c d", "a", "a"]
     assert rewards.bleu()(outputs, outputs, references) == pytest.approx([1, 0.5, 0, 0])
@@ -110,8 +167,10 @@ def rewrites():
 @pytest.mark.parametrize(
     ("precision", "within", "bias"), [("bfloat16", 0.01, 0.002), ("int8", 0.015, 0.015)]
 )
-def test_a_lower_precision_is_close_to_float32(model, precision, within, bias, rewrites):
-    skip_without(precision, model)
+def test_a_lower_precision_is_close_to_float32(
+    model, precision, within, bias, rewrites, monkeypatch
+):
+    force(precision, model, monkeypatch)
     exact, rough = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", precision))
     errors = np.subtract(rough, exact)
     if precision == "int8" and "large" in model:
@@ -124,8 +183,8 @@ def test_a_lower_precision_is_close_to_float32(model, precision, within, bias, r
 @pytest.mark.parametrize(
     ("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01), ("int8", 0.01)]
 )
-def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites):
-    skip_without(precision, model)
+def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites, monkeypatch):
+    force(precision, model, monkeypatch)
     reward, long = encoder_reward(model, precision), "What a long, long day. " * 5
     outputs, inputs = (texts[:8] for texts in rewrites)
     together = reward([*outputs, long, "", "No"], [*inputs, "No", long, long], None)[:8]

@@ -4,18 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import skip_without
+from precisions import force
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
-from morl_lib.models.branches import Branches
 from morl_lib.models.hf import SENTENCE_END
 from morl_lib.models.kernels import PackedLinear
 from morl_lib.models.pretrained import load_tokenizer
-from morl_lib.models.sampler import sample
+from morl_lib.models.sampler import Branches, sample
 from morl_lib.task import Task
 
-MODELS = ["openai-community/gpt2", "google/flan-t5-small"]
+MODELS = ["distilbert/distilgpt2", "google/flan-t5-small"]
 TEXTS = ["you", "I will not go to the house with you today", "where is the dog", "you"]
 
 
@@ -59,8 +58,8 @@ def test_samples_follow_generate_and_a_wrong_top_k_does_not(tiny, kind):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("precision", "within"), [("bfloat16", 0.025), ("int8", 0.06)])
-def test_a_lower_precision_keeps_the_distribution(name, precision, within):
-    skip_without(precision, name)
+def test_a_lower_precision_keeps_the_distribution(name, precision, within, monkeypatch):
+    force(precision, name, monkeypatch)
     options = HFModel(name, precision=precision)
     ids = load_tokenizer(options.name)(f'"{TEXTS[1]}." "', return_tensors="pt").input_ids
 
