@@ -9,7 +9,9 @@ from .learners.search import Search as Search
 from .learners.shortlist import Shortlist as Shortlist
 from .learners.trials import Trials as Trials
 from .methods import by_gradients as by_gradients
+from .models.endpoint import Endpoint as Endpoint
 from .models.hf import HFModel as HFModel
+from .prompt import Prompt as Prompt
 from .run.folder import load_run as load_run
 from .run.result import Result as Result
 from .sql import SQL as SQL

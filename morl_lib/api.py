@@ -1,9 +1,10 @@
 """Learn a prompt, or score and compare some."""
 
+import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -12,31 +13,33 @@ import pandas as pd
 from morl_lib.base.settings import check_flag, check_integer, check_texts
 from morl_lib.base.storage import as_path
 from morl_lib.data import as_table, cross, split
-from morl_lib.data.rows import warn_of_imbalance
+from morl_lib.data.rows import checksum, shuffled, warn_of_imbalance, without
 from morl_lib.goal import Goal, Method, default_choice
-from morl_lib.learners.job import Job
-from morl_lib.learners.protocol import Learner
-from morl_lib.models.function import ModelFunction
-from morl_lib.models.hf import HFModel
-from morl_lib.models.protocol import as_model
+from morl_lib.learners.label_words import sharing_words
+from morl_lib.learners.protocol import Job, Learner
+from morl_lib.models.ledger import Ledger
+from morl_lib.models.protocol import Model, ModelFunction
+from morl_lib.prompt import as_prompt
 from morl_lib.rewards import Reward
-from morl_lib.run.evidence import Evidence
+from morl_lib.run import upgrade
+from morl_lib.run.evidence import Evidence, best_of_each, shown_rows
 from morl_lib.run.learners import AnyLearner, as_learner
 from morl_lib.run.result import Result
 from morl_lib.run.training import Callback, Training
-from morl_lib.run.verdict import doubts
-from morl_lib.task import Stop, Task
+from morl_lib.run.verdict import cautions, cutting, unreadable_judgements
+from morl_lib.task import CUT_OFF, StopName, Task
 
-Model = str | os.PathLike[str] | HFModel | ModelFunction
+AnyModel = str | os.PathLike[str] | Model | ModelFunction
+LOCAL_SAMPLES = 16  # for each input, by default, from a local model that samples
 
 
 def optimize(
     data: Any,
     *,
-    model: Model,
+    model: AnyModel,
     rewards: Mapping[str, Reward],
     template: str = "{prompt} {input}",
-    stop: Stop = None,
+    stop: StopName = None,
     input_column: str = "input",
     reference_column: str | None = "reference",
     columns: Iterable[str] = (),
@@ -48,6 +51,7 @@ def optimize(
     validation: Any = None,
     choose_by: Method | None = None,
     max_samples: int = 12_000,
+    max_cost: float | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -61,14 +65,13 @@ def optimize(
 
     Args:
         data: A file's path, a `DataFile`, a list of strings, a DataFrame or a `datasets.Dataset`.
-        model: A name or folder, an `HFModel`, or a function from texts to one output each.
+        model: A name or folder, an `HFModel`, an `Endpoint`, or a function from texts to outputs.
         rewards: Named functions `fn(outputs, inputs, references)`, each scoring on [0, 1].
-        template: What the model reads, with `{prompt}` and `{input}` filled in.
-        stop: "line" keeps an output's first line. "sentence" cuts it before a double quote, or
-            after `.`, `!` or `?`.
+        template: What the model reads, with `{prompt}`, `{input}` and any other column filled in.
+        stop: "line" keeps an output's first line, and "sentence" its first sentence.
         input_column: The column of a table or file that holds the inputs.
         reference_column: The column with the wanted outputs, if any; None ignores it.
-        columns: More columns of the data, for the template and for rewards that ask for them.
+        columns: More columns of the data, for rewards that ask for them.
         instruction: What you would type as the prompt, or several to choose among.
         method: "average", "product", "hvi", "mgda", `tchebycheff(weights)`, `by_gradients(fn)`,
             or a function from rewards `[prompts, samples, objectives]` to `[prompts]`.
@@ -77,115 +80,166 @@ def optimize(
             its options; or a function of `Trials`. The default is "compose" given an
             `instruction`, "sql" for a method that combines gradients, and otherwise "search".
         starting_prompts: Your own. They are validated too, and win unless something beats them.
-        validation: Inputs for choosing the result; by default a quarter of `data`.
+        validation: Rows for choosing the result, which are not trained on; by default a quarter
+            of `data`.
         choose_by: The method that makes that choice; by default `method`, or "product" if that
             combines gradients.
-        max_samples: The most outputs to draw from the model, validation included.
-        seed: Fixes the learner's draws, the order of inputs and all sampling.
+        max_samples: The most outputs to ask of the model, validation included.
+        max_cost: The most dollars to spend on Endpoints: the model, judges and rewriter.
+        seed: Fixes the learner's draws, the order of inputs and a local model's sampling.
         out: A folder for the run. If it holds this run, that goes on, or is returned if it is
-            finished. A larger `max_samples` goes on too; any other change is refused.
+            finished. A larger budget goes on too; any other change is refused.
         overwrite: Delete the run in `out`, and start again.
         checkpoint_seconds: How often the run is saved in `out`; 0 saves every step.
         callback: Called with the history after every batch of outputs.
     """
-    task = make_task(model, rewards, template, stop, columns)
+    task = Task(model, rewards, template, stop, tuple(check_texts("`columns`", columns)))
     choose_by = default_choice(method) if choose_by is None else choose_by
     goal = Goal(list(rewards), method, choose_by, {} if floors is None else floors)
     instructions = [] if instruction is None else check_texts("`instruction`", instruction)
-    chosen = make_learner(learner, goal, instructions)
-    starts = check_texts("`starting_prompts`", starting_prompts) + instructions + chosen.baselines()
-    budget, seed = check_integer("max_samples", max_samples, 0), check_integer("seed", seed, 0)
+    starts = check_texts("`starting_prompts`", starting_prompts)
+    if learner is None and task.model.learns_words():
+        learner = "compose"
+    learner = make_learner(learner, goal, instructions)
+    max_samples = check_integer("max_samples", max_samples, 0)
+    seed = check_integer("seed", seed, 0)
+    overwrite = check_flag("overwrite", overwrite)
+    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < max_cost < math.inf):
+        raise ValueError(f"max_cost must be a number of dollars above 0, not {max_cost!r}.")
     if not (isinstance(checkpoint_seconds, Real) and float(checkpoint_seconds) >= 0):
         raise ValueError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}.")
-    overwrite = check_flag("overwrite", overwrite)
 
-    read = partial(
-        as_table, input_column=input_column, reference_column=reference_column, columns=task.columns
-    )
-    if validation is None:
-        tables = split(read(data), balanced=chosen.balances_labels)
-        if not chosen.balances_labels:
-            warn_of_imbalance(*tables)
-    else:
-        tables = read(data), read(validation)
+    sources = [data] if validation is None else [data, validation]
+    tables = [read(source, task, input_column, reference_column) for source in sources]
+    suited = task.suited(*tables)
+    train, held_out = hold_out(tables, learner.balances_labels)
+    starts = list(dict.fromkeys([*starts, *learner.baselines(suited, instructions)]))
     folder = None if out is None else as_path(out)
-    job = Job(task, *tables, goal, list(dict.fromkeys(starts)), budget, seed, folder)
-    return train(job, chosen, checkpoint_seconds, callback, overwrite)
+    job = Job(suited, train, held_out, goal, starts, max_samples, seed, max_cost, folder)
+
+    def data_then() -> dict[str, str]:
+        then = [table.drop(columns=task.unlisted_fields(), errors="ignore") for table in tables]
+        if validation is None:
+            then = list(split(then[0], balanced=learner.balances_labels, keys=upgrade.exact_inputs))
+            then[1] = then[1].drop_duplicates("input")
+        return {"train": checksum(then[0]), "validation": checksum(then[1])}
+
+    return run(job, learner, data_then, checkpoint_seconds, callback, overwrite)
 
 
-def train(
-    job: Job, learner: Learner, seconds: float, callback: Callback | None, overwrite: bool
+def run(
+    job: Job,
+    learner: Learner,
+    data_then: Callable[[], dict[str, str]],
+    seconds: float,
+    callback: Callback | None,
+    overwrite: bool,
 ) -> Result:
-    """Run a job, or open it if it is finished, and warn of whatever the user should know."""
-    training = Training(job, learner)
-    if not overwrite and (reuse := training.reuse()):
-        warnings.warn(reuse, stacklevel=3)
-    result = training.result(seconds, callback, overwrite)
-    for doubt in doubts(result, job):
-        warnings.warn(doubt, stacklevel=3)
+    """Train a job, or open it if it is finished, and warn of whatever the user should know."""
+    result = Training(job, learner, data_then).result(seconds, callback, overwrite)
+    for caution in cautions(result, job):
+        warnings.warn(caution, stacklevel=3)
     return result
 
 
-def score(
-    prompts: Iterable[str],
-    data: Any,
-    *,
-    model: Model,
-    rewards: Mapping[str, Reward],
-    template: str = "{prompt} {input}",
-    stop: Stop = None,
-    input_column: str = "input",
-    reference_column: str | None = "reference",
-    columns: Iterable[str] = (),
-    samples: int = 16,
-    seed: int = 0,
-) -> pd.DataFrame:
-    """Each prompt's mean rewards, `product` and `average`, from `samples` outputs for each input.
+def read(data: Any, task: Task, input_column: str, reference_column: str | None) -> pd.DataFrame:
+    wanted = task.unlisted_fields()
+    return as_table(data, input_column, reference_column, task.columns, if_present=wanted)
 
-    The other arguments are those of `optimize`. All prompts meet the same sampling noise.
-    """
-    task: dict[str, Any] = {"model": model, "rewards": rewards, "template": template, "stop": stop}
-    task |= {"input_column": input_column, "reference_column": reference_column, "columns": columns}
-    return compare(prompts, data, **task, samples=samples, seed=seed).scores
+
+def hold_out(tables: list[pd.DataFrame], balanced: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Training and validation rows, from one table or from one of each."""
+    if len(tables) == 1:
+        train, validation = split(tables[0], balanced=balanced)
+        if not balanced:
+            warn_of_imbalance(train, validation)
+        return train, validation
+    train = without(*tables)
+    if train.empty:
+        train = tables[0]
+        warnings.warn(
+            "Every row of the data is also a validation row, so validation scores are on rows "
+            "that were trained on, and flatter the result.",
+            stacklevel=3,
+        )
+    return train, shuffled(tables[1])
+
+
+def make_learner(learner: AnyLearner | None, goal: Goal, instructions: list[str]) -> Learner:
+    if learner is None:
+        learner = "sql" if goal.combiner else "compose" if instructions else "search"
+    return as_learner(learner).suited(goal, instructions)
+
+
+def score(prompts: Iterable[str], data: Any, **task: Any) -> pd.DataFrame:
+    """Each prompt's mean rewards, `product` and `average`. It takes the arguments of `compare`."""
+    return compare(prompts, data, **task).scores
 
 
 def compare(
     prompts: Iterable[str],
     data: Any,
     *,
-    model: Model,
+    model: AnyModel,
     rewards: Mapping[str, Reward],
     template: str = "{prompt} {input}",
-    stop: Stop = None,
+    stop: StopName = None,
     input_column: str = "input",
     reference_column: str | None = "reference",
     columns: Iterable[str] = (),
-    samples: int = 16,
+    samples: int | None = None,
+    best_of: int = 1,
     seed: int = 0,
 ) -> Evidence:
-    """`score` with evidence: intervals against the last prompt, an audit, and the outputs."""
-    task = make_task(model, rewards, template, stop, columns)
-    table = as_table(data, input_column, reference_column, task.columns)
-    if not (prompts := check_texts("`prompts`", prompts)):
+    """Scores with evidence: intervals against the last prompt, an audit, and the outputs.
+
+    All prompts meet the same rows and sampling noise. The other arguments are those of `optimize`.
+
+    Args:
+        samples: The outputs that are scored for each prompt and row. By default 16 from a local
+            model that samples, and otherwise 1.
+        best_of: Draw so many for each of those, and keep the one with the highest product.
+    """
+    task = Task(model, rewards, template, stop, tuple(check_texts("`columns`", columns)))
+    prompts = check_texts("`prompts`", prompts)
+    if not prompts:
         raise ValueError("`prompts` must hold at least one string.")
-    samples, seed = check_integer("samples", samples, 1), check_integer("seed", seed, 0)
+    best_of = check_integer("best_of", best_of, 1)
+    if samples is None:
+        is_free = task.local_model and not task.model.is_greedy() and not task.has_paid_rewards()
+        samples = LOCAL_SAMPLES if is_free and best_of == 1 else 1
+    samples = check_integer("samples", samples, 1)
+    seed = check_integer("seed", seed, 0)
+    table = read(data, task, input_column, reference_column)
+    if best_of > 1 and "reference" in table:
+        raise ValueError(
+            "`best_of` would choose among the outputs with their references in hand, which no "
+            "real use can. To choose by rewards that need none, give reference_column=None."
+        )
+
+    if task.model.learns_words():
+        prompts = sharing_words(prompts)
+        classes = tuple(as_prompt(prompts[0]).words or {})
+        task = replace(task, model=task.model.model_copy(update={"classes": classes}))
+    task = task.suited(table)
     task.prepare(table, prompts=prompts)
-    scored = task.sample(cross(prompts, table), samples, seed, progress="scoring")
-    return Evidence(prompts, list(task.rewards), scored)
-
-
-def make_task(
-    model: Model,
-    rewards: Mapping[str, Reward],
-    template: str,
-    stop: Stop,
-    columns: Iterable[str] = (),
-) -> Task:
-    return Task(as_model(model), rewards, template, stop, tuple(check_texts("`columns`", columns)))
-
-
-def make_learner(learner: AnyLearner | None, goal: Goal, instructions: list[str]) -> Learner:
-    if learner is None:
-        learner = "compose" if instructions else "search"
-        learner = "sql" if goal.combiner else learner
-    return as_learner(learner).instructed(instructions).for_goal(goal)
+    for number, prompt in enumerate(prompts, 1):
+        if shown := shown_rows(prompt, table, task):
+            warnings.warn(
+                f"Prompt {number} holds {shown} of the {len(table)} scored rows as examples, "
+                "which flatters it. Compare on rows that it was not made from.",
+                stacklevel=2,
+            )
+    ledger = Ledger()
+    with ledger.active():
+        pairs = cross(prompts, table)
+        scored = task.sample(pairs, samples * best_of, seed, progress="scoring", details=True)
+    shares = scored[CUT_OFF].to_numpy().reshape(len(prompts), -1).mean(1)
+    for number, share in enumerate(shares, 1):
+        for caution in cutting(share, f"the outputs of prompt {number}", task):
+            warnings.warn(caution, stacklevel=2)
+    usage = {role: dict(counts) for role, counts in ledger.usage.items()}
+    for caution in unreadable_judgements(usage):
+        warnings.warn(caution, stacklevel=2)
+    kept = best_of_each(scored, best_of, list(rewards))
+    return Evidence(prompts, task, kept, table, best_of, usage)

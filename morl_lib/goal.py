@@ -58,7 +58,6 @@ NAMED: dict[str, Method] = {
     "mgda": methods.by_gradients(methods.min_norm_gradient),
     "tchebycheff": Tchebycheff(),
 }
-METHOD_NAMES = list(NAMED)
 
 
 def resolve(method: Method, what: str = "method") -> Any:
@@ -197,20 +196,31 @@ class Goal:
         labels = np.tile(np.arange(inputs), prompts)
         return self.values(rewards.flatten(0, 1), labels, self.choose_by).view(prompts, inputs)
 
-    def ranks(self, rewards: Tensor) -> list[tuple[float, float, float]]:
+    def ranks(self, rewards: Tensor, labels: Any = None) -> list[tuple[float, float, float]]:
         """Keys that order prompts by their rewards `[prompts, inputs, samples, objectives]`.
 
         Floors come first. The mean reward settles ties, such as products of 0, so that the best
-        is not dominated.
+        is not dominated. Given the inputs' `labels`, the method weighs those against each other.
         """
+        if labels is None:
+            values = self.choice_values(rewards).mean(1).numpy()
+        else:
+            values = self.label_values(rewards.prod(-1).mean(-1).numpy(), labels, self.choose_by)
         return [
-            (
-                -float(self.shortfall(own.mean((0, 1)).numpy())),
-                values.mean().item(),
-                own.mean().item(),
-            )
-            for own, values in zip(rewards, self.choice_values(rewards), strict=True)
+            (-float(self.shortfall(own.mean((0, 1)).numpy())), float(value), own.mean().item())
+            for own, value in zip(rewards, values, strict=True)
         ]
+
+    def label_values(
+        self, scores: np.ndarray, labels: Any, method: Method | None = None
+    ) -> np.ndarray:
+        """The method, on each label's mean of a classifier's `scores` `[prompts, rows]`."""
+        means = pd.DataFrame(scores.T).groupby(np.asarray(labels)).mean().to_numpy().T
+        function = resolve(self.method if method is None else method)
+        recalls = torch.tensor(means)[:, None]
+        if isinstance(function, Tchebycheff):  # its weights are the rewards', so labels are equal
+            return methods.weighted_tchebycheff(recalls, torch.ones(means.shape[1])).numpy()
+        return checked(function, recalls, len(recalls)).numpy()
 
     def order(self, values: np.ndarray, means: np.ndarray) -> np.ndarray:
         """Indices, best first: by the floors under `means`, and then by `values`."""

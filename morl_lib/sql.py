@@ -1,11 +1,11 @@
 """The paper's learner: soft Q-learning of a prompt policy (Algorithms 1 and 2)."""
 
 import copy
+import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -15,30 +15,39 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
 from morl_lib.base import limits
-from morl_lib.base.settings import if_given
-from morl_lib.data import cross
-from morl_lib.learners.floors import LagrangeMultipliers
-from morl_lib.learners.job import Batch, Job, Make, Move, Plan, Record, State
-from morl_lib.learners.order import InputOrder
-from morl_lib.learners.protocol import Learner
+from morl_lib.data.rows import cross, with_prompts
+from morl_lib.goal import Goal
+from morl_lib.learners.protocol import Batch, InputOrder, Job, Learner, Log, State
 from morl_lib.learners.shortlist import Shortlist
-from morl_lib.learners.words import whole_words
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import inner_products, min_norm_gradient
 from morl_lib.models.hf import HFModel
-from morl_lib.models.source import Pretrained
+from morl_lib.models.pretrained import whole_words
 from morl_lib.policy import Policy, Rollout
 from morl_lib.task import CHUNK, Task
+
+VALIDATION_SHARE = 4  # one output in this many, at most
+VALIDATION_SAMPLES = 4  # for each input, unless `validation_samples` is given
+VALIDATION_OUTPUTS = 128  # that few inputs make up for with more samples, or luck would choose
+MULTIPLIER_RATE = 0.3  # for each step's distance from a floor
+SAME_REWARD = 1e-6  # prompts that differ by less are alike on that objective
+
+
+class Plan(NamedTuple):
+    steps: int
+    checks: set[int]
+    """The steps after which the greedy prompt is validated."""
+    validation_rows: int
+    validation_samples: int
 
 
 class SQL(Learner):
     """The learner's options, set for a laptop. `docs/parameters.md` explains each."""
 
     name: ClassVar[str] = "sql"
-    has_policy: ClassVar[bool] = True
 
     policy: str = "distilbert/distilgpt2"
-    policy_revision: str | None = if_given()
+    policy_revision: str | None = None
     conditioned: bool = False
     prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
     whole_words: bool = False
@@ -72,48 +81,116 @@ class SQL(Learner):
             raise ValueError(f"best_of ({self.best_of}) must divide samples ({self.samples}).")
         return self
 
-    def plan(self, max_samples: int, validation_rows: int, starting_prompts: int = 0) -> Plan:
-        """Give validation at most a quarter of the outputs, and training the rest."""
-        step, samples = self.prompts * self.samples, self.validation_samples or 4
-        fewest = (1 + starting_prompts) * samples  # one input, for each of those and one checkpoint
-        if max_samples < (least := max(step + fewest, 4 * fewest)):
+    def learn(self, job: Job, log: Log) -> None:
+        plan = self.plan(job, log)
+        agent = Agent(self, job, log.state)
+        policy = agent.policy
+        rng = agent.order.rng
+        validation = job.validation[: plan.validation_rows]
+
+        def validate(step: int) -> None:
+            """The greedy prompts, if that is due at this step and was not done before a stop."""
+            if step not in plan.checks or step in log.steps("validation"):
+                return
+            if len(validation) * plan.validation_samples > CHUNK:
+                log.save()
+            pairs = with_prompts(validation, policy.greedy(validation["input"].tolist()))
+            scored = job.validate(pairs, plan.validation_samples)
+            agent.multipliers.aim(job.task.tensor(scored, plan.validation_samples))
+            batch = Batch("validation", step, scored, checkpoint=policy.checkpoint())
+            log.add(batch, state=agent.state)
+
+        for prompt in job.starting_prompts[log.steps("validation").count(0) :]:
+            scored = job.validate(cross([prompt], validation), plan.validation_samples)
+            log.add(Batch("validation", 0, scored, prompt), state=agent.state)
+
+        done = max(log.steps("train"), default=log.first_step)
+        validate(done)
+        for step in range(done + 1, log.first_step + plan.steps + 1):
+            # Line 2: sample prompts for the next input.
+            position = agent.order.next()
+            example = job.train.iloc[[position]]
+            rollout = policy.sample(example["input"].item(), self.prompts, self.top_k, rng)
+
+            # Lines 3-8: sample outputs for each prompt, and score them.
+            pairs = cross(rollout.prompts, example)
+            noise = int(rng.integers(2**62))
+            scored = job.task.sample(pairs, self.samples, noise, self.shared_noise)
+            rewards = job.task.tensor(scored, self.samples).contiguous()  # as if it were restored
+
+            # From line 9: combine the rewards by the method, and descend.
+            agent.multipliers.adjust(rewards)
+            loss = agent.update(rollout, rewards)
+
+            # Not in the paper: replay stored batches, and let the shortlist grow.
+            if self.replay:
+                agent.memory.append((position, rollout, rewards))
+                for past in rng.integers(len(agent.memory), size=self.replay):
+                    agent.update(*agent.memory[past][1:])
+            if self.shortlist:
+                policy.admit(rollout.states, self.shortlist.growth)
+
+            batch = Batch("train", step, scored, loss=loss)
+            if not log.choice.candidates:  # so the greedy prompt is the result, if the run stops
+                [leader] = policy.greedy(example["input"].tolist())
+                batch = batch._replace(leader=leader, checkpoint=policy.checkpoint())
+            log.add(batch, state=agent.state)
+            validate(step)
+
+    def check_budget(self, max_samples: int, starting_prompts: int) -> None:
+        # The least validation is of one input, for each starting prompt and one checkpoint.
+        validation = (1 + starting_prompts) * (self.validation_samples or VALIDATION_SAMPLES)
+        least = max(self.prompts * self.samples + validation, VALIDATION_SHARE * validation)
+        if max_samples < least:
             raise ValueError(
                 f"max_samples={max_samples} is too small for one step of {self.prompts} prompts × "
                 f"{self.samples} samples and its validation. Give at least {least}."
             )
-        share = min(max_samples // 4, max_samples - step)
-        affordable, steps = share // samples - starting_prompts, (max_samples - share) // step
-        checkpoints = min(self.validations, affordable, steps)
-        checks = checkpoints + starting_prompts
-        rows = min(validation_rows, self.validation_inputs, share // (checks * samples))
-        if self.validation_samples is None:  # make up for few rows, or luck picks the checkpoint
-            samples = max(samples, min(128, share // checks) // rows)
-        training = max_samples - checks * rows * samples
-        return Plan(training // step, step, checkpoints, rows, samples)
 
-    def extend(self, plan: Plan, outputs: int) -> Plan:
-        checks = min(self.validations, plan.validations_within(outputs // 4))
-        steps = max(outputs - checks * plan.validation_outputs, 0) // plan.step_outputs
-        return plan._replace(steps=steps, validations=min(checks, steps), after=plan.last)
+    def plan(self, job: Job, log: Log) -> Plan:
+        """Give validation at most a quarter of each budget, and training the rest."""
+        budget, *raised = log.budgets
+        starts = len(job.starting_prompts)
+        step_outputs = self.prompts * self.samples
+        samples = self.validation_samples or VALIDATION_SAMPLES
+        share = min(budget // VALIDATION_SHARE, budget - step_outputs)
+        checks = min(self.validations, share // samples - starts, (budget - share) // step_outputs)
+        each = share // (checks + starts)
+        rows = min(len(job.validation), self.validation_inputs, each // samples)
+        if self.validation_samples is None:
+            samples = max(samples, min(VALIDATION_OUTPUTS, each) // rows)
 
-    def room(self) -> str:
+        check_outputs = rows * samples
+        spent = starts * check_outputs
+        last = log.first_step
+        due: set[int] = set()
+        for total in [budget, *raised]:
+            if total != budget:  # its validations keep their size, so that their scores compare
+                affordable = (total - spent) // VALIDATION_SHARE // check_outputs
+                checks = min(self.validations, max(affordable, 1))
+            steps = max(total - spent - checks * check_outputs, 0) // step_outputs
+            if not steps and total == log.budgets[-1]:
+                warnings.warn("The raised max_samples adds too few for another step.", stacklevel=1)
+            checks = min(checks, steps)
+            due |= {last + steps * (number + 1) // checks for number in range(checks)}
+            last += steps
+            spent += steps * step_outputs + checks * check_outputs
+        return Plan(last - log.first_step, due, rows, samples)
+
+    def longest_prompt(self) -> str:
         return " a" * 2 * self.prompt_length  # a policy's token may be several of the model's
 
     def backbone(self) -> HFModel:
         return HFModel(self.policy, revision=self.policy_revision, precision="float32")
 
-    def pretrained(self) -> dict[str, Pretrained]:
+    def models(self) -> dict[str, Any]:
         return {"policy": self.backbone()}
 
-    def leaders(self, history: pd.DataFrame) -> pd.DataFrame:
-        return history.query("split == 'validation' and step > 0")
-
-    def is_conditioned(self) -> bool:
-        return self.conditioned
-
     def new_policy(self, seed: int) -> Policy:
-        shape = self.prompt_length, self.hidden_size, self.conditioned, self.repeats
-        policy = Policy(self.backbone().pinned(), *shape, seed)
+        name = self.backbone().pinned()
+        policy = Policy(
+            name, self.prompt_length, self.hidden_size, self.conditioned, self.repeats, seed
+        )
         policy.top_k = self.top_k
         if self.whole_words:
             policy.allowed = policy.tokens = policy.tokens.new_tensor(whole_words(policy.tokenizer))
@@ -141,85 +218,72 @@ class SQL(Learner):
             )
         return policy
 
-    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> "Trainer":
-        if state is None:
-            policy = self.untrained_policy(
+
+class Agent:
+    """All that training changes: new, or as it was when `state` was taken."""
+
+    def __init__(self, options: SQL, job: Job, state: State | None) -> None:
+        if state:
+            self.policy = options.new_policy(job.seed)
+        else:
+            self.policy = options.untrained_policy(
                 job.task, job.train, job.seed, job.max_samples, job.folder
             )
-            return Trainer(self, job, policy)
-        return Trainer(self, job, self.new_policy(job.seed)).restore(state)
-
-
-class Trainer:
-    def __init__(self, options: SQL, job: Job, policy: Policy) -> None:
-        self.options, self.job, self.policy = options, job, policy
-        self.updater = Updater(policy, options, job.goal.combiner)
+        self.updater = Updater(self.policy, options, job.goal.combiner)
         self.multipliers = LagrangeMultipliers(job.goal, options.best_of)
+        self.order = InputOrder(len(job.train), job.seed)
         self.memory: deque[tuple[int, Rollout, Tensor]] = deque(maxlen=options.replay_capacity)
-        self.order = InputOrder(job.train, job.seed)
+        if state:
+            self.restore(state, job.train)
 
-    def spend(self, plan: Plan, make: Make) -> None:
-        """Train the policy, and validate its greedy prompts at even intervals."""
-        self.job.validate_starts(plan, make)
-        count = plan.validations
-        checks = {plan.after + plan.steps * (i + 1) // count for i in range(count)}
-        for step in range(plan.after + 1, plan.last + 1):
-            validated = step > min(checks) or plan.after > 0 or bool(self.job.starting_prompts)
-            make(Move(partial(self.train, step, validated)))
-            if step in checks:
-                make(Move(partial(self.validate, step, plan), plan.validation_outputs > CHUNK))
-
-    def train(self, step: int, validated: bool) -> Batch:
-        """One step of Algorithms 1 and 2."""
-        options, task, policy, rng = self.options, self.job.task, self.policy, self.order.rng
-        # Line 2: sample prompts for the next input.
-        example = self.job.train.iloc[[row := self.order.next()]]
-        rollout = policy.sample(example["input"].item(), options.prompts, options.top_k, rng)
-
-        # Lines 3-8: sample outputs for each prompt, and score them.
-        pairs, noise = cross(rollout.prompts, example), int(rng.integers(2**62))
-        scored = task.sample(pairs, options.samples, noise, options.shared_noise)
-        rewards = task.tensor(scored, options.samples).contiguous()  # as it will be if restored
-
-        # From line 9: combine the rewards by the method, and descend.
-        self.multipliers.adjust(rewards)
-        loss = self.updater.update(rollout, self.multipliers.reward(rewards))
-
-        # Not in the paper: replay stored batches, and let the shortlist grow.
-        if options.replay:
-            self.memory.append((row, rollout, rewards))
-            for past in rng.integers(len(self.memory), size=options.replay):
-                _, old_rollout, old_rewards = self.memory[past]
-                self.updater.update(old_rollout, self.multipliers.reward(old_rewards))
-        if options.shortlist:
-            policy.admit(rollout.states, options.shortlist.growth)
-        if validated:
-            return Batch("train", step, scored, loss)
-        [leader] = policy.greedy(example["input"].tolist())
-        return Batch("train", step, scored, loss, policy.checkpoint(), leader)
-
-    def validate(self, step: int, plan: Plan) -> Batch:
-        greedy = self.policy.greedy(self.job.validation["input"].tolist()[: plan.validation_rows])
-        scored = self.job.validate(greedy, plan)
-        self.multipliers.aim(self.job.task.tensor(scored, plan.validation_samples))
-        return Batch("validation", step, scored, checkpoint=self.policy.checkpoint())
+    def update(self, rollout: Rollout, rewards: Tensor) -> float:
+        return self.updater.update(rollout, self.multipliers.reward(rewards))
 
     def state(self) -> State:
         """The memory leaves out the frozen model's states: they are large, and can be redone."""
         return self.updater.state() | {
-            "turns": self.order.state(),
-            "prices": [self.multipliers.values.tolist(), self.multipliers.margins.tolist()],
+            "order": self.order.state(),
+            "multipliers": [self.multipliers.values.tolist(), self.multipliers.margins.tolist()],
             "memory": [(row, rollout.actions, rewards) for row, rollout, rewards in self.memory],
         }
 
-    def restore(self, state: State) -> Self:
+    def restore(self, state: State, train: pd.DataFrame) -> None:
         self.updater.restore(state)
-        self.order.restore(state["turns"])
-        self.multipliers.values, self.multipliers.margins = np.array(state["prices"])
+        self.order.restore(state["order"])
+        self.multipliers.values, self.multipliers.margins = np.array(state["multipliers"])
         for row, actions, rewards in state["memory"]:
-            rollout = self.policy.repeat(self.job.train["input"].iloc[row], actions)
+            rollout = self.policy.repeat(train["input"].iloc[row], actions)
             self.memory.append((row, rollout, rewards))
-        return self
+
+
+class LagrangeMultipliers:
+    """One for each floor, which rises while the policy's mean is below it, and falls while above.
+
+    Rewards are `[prompts, samples, objectives]`. Without floors every multiplier stays at 0.
+    """
+
+    def __init__(self, goal: Goal, best_of: int) -> None:
+        self.goal = goal
+        self.best_of = best_of
+        self.values = np.zeros(len(goal.names))
+        self.margins = np.zeros(len(goal.names))
+
+    def adjust(self, rewards: Tensor) -> None:
+        step = MULTIPLIER_RATE * (self.gaps(rewards) + self.margins)
+        self.values = (self.values + step).clip(min=0)
+
+    def aim(self, greedy_rewards: Tensor) -> None:
+        """The greedy prompt may miss a floor that the policy meets. If so, aim that much higher."""
+        self.margins = (self.margins + self.gaps(greedy_rewards)).clip(min=0)
+
+    def gaps(self, rewards: Tensor) -> np.ndarray:
+        return self.goal.gaps(rewards.mean((0, 1)).numpy())
+
+    def reward(self, rewards: Tensor) -> Tensor:
+        """The method's reward, or each of MGDA's, plus the rewards times their multipliers."""
+        bonus = rewards.mean(1) @ torch.from_numpy(self.values)
+        reward = self.goal.reward(rewards, self.best_of)
+        return reward + (bonus if reward.ndim == 1 else bonus[:, None])
 
 
 class Updater:
@@ -228,7 +292,9 @@ class Updater:
     def __init__(
         self, policy: Policy, options: SQL, combiner: Callable[[Tensor], Tensor] | None = None
     ) -> None:
-        self.policy, self.options, self.combiner = policy, options, combiner or min_norm_gradient
+        self.policy = policy
+        self.options = options
+        self.combiner = combiner or min_norm_gradient
         self.weights = list(policy.mlp.parameters())
         self.target = copy.deepcopy(policy.mlp).requires_grad_(False)
         self.adam = torch.optim.Adam(self.weights, lr=options.learning_rate, fused=True)
@@ -240,12 +306,13 @@ class Updater:
         An objective that is the same for all prompts is left out. Its gradient is small but
         not zero, so it would take all of MGDA's weight.
         """
-        q, target_q = self.policy.q_along(rollout), self.policy.q_along(rollout, self.target)
-        columns = (
-            [reward] if reward.ndim == 1 else [r for r in reward.T if r.max() - r.min() > 1e-6]
-        )
-        scale, shift = self.options.reward_scale, self.options.reward_shift
-        shaped = [shape_reward(column, scale, shift) for column in columns]
+        q = self.policy.q_along(rollout)
+        target_q = self.policy.q_along(rollout, self.target)
+        columns = [reward]
+        if reward.ndim == 2:
+            columns = [column for column in reward.T if column.max() - column.min() > SAME_REWARD]
+        options = self.options
+        shaped = [shape_reward(r, options.reward_scale, options.reward_shift) for r in columns]
         return [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped]
 
     def combine(self, losses: list[Tensor]) -> float:
@@ -266,7 +333,8 @@ class Updater:
     @torch.enable_grad()
     def update(self, rollout: Rollout, reward: Tensor) -> float:
         """Take one gradient step and return its loss, or NaN if there was nothing to learn."""
-        if not (losses := self.losses(rollout, reward)):
+        losses = self.losses(rollout, reward)
+        if not losses:
             return float("nan")
         self.adam.zero_grad()
         if reward.ndim == 1:

@@ -3,8 +3,8 @@
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -15,29 +15,42 @@ from tqdm.auto import tqdm
 from morl_lib.base import limits
 from morl_lib.base.describe import describe
 from morl_lib.base.settings import check_choice
-from morl_lib.data.rows import references_of
+from morl_lib.data.rows import references_of, with_prompts
 from morl_lib.data.table import REFERENCE_LIST
-from morl_lib.models.hf import STOPS, Replies
-from morl_lib.models.protocol import Model, as_model
+from morl_lib.models import ledger
+from morl_lib.models.endpoint import Endpoint
+from morl_lib.models.hf import MASK, HFModel, as_model
+from morl_lib.models.portable import fill_fields, tidy_output
+from morl_lib.models.protocol import Model, Request, Stop, saveable
 from morl_lib.models.source import Pretrained
+from morl_lib.models.stops import STOPS, stop_for
+from morl_lib.prompt import Example, Prompt
+from morl_lib.rewards import Fields
 from morl_lib.rewards.builtin import BuiltIn, Reward, each, extras
 
-Stop = Literal["sentence", "line"] | None
+StopName = Literal["sentence", "line", "paper"] | None
 
 TEXT_COLUMNS = ["input", "reference", "output"]
+TOKENS = "tokens read"
+CUT_OFF = "cut off"
+FEEDBACK = "feedback of rewards"
+DETAILS = [TOKENS, CUT_OFF, FEEDBACK]  # of an output, for those who ask
 RESERVED = {*TEXT_COLUMNS, "split", "step", "row", "prompt", "product", "average", "loss"}
-RESERVED |= {"samples_used", "seconds", REFERENCE_LIST}
+RESERVED |= {"samples_used", "seconds", REFERENCE_LIST, *DETAILS}
 CHUNK = 1024  # outputs drawn and scored at a time
 
 
 @dataclass(frozen=True)
 class Task:
-    model: Model
+    model: Any
+    """A `Model`, or what `as_model` makes one of."""
     rewards: Mapping[str, Reward]
     template: str = "{prompt} {input}"
-    stop: Stop = None
+    stop: StopName = None
     columns: Sequence[str] = ()
     """More of the data, for the rewards and the template."""
+    warns_of_cuts: bool = True
+    """Whether the user is told when many outputs reach their limit of tokens."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", as_model(self.model))
@@ -56,8 +69,29 @@ class Task:
         if self.stop is not None:
             check_choice("stop", self.stop, STOPS)
         for name in self.columns:
-            if name in {*RESERVED, *self.rewards, "prompts", "probabilities"}:
+            if name in self.taken_names():
                 raise ValueError(f"The name {name!r} in `columns` is taken. Rename that column.")
+
+    def taken_names(self) -> set[str]:
+        return {*RESERVED, *self.rewards, "prompts", "probabilities"}
+
+    def unlisted_fields(self) -> list[str]:
+        """Names between the template's braces, which are filled if the data has such a column."""
+        names = re.findall(r"\{(\w[\w .-]*)\}", self.template)
+        known = {*self.taken_names(), *self.columns}
+        return [name for name in dict.fromkeys(names) if name not in known]
+
+    def suited(self, *tables: pd.DataFrame) -> Self:
+        """The task on these rows: with the columns that its template names, and room to answer."""
+        self.check_references(*tables)
+        found = [name for name in self.unlisted_fields() if any(name in t for t in tables)]
+        for name in found:
+            if not all(name in table for table in tables):
+                raise ValueError(f"The template has {{{name}}}, but some of the data lacks it.")
+        references = (right for table in tables for right in references_of(table) or [])
+        texts = list(dict.fromkeys(text for right in references for text in each(right)))
+        model = self.model.suited(self.template, texts)
+        return replace(self, model=model, columns=(*self.columns, *found))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -65,13 +99,27 @@ class Task:
             "rewards": {name: describe(reward) for name, reward in self.rewards.items()},
             "template": self.template,
             "stop": self.stop,
-        } | ({"columns": list(self.columns)} if self.columns else {})
+            "columns": list(self.columns),
+        }
+
+    @property
+    def local_model(self) -> HFModel | None:
+        """The model, if its tokenizer and weights can be read."""
+        return self.model if isinstance(self.model, HFModel) else None
+
+    def models(self) -> dict[str, Any]:
+        """The model, and each reward or its judge, by their names in a run's provenance."""
+        parts: dict[str, Any] = {"task": self.model}
+        for name, reward in self.rewards.items():
+            judge = getattr(reward, "model", None) if isinstance(reward, BuiltIn) else None
+            parts[f"reward:{name}"] = judge if isinstance(judge, Model) else reward
+        return parts
+
+    def has_paid_rewards(self) -> bool:
+        return any(isinstance(model, Endpoint) for model in self.models().values())
 
     def pretrained(self) -> dict[str, Pretrained]:
-        """The parts that rest on a pretrained model, by their names in a run's provenance."""
-        parts = {f"reward:{name}": reward for name, reward in self.rewards.items()}
-        named = {"task": self.model.pretrained(), **parts}
-        return {name: part for name, part in named.items() if isinstance(part, Pretrained)}
+        return {name: part for name, part in self.models().items() if isinstance(part, Pretrained)}
 
     def check_references(self, *tables: pd.DataFrame) -> None:
         have = {"reference" in table for table in tables}
@@ -102,25 +150,30 @@ class Task:
                     "be listed in `columns`."
                 )
 
-    def check_labels(self, table: pd.DataFrame) -> None:
+    def check_each_reference(self, table: pd.DataFrame) -> None:
         labels = self.model.label_names()
+        checks = [r.check_reference for r in self.rewards.values() if isinstance(r, Fields)]
         for row, right in zip(table["row"], references_of(table) or [], strict=False):
-            if labels and (wrong := [text for text in each(right) if text.strip() not in labels]):
-                raise ValueError(
-                    f"The reference {wrong[0]!r:.80} in row {row} is none of the labels {labels}."
-                )
+            for text in each(right):
+                if labels and text.strip() not in labels:
+                    raise ValueError(
+                        f"The reference {text!r:.80} in row {row} is none of the labels {labels}."
+                    )
+                for check in checks:
+                    check(text)
 
     def prepare(self, *tables: pd.DataFrame, prompts: Sequence[str] = ("",)) -> None:
         """Check the tables against the task, and then load every model, so faults show early."""
         self.check_references(*tables)
         self.check_extras()
-        model = self.model.pretrained()
-        longest = max(prompts, key=lambda text: len(model.prefixes([text])[0] if model else text))
         for table in tables:
-            self.check_labels(table)
-            inputs, rows = table["input"].tolist(), table["row"]
-            names = [f"{t[:30]!r}… in row {row}" for t, row in zip(inputs, rows, strict=True)]
-            self.model.check_length(self.texts(table.assign(prompt=longest)), inputs, names)
+            self.check_each_reference(table)
+            if model := self.local_model:
+                sizes = list(map(len, model.bare_tokens(list(map(str, prompts)))))
+                pairs = with_prompts(table, [prompts[int(np.argmax(sizes))]] * len(table))
+                rows = zip(table["input"], table["row"], strict=True)
+                names = [f"{text[:30]!r}… in row {row}" for text, row in rows]
+                model.check_length(self.requests(pairs), names)
         self.model.load()
         for reward in self.rewards.values():
             if isinstance(reward, BuiltIn):
@@ -133,6 +186,7 @@ class Task:
         seed: int | str,
         shared_noise: bool = True,
         progress: str | None = None,
+        details: bool = False,
     ) -> pd.DataFrame:
         """Each row of `pairs`, `samples` times over, with an output and its rewards.
 
@@ -143,87 +197,114 @@ class Task:
         table = pairs.iloc[pair].reset_index(drop=True)
         keys = zip(table["row"] if shared_noise else pair, draw, strict=True)
         seeds = [zlib.crc32(f"{seed}/{row}/{j}".encode()) for row, j in keys]
-        scored, known = [], dict[str, dict[str, Any]]()
-        quiet = progress is None or len(table) <= CHUNK
-        with tqdm(desc=progress, total=len(table), unit="output", disable=quiet) as bar:
+        scored = []
+        is_quiet = progress is None or len(table) <= CHUNK
+        bar = tqdm(desc=progress, total=len(table), unit="output", disable=is_quiet)
+        with bar, ledger.current().active():
             for start in range(0, len(table), CHUNK):
-                chunk = table[start : start + CHUNK]
-                replies = self.reply(chunk, seeds[start : start + CHUNK], known)
-                outputs = chunk.assign(output=replies["output"])
-                scored.append(self.judge(outputs, replies.get("probabilities")))
-                bar.update(len(chunk))
-        return pd.concat(scored)
+                scored.append(self.draw(table[start : start + CHUNK], seeds[start : start + CHUNK]))
+                bar.update(len(scored[-1]))
+        outputs = pd.concat(scored).astype({"prompt": str})
+        return outputs if details else outputs.drop(columns=DETAILS)
 
-    def reply(
-        self, pairs: pd.DataFrame, seeds: list[int], known: dict[str, dict[str, Any]]
-    ) -> Replies:
-        """The model's answers. A greedy model is asked once for a text, and `known` holds those."""
-        texts, inputs = self.texts(pairs), pairs["input"].tolist()
-        if not self.model.is_greedy():
-            return self.ask(texts, inputs, seeds)
-        if new := {text: of for text, of in zip(texts, inputs, strict=True) if text not in known}:
-            replies = self.ask(list(new), list(new.values()), seeds[: len(new)])
-            for i, text in enumerate(new):
-                known[text] = {name: values[i] for name, values in replies.items()}
-        return {name: [known[text][name] for text in texts] for name in known[texts[0]]}
+    def draw(self, pairs: pd.DataFrame, seeds: list[int]) -> pd.DataFrame:
+        stop = self.stop_rule()
+        replies = ledger.current().ask("model", self.model, self.requests(pairs, seeds), stop)
+        outputs = [tidy_output(reply.output, stop and stop.kept) for reply in replies]
+        # An output that `stop` has shortened was whole, wherever the model's own text ended.
+        is_cut_off = [
+            reply.cut_off and tidy_output(reply.output) == output
+            for reply, output in zip(replies, outputs, strict=True)
+        ]
+        details = {TOKENS: [r.input_tokens for r in replies], CUT_OFF: np.array(is_cut_off, float)}
+        probabilities = [reply.probabilities for reply in replies]
+        return self.judge(pairs.assign(output=outputs, **details), probabilities, feedback=True)
 
-    def ask(self, texts: list[str], inputs: list[str], seeds: list[int]) -> Replies:
-        stop = STOPS[self.stop] if self.stop and not self.model.label_names() else None
-        replies = self.model.reply(texts, inputs, seeds, stop)
-        outputs = [text.strip() for text in replies["output"]]
-        if stop:
-            outputs = [stop.split(text, maxsplit=1)[0].strip() for text in outputs]
-        return replies | {"output": outputs}
+    def stop_rule(self) -> Stop | None:
+        if self.stop is None or self.model.label_names():
+            return None
+        return stop_for(self.stop, self.template)
 
-    def generate(self, pairs: pd.DataFrame, seeds: list[int]) -> list[str]:
-        return self.reply(pairs, seeds, {})["output"]
-
-    def texts(self, pairs: pd.DataFrame) -> list[str]:
-        """What the model reads for each row."""
-        template, names = self.model.adapt(self.template), ["prompt", "input", *self.columns]
+    def requests(self, pairs: pd.DataFrame, seeds: Sequence[int] = ()) -> list[Request]:
+        """What the model is asked for each row."""
+        escape = self.model.escape
+        is_chat = self.model.is_chat()
+        bare = self.template.replace(MASK, "")
+        has_controls = escape(bare) != bare  # then a prompt that was typed may have them too
+        names = ["input", *self.columns]
         rows = zip(*(pairs[name].tolist() for name in names), strict=True)
-        return [fill(template, dict(zip(names, row, strict=True))) for row in rows]
+        requests = []
+        for place, (prompt, cells) in enumerate(zip(pairs["prompt"].tolist(), rows, strict=True)):
+            row = dict(zip(names, cells, strict=True))
+            seed = seeds[place] if seeds else 0
+            if isinstance(prompt, Prompt) and prompt.parts != Prompt(prompt).parts:
+                requests.append(self.laid_out(prompt, row, seed, escape, is_chat))
+                continue
+            pieces = [fill_fields(piece, row, escape) for piece in self.template.split("{prompt}")]
+            text = (prompt if has_controls else escape(prompt)).join(pieces)
+            requests.append(Request(text, row["input"], seed))
+        return requests
 
-    def fill(self, prompt: str, text: str) -> str:
-        return fill(self.template, {"prompt": prompt, "input": text})
+    def example(self, row: Mapping[Any, Any], output: str) -> Example:
+        """A row as a prompt shows it: with only the template's fields, and a label as its word."""
+        names = ["input", *(name for name in self.columns if f"{{{name}}}" in self.template)]
+        fields = {name: fill_fields("{cell}", {"cell": row[name]}) for name in names}
+        words = self.local_model.labels if self.local_model else None
+        word = words.get(output.strip(), output) if isinstance(words, dict) else output
+        return fields | {"output": word.strip()}
 
-    def judge(self, outputs: pd.DataFrame, probabilities: Any = None) -> pd.DataFrame:
-        """Add a column for each reward to a table of outputs, and drop what only rewards read."""
-        scores = {name: self.reward(name, outputs, probabilities) for name in self.rewards}
-        return outputs.drop(columns=[REFERENCE_LIST, *self.columns], errors="ignore").assign(
-            **scores
+    def laid_out(
+        self, prompt: Prompt, row: dict[str, Any], seed: int, escape: Any, is_chat: bool
+    ) -> Request:
+        """A model that is no chat model, or is only a function, gets turns as one text."""
+        if prompt.parts.layout == "turns" and not is_chat:
+            prompt = Prompt(prompt, prompt.parts._replace(layout="message"), prompt.pool)
+        *turns, (_, text) = prompt.turns(self.template, row, escape)
+        return Request(
+            text,
+            row["input"],
+            seed,
+            tuple(turns),
+            prompt.parts.layout == "raw",
+            prompt.words_as_json,
         )
 
-    def reward(self, name: str, table: pd.DataFrame, probabilities: Any = None) -> np.ndarray:
-        """One reward's scores, checked so that nothing but numbers in [0, 1] reaches a learner."""
-        reward, outputs, more = self.rewards[name], table["output"].tolist(), {}
+    def judge(
+        self, outputs: pd.DataFrame, probabilities: Any = None, feedback: bool = False
+    ) -> pd.DataFrame:
+        """Add a column for each reward to a table of outputs, and drop what only rewards read."""
+        scores: dict[str, Any] = {}
+        remarks: list[list[str]] = [[] for _ in range(len(outputs))]
+        for name in self.rewards:
+            scores[name], said = self.scores_and_feedback(name, outputs, probabilities)
+            for place, text in said.items():
+                remarks[place].append(f"{name}: {text}")
+        if feedback:
+            scores[FEEDBACK] = ["\n".join(lines) for lines in remarks]
+        kept = outputs.drop(columns=[REFERENCE_LIST, *self.columns], errors="ignore")
+        return kept.assign(**scores)
+
+    def reward(self, name: str, table: pd.DataFrame) -> np.ndarray:
+        return self.scores_and_feedback(name, table, None)[0]
+
+    def scores_and_feedback(
+        self, name: str, table: pd.DataFrame, probabilities: Any
+    ) -> tuple[np.ndarray, dict[int, str]]:
+        """One reward's scores, and its feedback on some outputs, by their places."""
+        outputs = table["output"].tolist()
+        more = {}
         for extra in self.extras(name):
             column = "prompt" if extra == "prompts" else extra
             more[extra] = probabilities if extra == "probabilities" else table[column].tolist()
+        ledger.current().reward = name
         try:
-            values = reward(list(outputs), table["input"].tolist(), references_of(table), **more)
+            inputs = table["input"].tolist()
+            values = self.rewards[name](list(outputs), inputs, references_of(table), **more)
         except Exception as error:
             error.add_note(f"This came from the reward {name!r}.")
             raise
-        try:
-            scores = np.array(untracked(values), dtype=float)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"The reward {name!r} returned {values!r:.80}, not numbers, "
-                f"for the outputs {outputs!r:.200}."
-            ) from None
-        if scores.shape != (len(outputs),):
-            raise ValueError(
-                f"The reward {name!r} must return one number for each of {len(outputs)} outputs, "
-                f"but returned {values!r:.80} (shape {scores.shape}) for {outputs!r:.200}."
-            )
-        bad = np.flatnonzero(~((scores >= 0) & (scores <= 1)))
-        if bad.size:
-            raise ValueError(
-                f"The reward {name!r} returned {list(values)[bad[0]]!r}, not a number in [0, 1], "
-                f"for the output {outputs[bad[0]]!r:.200}."
-            )
-        return scores
+        values, feedback = without_feedback(values)
+        return checked(name, values, outputs), feedback
 
     def tensor(self, scored: pd.DataFrame, samples: int) -> Tensor:
         """The rewards in a table from `sample`, as `[pairs, samples, objectives]`."""
@@ -231,20 +312,43 @@ class Task:
         return rewards.reshape(-1, samples, len(self.rewards))
 
 
-def fill(template: str, fields: Mapping[str, Any]) -> str:
-    """Filled in one pass, so that braces anywhere else stay as they are. A list has commas."""
+def without_feedback(values: Any) -> tuple[Any, dict[int, str]]:
+    """A reward's answer as plain numbers, whatever their tensor's type, device or gradient."""
+    if not isinstance(values, list | tuple):
+        return values.tolist() if isinstance(values, Tensor) else values, {}
+    numbers = []
+    feedback = {}
+    for place, value in enumerate(values):
+        said = getattr(value, "feedback", None)
+        if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], str | None):
+            value, said = value
+        if said:
+            feedback[place] = saveable(said)
+        numbers.append(value.tolist() if isinstance(value, Tensor) else value)
+    return numbers, feedback
 
-    def text(field: re.Match[str]) -> str:
-        return ", ".join(each(fields[field[1]])) if field[1] in fields else field[0]
 
-    return re.sub(r"\{([^{}]+)\}", text, template)
-
-
-def untracked(values: Any) -> Any:
-    """Tensors as plain numbers, whatever their type, device or gradient."""
-    if isinstance(values, list | tuple):
-        return [value.tolist() if isinstance(value, Tensor) else value for value in values]
-    return values.tolist() if isinstance(values, Tensor) else values
+def checked(name: str, values: Any, outputs: list[str]) -> np.ndarray:
+    """So that nothing but numbers in [0, 1] reaches a learner."""
+    try:
+        scores = np.array(values, dtype=float)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"The reward {name!r} returned {values!r:.80}, not numbers, "
+            f"for the outputs {outputs!r:.200}."
+        ) from None
+    if scores.shape != (len(outputs),):
+        raise ValueError(
+            f"The reward {name!r} must return one number for each of {len(outputs)} outputs, "
+            f"but returned {values!r:.80} (shape {scores.shape}) for {outputs!r:.200}."
+        )
+    bad = np.flatnonzero(~((scores >= 0) & (scores <= 1)))
+    if bad.size:
+        raise ValueError(
+            f"The reward {name!r} returned {list(values)[bad[0]]!r}, not a number in [0, 1], "
+            f"for the output {outputs[bad[0]]!r:.200}."
+        )
+    return scores
 
 
 def objectives(scored: pd.DataFrame, names: list[str]) -> pd.DataFrame:
@@ -257,4 +361,4 @@ def mean_scores(prompts: list[str], scored: pd.DataFrame, names: list[str]) -> p
     """A row for each prompt, of outputs that come prompt by prompt."""
     position = np.arange(len(scored)) // (len(scored) // len(prompts))
     means = objectives(scored, names).groupby(position).mean()
-    return pd.DataFrame({"prompt": prompts}).join(means)
+    return pd.DataFrame({"prompt": list(map(str, prompts))}).join(means)

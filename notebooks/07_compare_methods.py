@@ -69,9 +69,9 @@ def leave_out(source, pools):
     """A source is given whole, as "result: hvi", or as its kind, "result"."""
     sources = [name for each in pools.values() for name in each.prompts["source"]]
     check_choice("source", source, sorted({*sources, *(name.split(":")[0] for name in sources)}))
-    for task, (prompts, names, r, rows) in pools.items():
+    for task, (prompts, names, r) in pools.items():
         kept = [source not in (name, name.split(":")[0]) for name in prompts["source"]]
-        yield task, Pool(prompts[kept].reset_index(drop=True), names, r[:, kept], rows)
+        yield task, Pool(prompts[kept].reset_index(drop=True), names, r[:, kept])
 
 
 check_parameters()

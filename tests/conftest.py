@@ -2,8 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from morl_lib.models.pretrained import resolve_precision
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,9 +19,3 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MORL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-def skip_without(precision, model):
-    """Where it falls back on another precision, a test of it could not fail."""
-    if resolve_precision(precision, model) != precision:
-        pytest.skip(f"this hardware or model has no {precision}")

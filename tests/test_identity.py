@@ -15,7 +15,7 @@ from morl_lib import HFModel, Search, load_run, optimize, rewards
 from morl_lib.base.describe import describe, differences
 from morl_lib.models import identity
 from morl_lib.profiles import stand_in
-from morl_lib.profiles.imports import Function
+from morl_lib.base.imports import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -12,7 +12,7 @@ from morl_lib import SQL, HFModel, Search, load_run, optimize, tchebycheff
 from morl_lib.api import make_learner
 from morl_lib.data import as_table
 from morl_lib.goal import Goal
-from morl_lib.learners.job import Job
+from morl_lib.learners.protocol import Job
 from morl_lib.learners.search.archive import Archive
 from morl_lib.learners.search.fitting import Fitter
 from morl_lib.learners.search.likelihood import Likelihood

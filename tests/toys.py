@@ -30,6 +30,8 @@ def share_of(*words):
 class Counting:
     """An echo that counts its outputs, and raises `fault` in place of one of its calls."""
 
+    stands_for = "an echo"
+
     def __init__(self, stop_at=None, fault=KeyboardInterrupt):
         self.stop_at, self.fault, self.calls, self.drawn = stop_at, fault, 0, 0
 

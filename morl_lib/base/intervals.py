@@ -39,16 +39,23 @@ def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
         return Estimate(of_means(ours, theirs), *draws.confidence_interval)
 
 
-def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+def difference(ours: np.ndarray, theirs: np.ndarray, clusters: Any = None) -> Estimate:
     """The difference of two means, with a t interval over both seeds and inputs.
 
     Each is `[seeds, inputs]`, or `[inputs]` for a fixed prompt. The variances of the paired inputs
     and of each side's seeds add up, with Satterthwaite's degrees of freedom. A bootstrap of three
     seeds would be far too narrow.
+
+    Inputs with the same label in `clusters` are copies of one row. Each counts in the mean, but
+    together they are one piece of evidence.
     """
     by_input = np.atleast_2d(ours).mean(0) - np.atleast_2d(theirs).mean(0)
+    value = by_input.mean()
+    if clusters is not None:
+        _, cluster = np.unique(np.asarray(clusters, str), return_inverse=True)
+        by_input = np.bincount(cluster, by_input - value) * (cluster.max() + 1) / len(by_input)
     sources = [by_input, *(side.mean(1) for side in (ours, theirs) if side.ndim == 2)]
-    value, sizes = by_input.mean(), np.array(list(map(len, sources)))
+    sizes = np.array(list(map(len, sources)))
     if sizes.min() < 2:
         return Estimate(value)
     variances = np.array([source.var(ddof=1) for source in sources]) / sizes

@@ -10,7 +10,6 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
-    Field,
     TypeAdapter,
     model_validator,
 )
@@ -33,10 +32,9 @@ class Settings(BaseModel):
             return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
         return given
 
-
-def if_given(default: Any = None, **limits: Any) -> Any:
-    """An option that is saved only if it is set, so that runs older than it are described alike."""
-    return Field(default, exclude_if=lambda value: value == default, **limits)
+    def describe(self) -> Any:
+        """What a run saves of it."""
+        return self.model_dump(mode="json")
 
 
 def check_choice(what: str, given: object, choices: Collection[str]) -> None:
@@ -75,4 +73,5 @@ def check_texts(what: str, given: Any) -> list[str]:
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(item, str) for item in items):
         raise ValueError(f"{what} must be strings, not {given!r:.80}.")
-    return list(map(str, items))
+    # A chosen prompt is a string that also knows its layout.
+    return [item if hasattr(item, "parts") else str(item) for item in items]

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import io
 import json
 import os
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import pandas as pd
 import platformdirs
 from safetensors import SafetensorError
 
@@ -47,17 +49,35 @@ def digest(*values: Any) -> str:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, and move what was written there to `path` on success."""
-    try:
+    with scratch_beside(path) as scratch:
+        draft = scratch / path.name
+        yield draft
+        flush(draft)
+        draft.replace(path)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A folder from which files can be moved to `path` or beside it, with no more room needed."""
+    with naming_a_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=SCRATCH) as scratch:
-            draft = Path(scratch) / path.name
-            yield draft
-            handle = os.open(draft, os.O_RDONLY)
-            try:
-                os.fsync(handle)  # or a power cut could leave the name without the contents
-            finally:
-                os.close(handle)
-            draft.replace(path)
+            yield Path(scratch)
+
+
+def flush(path: Path) -> None:
+    """Or a power cut could leave the name without the contents."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -106,3 +126,23 @@ def read_json(path: Path) -> Any:
         if not isinstance(content := json.loads(path.read_bytes()), dict):
             raise ValueError("it holds no JSON object")
         return content
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """`reading` for Parquet, since Arrow reports some damage as an OSError."""
+    with reading(path):
+        try:
+            yield
+        except OSError as error:
+            raise ValueError(error) from None
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    data = io.BytesIO(path.read_bytes())
+    with parsing(path):
+        return pd.read_parquet(data)
+
+
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    write_bytes(path, table.to_parquet(index=False, compression="zstd"))

@@ -1,54 +1,100 @@
-"""What counts as one row, and how rows are split."""
+"""What counts as one row, and how rows are split and sampled."""
 
+import unicodedata
 import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import pandas as pd
-from pandas.api.types import is_list_like as is_list
+from pandas.api.types import is_list_like
 
 from morl_lib.base.storage import digest
 from morl_lib.data.table import OWN_COLUMNS, REFERENCE_LIST
 
 MIN_ROWS = 8
 MOST_LABELS = 20
+ROWS_PER_LABEL = 4  # on average, for references to count as labels
+HELD_OUT_SHARE = 1 / 4
 MOST_HELD_OUT = {"validation": 256, "test": 1024}
+
+Keys = Callable[[pd.DataFrame], pd.Series]
+
+
+def row_keys(table: pd.DataFrame) -> pd.Series:
+    """A row is its input and its further columns, whatever their case and spacing."""
+    columns = ["input", *(name for name in table if name not in OWN_COLUMNS)]
+    rows = zip(*(table[name].tolist() for name in columns), strict=True)
+    return pd.Series([key_of(cells) for cells in rows], table.index, dtype=str)
+
+
+def key_of(cells: Any) -> str:
+    if is_list_like(cells):
+        return "\n".join(map(key_of, cells))
+    return " ".join(unicodedata.normalize("NFC", cells).casefold().split())
 
 
 def split(
-    table: pd.DataFrame, name: str = "validation", balanced: bool = False
+    table: pd.DataFrame, name: str = "validation", balanced: bool = False, keys: Keys = row_keys
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Hold out a quarter of the distinct inputs, the same for every seed.
+    """Hold out a quarter of the distinct rows, the same for every seed, in a shuffled order.
 
-    If `balanced`, and the references are a few labels, that is a quarter of each label's.
+    If `balanced`, and the references are a few labels, that is a quarter of each label's. A row
+    takes its other spellings with it, but an exact copy is held out only once.
     """
-    distinct = table["input"].drop_duplicates()
+    table = table if table.index.is_unique else table.reset_index(drop=True)
+    key = keys(table)
+    distinct = key.drop_duplicates()
     if len(distinct) < MIN_ROWS:
         raise ValueError(
             f"Splitting off {name} rows takes {MIN_ROWS} distinct inputs, not {len(distinct)}. "
             f"Add more, or give `{name}` rows of their own."
         )
-    count = min(len(distinct) // 4, MOST_HELD_OUT[name])
+    count = min(int(len(distinct) * HELD_OUT_SHARE), MOST_HELD_OUT[name])
     if balanced and has_labels(table):
-        labels = table["reference"][distinct.index].sample(frac=1, random_state=0)
-        groups = labels.groupby(labels)
-        # Rows are taken from each label at its own pace. Each gives one early, and keeps one.
-        turn, size = groups.cumcount(), groups.transform("size")
-        pace = ((turn + 0.5) / size).where(turn > 0, 0).where(turn < size - 1, 1)
-        held_out = distinct[pace.sort_values(kind="stable").index[:count]]
+        chosen = label_by_label(table["reference"][distinct.index])[:count]
     else:
-        held_out = distinct.sample(count, random_state=0)
-    return table[~table["input"].isin(held_out)], table.loc[held_out.index]
+        chosen = distinct.sample(count, random_state=0).index
+    is_held_out = key.isin(key[chosen])
+    held_out = pd.concat([table.loc[chosen], table[is_held_out].drop(chosen)])
+    is_copy = held_out.drop(columns="row", errors="ignore").astype(str).duplicated()
+    return table[~is_held_out], held_out[~is_copy]
+
+
+def label_by_label(labels: pd.Series) -> pd.Index:
+    """A shuffled order in which each label has its share of any first so many rows."""
+    labels = labels.sample(frac=1, random_state=0)
+    progress = pd.Series(0.0, labels.index)
+    for _, rows in labels.groupby(labels):
+        steps = [(place + 0.5) / len(rows) for place in range(len(rows))]
+        steps[0] = 0  # so that even a few rows have every label
+        steps[-1] = 1  # and that every label keeps a row to train on
+        progress[rows.index] = steps
+    return progress.sort_values(kind="stable").index
+
+
+def shuffled(table: pd.DataFrame) -> pd.DataFrame:
+    """In an order whose first rows are a fair sample, however the rows were sorted."""
+    if has_labels(table):
+        return table.loc[label_by_label(table["reference"])]
+    return table.sample(frac=1, random_state=0)
+
+
+def without(table: pd.DataFrame, others: pd.DataFrame, keys: Keys = row_keys) -> pd.DataFrame:
+    return table[~keys(table).isin(keys(others))]
 
 
 def has_labels(table: pd.DataFrame) -> bool:
     """Whether the references are a few texts that each serve several inputs."""
     if "reference" not in table:
         return False
-    return 1 < table["reference"].nunique() <= min(MOST_LABELS, table["input"].nunique() / 4)
+    labels = table["reference"].nunique()
+    return 1 < labels <= MOST_LABELS and labels * ROWS_PER_LABEL <= row_keys(table).nunique()
 
 
 def warn_of_imbalance(train: pd.DataFrame, validation: pd.DataFrame) -> None:
     """If a label has under half of its share of the rows on either side."""
-    if not has_labels(whole := pd.concat([train, validation])):
+    whole = pd.concat([train, validation])
+    if not has_labels(whole):
         return
     shares = whole["reference"].value_counts(normalize=True)
     for name, side in {"training": train, "validation": validation}.items():
@@ -73,13 +119,18 @@ def checksum(table: pd.DataFrame) -> str:
     """Covers every column but `row`. Saved runs hold these values, so they must not change."""
     parts = [table["input"].tolist(), references_of(table)]
     further = {
-        name: [list(cell) if is_list(cell) else cell for cell in table[name].tolist()]
+        name: [list(cell) if is_list_like(cell) else cell for cell in table[name].tolist()]
         for name in table
         if name not in OWN_COLUMNS
     }
     return digest(*parts, further) if further else digest(*parts)
 
 
-def cross(prompts: list[str], table: pd.DataFrame) -> pd.DataFrame:
+def cross(prompts: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:
     """Every prompt with every input, prompt by prompt."""
-    return pd.DataFrame({"prompt": prompts}).merge(table, how="cross")
+    return with_prompts(pd.DataFrame(index=range(len(prompts))), prompts).merge(table, how="cross")
+
+
+def with_prompts(table: pd.DataFrame, prompts: Sequence[str]) -> pd.DataFrame:
+    """A prompt for each row. As objects, since a column of text would drop a prompt's layout."""
+    return table.assign(prompt=pd.Series(prompts, table.index, dtype=object))

@@ -42,20 +42,23 @@ def as_table(
     reference_column: str | None = "reference",
     columns: Iterable[str] = (),
     every_row: bool = False,
+    if_present: Iterable[str] = (),
 ) -> pd.DataFrame:
     """Read a file, a list of strings, or a DataFrame, Dataset or dict.
 
     Only the default `reference_column` may be absent, and None leaves the references out.
     If a row has several, `reference` holds the first, and `REFERENCE_LIST` all of each row's.
-    `columns` names further columns to keep, as text. A row with no input or no reference is left
-    out with a warning, and `row` counts those that remain; with `every_row` it is an error.
+    `columns` names further columns to keep, as text, and `if_present` some that the data may lack.
+    A row with no input or no reference is left out with a warning, and `row` counts those that
+    remain; with `every_row` it is an error.
     """
     further = further_columns(columns, input_column, reference_column)
     reference_name = "reference" if reference_column is None else reference_column
     frame, source = as_frame(data, input_column, reference_name)
     if not len(frame):
         raise ValueError(f"There are no rows in {source}.")
-    frame = with_chats_opened(frame, input_column, source, "system" in further)
+    frame = with_chats_opened(frame, input_column, source, "system" in [*further, *if_present])
+    further += [name for name in if_present if matching(frame, name)]
 
     inputs = find_column(frame, input_column, source, "Name one with `input_column`.")
     cells = {"input": as_texts(inputs, "input", source)}

@@ -9,7 +9,7 @@ import pandas as pd
 from morl_lib.data import as_table
 from morl_lib.explore import trial
 from morl_lib.explore.tables import note, outputs_table
-from morl_lib.models.function import ModelFunction
+from morl_lib.models.protocol import ModelFunction
 from morl_lib.rewards import Reward
 
 WIDE = {"width": "auto", "max_width": "44em"}

@@ -16,7 +16,7 @@ from morl_lib.explore.scatter import Scatter
 from morl_lib.explore.tables import note, outputs_table, scaled
 from morl_lib.explore.trial import rebuilt
 from morl_lib.goal import Goal
-from morl_lib.models.function import ModelFunction
+from morl_lib.models.protocol import ModelFunction
 from morl_lib.rewards import Reward
 from morl_lib.rewards.overlap import label
 from morl_lib.run.folder import load_run

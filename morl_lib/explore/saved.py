@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from morl_lib.base.describe import differences
-from morl_lib.base.storage import read_json
+from morl_lib.base.storage import read_json, read_table
 from morl_lib.goal import Goal
-from morl_lib.run.folder import read_table
 from morl_lib.run.result import Result
 
 EXAMPLES = 8

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 from pydantic import TypeAdapter
 
+from morl_lib.base.describe import functions_in
 from morl_lib.data import cross
-from morl_lib.models.function import ModelFunction
-from morl_lib.models.hf import HFModel
-from morl_lib.models.protocol import as_model
+from morl_lib.models.hf import HFModel, as_model
+from morl_lib.models.protocol import ModelFunction
 from morl_lib.models.source import Pretrained
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.profiles.tasks import AnyReward
@@ -21,12 +21,15 @@ OUTPUTS = 8  # for a few inputs in all
 
 
 def rebuilt(params: dict[str, Any], given: Mapping[str, Reward]) -> dict[str, Reward]:
-    """A run's rewards, less any function that was not given. Opening a folder imports nothing."""
+    """A run's rewards, less any function or hosted judge that was not given.
+
+    Opening a folder imports nothing, and sends no key to an address that it names.
+    """
     rewards = {}
     for name, saved in params["rewards"].items():
         if name in given:
             rewards[name] = given[name]
-        elif saved.get("kind", "function") != "function":
+        elif not functions_in(saved) and "endpoint" not in str(saved.get("model")):
             rewards[name] = TypeAdapter[Any](AnyReward).validate_python(saved)
     return rewards
 
@@ -66,22 +69,14 @@ def sample(
     """Outputs with the scores of `rewards`, if any. The same call gives the same outputs."""
     if columns := params.get("columns"):
         raise ValueError(f"This run also reads the columns {columns}. Try prompts with `compare`.")
-    chosen = HFModel(**params["model"]) if "name" in params["model"] else model
+    is_local = "name" in params["model"] and "kind" not in params["model"]
+    chosen = HFModel(**params["model"]) if is_local else model
     if chosen is None:
-        raise ValueError("This run's model was a function. Give it as Explorer(…, model=…).")
+        raise ValueError(
+            "This run's model was a function or an Endpoint. Give it as Explorer(…, model=…)."
+        )
     unscored = {"unscored": lambda outputs, *_: [0] * len(outputs)}  # a task needs one reward
     task = Task(as_model(chosen), rewards or unscored, params["template"], params["stop"])
     task.prepare(inputs, prompts=[prompt])
     samples = 1 if task.model.is_greedy() else max(OUTPUTS // len(inputs), 1)
     return task.sample(cross([prompt], inputs), samples, seed=0)
-
-
-def try_prompt(
-    prompt: str,
-    inputs: pd.DataFrame,
-    params: dict[str, Any],
-    model: ModelFunction | None,
-    rewards: Mapping[str, Reward],
-) -> pd.DataFrame:
-    """Outputs, scored by every reward that can be rebuilt and that the inputs allow."""
-    return sample(prompt, inputs, params, model, usable(rebuilt(params, rewards), inputs))

@@ -1,79 +1,175 @@
-"""What the training loop needs of a learner. `trials.py` gives it to a plain function."""
+"""What a learner is given, and what it records. `trials.py` gives the same to a plain function."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, Self
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
+import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from morl_lib.base.settings import Settings
+from morl_lib.data.rows import checksum, row_keys, shuffled, without
 from morl_lib.goal import Goal
-from morl_lib.learners.job import Job, Make, Plan, Record, State
-from morl_lib.models.source import Pretrained
-from morl_lib.policy import Policy
+from morl_lib.learners.choice import Choice
+from morl_lib.models.ledger import Ledger
+from morl_lib.prompt import Pool
+from morl_lib.task import Task
+
+State = dict[str, Any]  # tensors, and what JSON can hold
+MOST_POOLED = 2000  # rows that nearest examples are drawn from, all of which an export holds
 
 
-class Learning(Protocol):
-    """A learner at work on one job."""
+@dataclass(frozen=True)
+class Job:
+    """With the learner, everything that decides a run's result."""
 
-    def spend(self, plan: Plan, make: Make) -> None:
-        """Hand each move to `make`, and on resuming the same ones again. End on a validation."""
+    task: Task
+    train: pd.DataFrame
+    validation: pd.DataFrame
+    """In an order whose first rows are a fair sample."""
+    goal: Goal
+    starting_prompts: list[str]
+    max_samples: int
+    seed: int
+    max_cost: float | None = None
+    folder: Path | None = None
+    """Where the run is saved, which decides nothing."""
 
-    def state(self) -> State:
-        """What it needs to go on from here, beside the outputs. No later move may change this."""
+    def describe(self) -> dict[str, Any]:
+        return {
+            **self.task.describe(),
+            "data": {"train": checksum(self.train), "validation": checksum(self.validation)},
+            **self.goal.describe(),
+            "starting_prompts": list(map(str, self.starting_prompts)),
+            "max_samples": self.max_samples,
+            "max_cost": self.max_cost,
+            "seed": self.seed,
+        }
+
+    def describe_functions(self) -> dict[str, Any]:
+        """The part of `describe` in which a user's function may stand."""
+        return self.task.describe() | self.goal.describe()
+
+    @cached_property
+    def pool(self) -> Pool:
+        """The training rows, as examples to be chosen for each input."""
+        rows = without(self.train, self.validation)
+        rows = rows[~row_keys(rows).duplicated()]
+        rows = shuffled(rows)[:MOST_POOLED] if len(rows) > MOST_POOLED else rows
+        return Pool([self.task.example(row, row["reference"]) for row in rows.to_dict("records")])
+
+    def validate(self, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
+        """Score prompts on validation rows, each row under the same noise every time."""
+        return self.task.sample(pairs, samples, f"validation/{self.seed}", details=True)
+
+
+class Batch(NamedTuple):
+    """Scored outputs: of one step on training rows, or of one prompt on validation rows."""
+
+    split: str
+    step: int
+    """0 for a starting prompt."""
+    scored: pd.DataFrame
+    prompt: str | None = None
+    """For the history; by default the most frequent."""
+    loss: float = float("nan")
+    checkpoint: dict[str, Tensor] | None = None
+    """Of the policy that was validated, or that wrote the `leader`."""
+    leader: str | None = None
+    """The result, if the run stops after this training batch; None leaves it to validation."""
+    unscored: int = 0
+    """Other passes of the model since the last batch, which count as outputs."""
+
+
+class Log(Protocol):
+    """A run's record, which saves itself. A resumed run's holds what was done before."""
+
+    inherited_cost: float
+    """The dollars that were spent before the learner began."""
+    state: State | None
+    """What the learner last gave to `add`."""
+    ledger: Ledger
+    choice: Choice
+    baselines: dict[str, list[list[float]]]
+    """The rewards on each validation row of whatever needs no model, by name."""
+
+    @property
+    def budgets(self) -> list[int]:
+        """The outputs that the learner may draw in all: at first, and after each raise."""
+
+    @property
+    def first_step(self) -> int:
+        """The number that the learner's steps count on from."""
+
+    def add(self, *batches: Batch, state: Callable[[], State] | None = None) -> None:
+        """Record batches, and what the learner needs to go on from after them."""
+
+    def save(self) -> None:
+        """Before a long piece of work."""
+
+    def steps(self, split: str) -> list[int]:
+        """The step of each of the learner's batches."""
+
+    def batches(self, split: str) -> Iterator[pd.DataFrame]:
+        """The outputs of each of those so far."""
 
 
 class Learner(Settings):
-    """A learner's options. It must have `plan`, `extend` and `learn`; the rest have defaults."""
+    """A learner's options. It must `check_budget` and `learn`; the rest has defaults."""
 
     name: ClassVar[str]
-    has_policy: ClassVar[bool] = False
     balances_labels: ClassVar[bool] = False
     """Whether validation rows are split off label by label."""
 
-    def plan(self, max_samples: int, validation_rows: int, starting_prompts: int = 0) -> Plan:
-        """Share out a budget, or raise if it is too small."""
+    def check_budget(self, max_samples: int, starting_prompts: int) -> None:
+        """Raise a ValueError if it is too small."""
         raise NotImplementedError
 
-    def extend(self, plan: Plan, outputs: int) -> Plan:
-        """Spend more `outputs` after `plan`. Validation stays as it was, so that scores compare."""
-        raise NotImplementedError
-
-    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> Learning:
-        """Start, or go on from a `state` and the `entries` that the run had recorded by then."""
+    def learn(self, job: Job, log: Log) -> None:
+        """Spend what is left of the log's budgets, and end on a validation."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """Its part of `params.json`."""
         return {"learner": self.name, self.name: self.model_dump(mode="json")}
 
-    def for_goal(self, goal: Goal) -> Self:
-        """Itself, with what depends on the method settled. Raises if it cannot serve that."""
+    def suited(self, goal: Goal, instructions: list[str]) -> Self:
+        """Itself, for this method and these instructions. Raises if it cannot serve them."""
         return self
 
-    def instructed(self, instructions: list[str]) -> Self:
-        """Itself, for a task that comes with these instructions."""
-        return self
-
-    def baselines(self) -> list[str]:
+    def baselines(self, task: Task, instructions: list[str]) -> list[str]:
         """Prompts to validate whatever it finds, beside the user's starting prompts."""
-        return []
+        return instructions
 
-    def room(self) -> str:
+    def longest_prompt(self) -> str:
         """A text as long as the prompts that it must be able to write."""
         return ""
 
-    def pretrained(self) -> dict[str, Pretrained]:
-        """Its own models, by their names in a run's provenance."""
+    def models(self) -> dict[str, Any]:
+        """Its own, by their names in a run's provenance."""
         return {}
 
-    def leaders(self, history: pd.DataFrame) -> pd.DataFrame:
-        """The rows of a run's history that name the prompt that led by then."""
-        return history.query("split == 'train'")
 
-    def is_conditioned(self) -> bool:
-        """Whether it writes a prompt for each input."""
-        return False
+class InputOrder:
+    """Positions in a table without end, shuffled anew for each pass."""
 
-    def new_policy(self, seed: int) -> Policy:
-        """If it `has_policy`, one that can take its checkpoints."""
-        raise NotImplementedError
+    def __init__(self, rows: int, seed: int) -> None:
+        self.rows = rows
+        self.rng = np.random.default_rng(seed)
+        self.left = np.arange(0)
+
+    def next(self) -> int:
+        order = self.left if len(self.left) else self.rng.permutation(self.rows)
+        self.left = order[1:]
+        return int(order[0])
+
+    def state(self) -> State:
+        return {"rng": self.rng.bit_generator.state, "left": torch.from_numpy(self.left)}
+
+    def restore(self, state: State) -> None:
+        self.rng.bit_generator.state = state["rng"]
+        self.left = state["left"].numpy()

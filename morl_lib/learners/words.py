@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from morl_lib.models.pretrained import load_tokenizer, special_tokens, vocabulary
+from morl_lib.models.pretrained import load_tokenizer, special_tokens, vocabulary, whole_words
 
 
 class Words:
     """Writes prompts of `length` tokens: any that print, or only `whole` words."""
 
     def __init__(self, tokenizer: str, length: int, whole: bool = False) -> None:
-        self.tokenizer, self.length = load_tokenizer(tokenizer), length
+        self.tokenizer = load_tokenizer(tokenizer)
+        self.length = length
         self.allowed = (whole_words if whole else printable)(self.tokenizer)
         self.is_allowed = set(self.allowed).__contains__
         self.tokens = cache(self._tokens)
@@ -60,12 +61,3 @@ def printable(tokenizer: Any) -> list[int]:
         for token, text in enumerate(vocabulary(tokenizer))
         if text.strip() and text.isprintable() and "\ufffd" not in text and token not in special
     ]
-
-
-@cache
-def whole_words(tokenizer: Any) -> list[int]:
-    """Written twice, such a token gives two words, whatever the tokenizer."""
-    doubled = tokenizer.batch_decode([[token, token] for token in range(len(tokenizer))])
-    halves = (text.removeprefix(" ").partition(" ") for text in doubled)
-    words = {token for token, (one, _, two) in enumerate(halves) if one.isalpha() and one == two}
-    return sorted(words.difference(special_tokens(tokenizer)))

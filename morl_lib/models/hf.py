@@ -1,20 +1,31 @@
-"""A task model from transformers."""
+"""A local model from transformers."""
 
+import json
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from os import PathLike
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 from torch import Tensor
 
 from morl_lib.base import lazy
-from morl_lib.base.describe import describe
-from morl_lib.base.settings import if_given
+from morl_lib.base.imports import Function
+from morl_lib.base.settings import Settings
 from morl_lib.models import labels as label_engine
-from morl_lib.models import sampler
+from morl_lib.models import portable, sampler
+from morl_lib.models.endpoint import Endpoint
 from morl_lib.models.kernels import is_packed
 from morl_lib.models.pretrained import (
     Precision,
@@ -23,26 +34,39 @@ from morl_lib.models.pretrained import (
     load_config,
     load_model,
     load_tokenizer,
+    special_tokens,
     tokenize,
     vocabulary,
+    whole_words,
+)
+from morl_lib.models.protocol import (
+    FunctionModel,
+    Model,
+    Reply,
+    Request,
+    Stop,
 )
 from morl_lib.models.source import Pretrained
 
-Replies = dict[str, list[Any]]  # an `output` for each text, and from a classifier `probabilities`
-
-CHAT_OPTIONS = {"add_generation_prompt": True, "enable_thinking": False}
-SENTENCE_END = re.compile(r'(?=")|(?<=[.!?])')  # before a double quote, or after `.`, `!` or `?`
-LINE_END = re.compile(r"[\r\n]")
-STOPS = {"sentence": SENTENCE_END, "line": LINE_END}
 MASK = "<mask>"
-ANSWER = "\0answer\0"  # stands for the template's mask, which an input's own must not be taken for
+MOST_CLASSES = 100
+CACHED_LOGS = 2**26  # words' log-probabilities that are kept, so that new words cost no new pass
+CHAT_ROOM = 128  # tokens for a chat model's output, where no reference says how many it needs
+CACHED = 8  # models or tokenizers, so that one which is replaced can be freed
+THOUGHT_TAGS = ("<think>", "</think>")
+# A label's word follows these with no space: a line break, an opening quote or bracket, or a
+# character of a script that has no spaces.
+JOINS_NEXT_WORD = re.compile(
+    r"""(\n|(^|\s)["']|[(\[“«\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef])\Z"""
+)
 
 
-class HFModel(Pretrained):
+class HFModel(Pretrained, Model):
     """A causal, chat or encoder-decoder model, by name or folder, and how to sample from it.
 
-    For an input of n tokens an output has at most max(`length_ratio` * n, n + `length_slack`),
-    unless `max_new_tokens` is given. With `labels` it is a classifier, and may be a masked model.
+    For an input of n tokens an output has at most max(`length_ratio` * n, n + `length_slack`,
+    `room`), unless `max_new_tokens` is given. With `labels` it is a classifier, and may be a masked
+    model.
     """
 
     name: str
@@ -51,13 +75,17 @@ class HFModel(Pretrained):
     """0 is greedy decoding."""
     length_ratio: PositiveFloat = 1.5
     length_slack: NonNegativeInt = 10
+    room: NonNegativeInt | None = None
+    """Tokens that any output may have; by default enough for the longest reference."""
     max_new_tokens: PositiveInt | None = None
     chat: bool | None = None
-    """Whether texts go in as a user's message; by default, if the model has a chat template."""
-    system: str | None = if_given()
+    """Whether texts go through the chat template; by default, if the model has one."""
+    system: str | None = None
     """A system message, for a chat model."""
-    labels: dict[str, str] | None = if_given()
-    """The word for each label, as in `{"0": " terrible", "1": " great"}`."""
+    labels: dict[str, str] | Literal["learn"] | None = None
+    """The word for each label, as in `{"0": "terrible", "1": "great"}`, or "learn"."""
+    classes: tuple[str, ...] | None = None
+    """The labels whose words are learned; by default those that the references name."""
     precision: Precision = "auto"
 
     def __init__(self, name: str | PathLike[str] | None = None, **options: Any) -> None:
@@ -74,42 +102,20 @@ class HFModel(Pretrained):
             return {str(label): word for label, word in given.items()}
         return given
 
-    def describe(self) -> Any:
-        return describe(self)
-
-    def pretrained(self) -> Self:
-        return self
-
     def is_greedy(self) -> bool:
         return bool(self.labels) or self.temperature == 0 or self.top_k == 1
 
     def label_names(self) -> list[str]:
-        return list(self.labels or [])
+        return list((self.classes if self.learns_words() else self.labels) or [])
+
+    def learns_words(self) -> bool:
+        return self.labels == "learn"
 
     def is_masked(self) -> bool:
         return is_masked(self.pinned())
 
-    def tokenizer(self) -> Any:
-        return load_tokenizer(self.pinned())
-
-    def auto_class(self) -> Any:
-        if load_config(self.pinned()).is_encoder_decoder:
-            return lazy.transformers.AutoModelForSeq2SeqLM
-        if not self.is_masked():
-            return lazy.transformers.AutoModelForCausalLM
-        if not self.labels:
-            raise ValueError(
-                f"{self.name} is a masked model, which writes no text. To classify with it, give "
-                f"HFModel(name, labels={{'0': ' terrible', '1': ' great'}}) and put {MASK} in the "
-                "template. Otherwise choose a causal, chat or encoder-decoder model."
-            )
-        return lazy.transformers.AutoModelForMaskedLM
-
-    def load(self, gradients: bool = False) -> Any:
-        model = load_model(self.auto_class(), self.pinned(), self.precision)
-        if gradients and is_packed(model):
-            return load_model(self.auto_class(), self.pinned(), self.precision, pack=False)
-        return model
+    def is_seq2seq(self) -> bool:
+        return bool(load_config(self.pinned()).is_encoder_decoder)
 
     def is_chat(self) -> bool:
         has_template = bool(self.tokenizer().chat_template)
@@ -119,68 +125,135 @@ class HFModel(Pretrained):
             raise ValueError("A `system` message needs the chat template. Leave out `chat=False`.")
         return has_template and self.chat is not False
 
-    def adapt(self, template: str) -> str:
-        self.auto_class()
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.pinned())
+
+    def auto_class(self) -> Any:
+        if self.is_seq2seq():
+            return lazy.transformers.AutoModelForSeq2SeqLM
         if not self.is_masked():
-            return template
-        masks = "|".join(map(re.escape, [MASK, self.tokenizer().mask_token]))
-        adapted, count = re.subn(masks, lambda _: ANSWER, template)
-        if count != 1:
+            return lazy.transformers.AutoModelForCausalLM
+        if not self.labels:
+            raise ValueError(
+                f"{self.name} is a masked model, which writes no text. To classify with it, give "
+                f"HFModel(name, labels='learn') and put {MASK} in the template. Otherwise choose "
+                "a causal, chat or encoder-decoder model."
+            )
+        return lazy.transformers.AutoModelForMaskedLM
+
+    def load(self, gradients: bool = False) -> Any:
+        model = load_model(self.auto_class(), self.pinned(), self.precision)
+        if gradients and is_packed(model):
+            return load_model(self.auto_class(), self.pinned(), self.precision, pack=False)
+        return model
+
+    def suited(self, template: str, references: list[str]) -> Self:
+        if self.learns_words():
+            self.has_space_before_answer(template)  # which checks its mask
+            return self.model_copy(update={"classes": self.classes_of(references), "room": 0})
+        if isinstance(self.labels, dict):
+            gap = " " if self.has_space_before_answer(template) else ""
+            spelt = {k: w if w[:1].isspace() else gap + w for k, w in self.labels.items()}
+            return self.model_copy(update={"labels": spelt, "room": 0})
+        if self.room is not None or self.max_new_tokens:
+            return self.model_copy(update={"room": self.room or 0})
+        if references:
+            longest = max(map(len, self.bare_tokens(references)))
+            room = int(self.length_ratio * longest) + self.length_slack
+        else:
+            room = CHAT_ROOM if self.is_chat() else 0
+        return self.model_copy(update={"room": room})
+
+    def classes_of(self, references: list[str]) -> tuple[str, ...]:
+        if self.is_seq2seq():
+            raise ValueError(f"labels='learn' needs a masked or causal model, unlike {self.name}.")
+        classes = self.classes or tuple(sorted({text.strip() for text in references}))
+        if not 2 <= len(classes) <= MOST_CLASSES:
+            raise ValueError(
+                f"labels='learn' takes the labels from the references, which must name 2 to "
+                f"{MOST_CLASSES} of them, not {len(classes)}."
+            )
+        return classes
+
+    def has_space_before_answer(self, template: str) -> bool:
+        if not self.is_masked():
+            return not (self.is_chat() or self.is_seq2seq() or JOINS_NEXT_WORD.search(template))
+        before, *after = re.split(f"{MASK}|{re.escape(self.tokenizer().mask_token)}", template)
+        if len(after) != 1:
             raise ValueError(
                 f"{self.name} is a masked model, so the template needs one {MASK}, as in "
-                f"'{{input}} {{prompt}} {MASK} .'; {template!r} has {count}."
+                f"'{{input}} {{prompt}} {MASK} .'; {template!r} has {len(after)}."
             )
-        return adapted
+        return before.endswith(" ")
 
-    def wrap(self, text: str) -> str:
-        """All that the model reads of `text`, up to the start of its reply."""
+    def as_helper(self, tokens: int) -> Self:
+        limit = max(self.max_new_tokens or 0, tokens)
+        return self.model_copy(update={"max_new_tokens": limit, "labels": None})
+
+    @property
+    def escape(self) -> Callable[[str], str]:
+        controls, pattern = control_texts(self.tokenizer())
+        return lambda text: (
+            portable.escape_controls(text, controls) if pattern.search(text) else text
+        )
+
+    def wrap(self, requests: list[Request], chat: bool) -> list[str]:
+        """All that the model reads of each, up to the start of its reply."""
+        tokenizer = self.tokenizer()
         if self.is_masked():
-            return text.replace(ANSWER, self.tokenizer().mask_token)
-        if not self.is_chat():
-            return text
-        messages = [{"role": "user", "content": text}]
-        if self.system is not None:
-            messages.insert(0, {"role": "system", "content": self.system})
-        return str(self.tokenizer().apply_chat_template(messages, tokenize=False, **CHAT_OPTIONS))
+            return [request.text.replace(MASK, tokenizer.mask_token) for request in requests]
+        if chat:
+            return [portable.chat_text(tokenizer, r.messages(self.system)) for r in requests]
+        if self.is_seq2seq():
+            return [request.text for request in requests]
+        return [portable.without_trailing_spaces(request.text) for request in requests]
 
-    def prefixes(self, texts: list[str]) -> list[Tokens]:
-        options = {"add_special_tokens": not self.is_chat(), "verbose": False}
-        wrapped = {text: self.wrap(text) for text in dict.fromkeys(texts)}
-        return tokenize(self.tokenizer(), [wrapped[text] for text in texts], **options)
+    def prefixes(self, requests: list[Request]) -> list[Tokens]:
+        """The tokens that the model reads for each. A chat template has its own start token."""
+        is_chat = self.is_chat()
+        keys = [Request(r.text, turns=r.turns, raw=r.raw or not is_chat) for r in requests]
+        tokens: dict[Request, Tokens] = {}
+        for raw in (True, False):
+            some = [key for key in dict.fromkeys(keys) if key.raw == raw]
+            rows = portable.encode(self.tokenizer(), self.wrap(some, chat=not raw), framed=raw)
+            tokens |= zip(some, map(tuple, rows), strict=True)
+        return [tokens[key] for key in keys]
 
     def bare_tokens(self, texts: list[str]) -> list[Tokens]:
         return tokenize(self.tokenizer(), texts, add_special_tokens=False, verbose=False)
 
-    def limits(self, inputs: list[str]) -> list[int]:
-        """The most tokens that each input's output may have."""
-        if self.labels:
-            longest = max(map(len, self.label_tokens()))
-            return [0 if self.is_masked() else longest] * len(inputs)
-        if self.max_new_tokens:
-            return [self.max_new_tokens] * len(inputs)
-        sizes = map(len, self.bare_tokens(inputs))
-        return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
-
     def context(self) -> int:
         """The most tokens that the model reads."""
-        config, limit = (
-            load_config(self.pinned()).get_text_config(),
-            self.tokenizer().model_max_length,
-        )
+        config = load_config(self.pinned()).get_text_config()
+        limit = self.tokenizer().model_max_length
         stated = int(getattr(config, "max_position_embeddings", None) or limit)
         return min(stated, limit) if self.is_masked() else stated  # RoBERTa states two too many
 
+    def least_limits(self, requests: list[Request]) -> list[int]:
+        """The tokens that each output must have room for."""
+        if self.learns_words():
+            return [0 if self.is_masked() else 1] * len(requests)
+        if self.labels:
+            longest = max(map(len, self.label_tokens()))
+            return [0 if self.is_masked() else longest] * len(requests)
+        if self.max_new_tokens:
+            return [self.max_new_tokens] * len(requests)
+        sizes = map(len, self.bare_tokens([request.input for request in requests]))
+        return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
+
     def needs(self, prefixes: list[Tokens], limits: list[int]) -> list[int]:
         """How much of the context each text and its output take."""
-        need = max if load_config(self.pinned()).is_encoder_decoder else sum
+        need = max if self.is_seq2seq() else sum
         return list(map(need, zip(map(len, prefixes), limits, strict=True)))
 
-    def check_length(self, texts: list[str], inputs: list[str], names: list[str]) -> None:
-        self.check_context(self.prefixes(texts), self.limits(inputs), names)
+    def check_length(self, requests: list[Request], names: list[str]) -> None:
+        self.auto_class()
+        self.check_context(self.needs(self.prefixes(requests), self.least_limits(requests)), names)
 
-    def check_context(self, prefixes: list[Tokens], limits: list[int], names: list[str]) -> None:
-        context, needs = self.context(), zip(names, self.needs(prefixes, limits), strict=True)
-        if long := [f"{name} needs {tokens}" for name, tokens in needs if tokens > context]:
+    def check_context(self, needs: list[int], names: list[str]) -> None:
+        context = self.context()
+        long = [f"{name} needs {n}" for name, n in zip(names, needs, strict=True) if n > context]
+        if long:
             others = f", and {len(long) - 5} more need too many" if len(long) > 5 else ""
             raise ValueError(
                 f"With its prompt and output, the input {', '.join(long[:5])} tokens{others}, but "
@@ -188,85 +261,189 @@ class HFModel(Pretrained):
                 "`max_new_tokens`."
             )
 
-    def reply(
-        self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
-    ) -> Replies:
-        if not self.labels:
-            return {"output": self.generate(texts, inputs, seeds, stop)}
-        chances = self.classify(texts, inputs)
-        return {"output": [max(p, key=p.__getitem__) for p in chances], "probabilities": chances}
-
-    def read(self, texts: list[str], inputs: list[str]) -> tuple[list[Tokens], list[int]]:
-        """Each text's tokens and the limit of its output, if all fit the context."""
-        prefixes, limits = self.prefixes(texts), self.limits(inputs)
-        self.check_context(prefixes, limits, [f"{text[:60]!r}…" for text in inputs])
-        return prefixes, limits
+    def answer(self, requests: list[Request], stop: Stop | None) -> list[Reply]:
+        prefixes = self.prefixes(requests)
+        limits = self.least_limits(requests)
+        names = [f"{request.input[:60]!r}…" for request in requests]
+        self.check_context(self.needs(prefixes, limits), names)
+        if self.learns_words():
+            return self.classified(prefixes, self.learned_scores(prefixes, requests))
+        if self.labels:
+            return self.classified(prefixes, self.given_scores(prefixes))
+        if self.room and not self.max_new_tokens:  # as much of it as the context has left
+            context = self.context()
+            free = (
+                [context] * len(prefixes)
+                if self.is_seq2seq()
+                else [context - len(p) for p in prefixes]
+            )
+            limits = [max(n, min(self.room, most)) for n, most in zip(limits, free, strict=True)]
+        return self.generate(prefixes, limits, [request.seed for request in requests], stop)
 
     def generate(
-        self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
-    ) -> list[str]:
-        """One output for each text, ending at the first token in which `stop` matches."""
-        (prefixes, limits), model, tokenizer = (
-            self.read(texts, inputs),
-            self.load(),
-            self.tokenizer(),
-        )
-        stops, blanks = stop_tokens(model, tokenizer, stop)
+        self, prefixes: list[Tokens], limits: list[int], seeds: list[int], stop: Stop | None
+    ) -> list[Reply]:
+        model = self.load()
+        tokenizer = self.tokenizer()
+        ends = end_tokens(model, tokenizer)
+        hidden = hidden_tokens(tokenizer)
+        # Some chat templates open the model's reasoning for it.
+        is_thinking = tokenizer.decode(prefixes[0][-4:]).rstrip().endswith(THOUGHT_TAGS[0])
+
+        def text_of(tokens: list[int]) -> str:
+            text = str(tokenizer.decode([token for token in tokens if token not in hidden]))
+            return THOUGHT_TAGS[0] + text if is_thinking else text
+
+        def is_done(tokens: list[int]) -> bool:
+            """Whether one more letter would no longer be kept."""
+            if tokens[-1] in ends or not stop:
+                return tokens[-1] in ends
+            answer = portable.tidy_output(text_of(tokens) + "x")
+            return portable.tidy_output(answer, stop.kept) != answer
+
         top_k, temperature = (1, 1.0) if self.is_greedy() else (self.top_k, self.temperature)
-
-        def is_done(row: list[int]) -> bool:
-            return bool(stops[row[-1]]) and not (blanks is not None and blanks[row].all())
-
-        tokens = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, is_done)
-        return list(tokenizer.batch_decode(tokens, skip_special_tokens=True))
+        stops = stop_tokens(model, tokenizer, stop)
+        drawn = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, is_done)
+        return [
+            Reply(text_of(row), len(prefix), len(row), len(row) == limit and not is_done(row))
+            for row, prefix, limit in zip(drawn, prefixes, limits, strict=True)
+        ]
 
     def label_tokens(self) -> list[Tokens]:
-        words = list((self.labels or {}).values())
-        labels = self.bare_tokens(words)
+        tokenizer = self.tokenizer()
+        words = list(self.labels.values()) if isinstance(self.labels, dict) else []
+        labels = [tuple(portable.word_tokens(tokenizer, word)) for word in words]
         for word, tokens in zip(words, labels, strict=True):
-            if not tokens or self.tokenizer().unk_token_id in tokens:
+            if not tokens or tokenizer.unk_token_id in tokens:
                 raise ValueError(f"{self.name} cannot spell the label's word {word!r}.")
             if len(tokens) > 1 and self.is_masked():
                 raise ValueError(
                     f"The label's word {word!r} is {len(tokens)} tokens, but a mask of {self.name} "
-                    "holds one. Choose a commoner word, and put a space before it."
+                    "holds one. Choose a commoner word, or give labels='learn'."
                 )
             if sum(other[: len(tokens)] == tokens for other in labels) > 1:
                 raise ValueError(f"Another label's word starts with {word!r}. Make them differ.")
         return labels
 
-    def classify(self, texts: list[str], inputs: list[str]) -> list[dict[str, float]]:
-        """The probability of each label, among the labels, for each text."""
-        (prefixes, _), labels = self.read(texts, inputs), self.label_tokens()
+    def given_scores(self, prefixes: list[Tokens]) -> Tensor:
+        """`[texts, labels]`: the log-probability of each label's word."""
+        labels = self.label_tokens()
         if self.is_masked():
-            places = list(map(self.answer_place, texts, prefixes))
-            scores = label_engine.at_masks(self.load(), prefixes, places, [t for [t] in labels])
-        else:
-            scores = label_engine.after(self.load(), prefixes, labels)
-        rows = scores.double().softmax(-1).tolist()
-        return [dict(zip(self.label_names(), row, strict=True)) for row in rows]
+            return self.at_masks(prefixes, [token for [token] in labels])
+        return label_engine.after(self.load(), prefixes, labels)
 
-    def answer_place(self, text: str, tokens: Tokens) -> int:
-        """Which of a text's tokens is the template's mask."""
-        tokenizer = self.tokenizer()
-        masks = [place for place, token in enumerate(tokens) if token == tokenizer.mask_token_id]
-        return masks[text.partition(ANSWER)[0].count(tokenizer.mask_token)]
+    def learned_scores(self, prefixes: list[Tokens], requests: list[Request]) -> Tensor:
+        """`[texts, labels]`: each label's bias, plus its words' weighted log-probabilities."""
+        logs = self.word_logs(prefixes)
+        scores = np.empty((len(prefixes), len(self.label_names())))
+        for text in dict.fromkeys(request.words for request in requests):
+            words = json.loads(text or "{}")
+            if set(words) != set(self.label_names()):
+                raise ValueError(
+                    f"This prompt has words for {list(words)}, and not for {self.label_names()}."
+                )
+            rows = [place for place, request in enumerate(requests) if request.words == text]
+            for column, label in enumerate(self.label_names()):
+                places = np.searchsorted(self.word_ids(), words[label]["tokens"])
+                weights = list(words[label]["words"].values())
+                scores[rows, column] = words[label]["bias"] + logs[np.ix_(rows, places)] @ weights
+        return torch.from_numpy(scores)
+
+    def word_ids(self) -> list[int]:
+        return whole_words(self.tokenizer())
+
+    def word_logs(self, prefixes: list[Tokens]) -> np.ndarray:
+        """`[texts, whole words]`: their log-probabilities in the place of the answer."""
+        model = self.load()
+        ids = self.word_ids()
+        known = recent_logs(model)
+        if new := [prefix for prefix in dict.fromkeys(prefixes) if prefix not in known]:
+            logs = (
+                self.at_masks(new, ids)
+                if self.is_masked()
+                else label_engine.at_ends(model, new, ids)
+            )
+            known.update(zip(new, map(np.copy, logs.numpy(force=True)), strict=True))
+        found = np.stack([known[prefix] for prefix in prefixes])
+        for oldest in list(known)[: -max(CACHED_LOGS // len(ids), len(prefixes))]:
+            del known[oldest]
+        return found
+
+    def classified(self, prefixes: list[Tokens], scores: Tensor) -> list[Reply]:
+        """The likeliest label for each text, with the probability of each among the labels."""
+        replies = []
+        for prefix, row in zip(prefixes, scores.double().softmax(-1).tolist(), strict=True):
+            probabilities = dict(zip(self.label_names(), row, strict=True))
+            likeliest = max(probabilities, key=probabilities.__getitem__)
+            replies.append(Reply(likeliest, len(prefix), 1, probabilities=probabilities))
+        return replies
+
+    def at_masks(self, prefixes: list[Tokens], tokens: list[int]) -> Tensor:
+        """The log-probabilities `[texts, tokens]` at each text's mask."""
+        mask = self.tokenizer().mask_token_id
+        places = [prefix.index(mask) for prefix in prefixes]
+        return label_engine.at_masks(self.load(), prefixes, places, tokens)
 
 
-@cache
-def stop_tokens(
-    model: Any, tokenizer: Any, stop: re.Pattern[str] | None
-) -> tuple[Tensor, Tensor | None]:
-    """Masks `[vocabulary]`: of the tokens that end an output, and of any that do not yet open one.
+def as_model(given: Any) -> Model:
+    """From a name or folder, a function, or what is a model already."""
+    if isinstance(given, str | PathLike):
+        return HFModel(given)
+    if isinstance(given, Model):
+        return given
+    if not callable(given):
+        raise TypeError(f"The model must be a name or a function, not {given!r:.80}.")
+    return FunctionModel(function=given)
 
-    The first has the end tokens and those in which `stop` matches. The second has blank ones.
-    """
-    stops, blanks = torch.zeros(2, len(model.get_output_embeddings().weight), dtype=torch.bool)
+
+def from_option(given: Any) -> Model:
+    """As `as_model`, or from what a params file has. A judge that is named is greedy."""
+    if isinstance(given, Mapping):
+        kinds = {"endpoint": Endpoint, "function": Function}
+        given = kinds.get(given.get("kind", ""), HFModel)(**given)
+    return HFModel(given, temperature=0) if isinstance(given, str) else as_model(given)
+
+
+def to_option(model: Any) -> Any:
+    """It imports no function that a params file names."""
+    named = model.function if isinstance(model, FunctionModel) else model
+    return named.model_dump(mode="json") if isinstance(named, Settings) else model.describe()
+
+
+ModelOption = Annotated[Any, BeforeValidator(from_option), PlainSerializer(to_option)]
+
+
+@lru_cache(CACHED)
+def control_texts(tokenizer: Any) -> tuple[list[str], re.Pattern[str]]:
+    """The texts that a tokenizer reads as control tokens, and a pattern for any of them."""
+    texts = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    texts = [text for text in dict.fromkeys([*texts, MASK]) if len(text) > 1]
+    return texts, re.compile("|".join(map(re.escape, texts)))
+
+
+@lru_cache(CACHED)
+def hidden_tokens(tokenizer: Any) -> set[int]:
+    """The special tokens that an output leaves out: all but those around its reasoning."""
+    tokens = special_tokens(tokenizer)
+    return {token for token in tokens if tokenizer.decode([token]) not in THOUGHT_TAGS}
+
+
+@lru_cache(1)
+def recent_logs(model: Any) -> dict[Tokens, np.ndarray]:
+    return {}
+
+
+def end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    ends = model.generation_config.eos_token_id
+    return {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+
+
+@lru_cache(CACHED)
+def stop_tokens(model: Any, tokenizer: Any, stop: Stop | None) -> Tensor:
+    """A mask `[vocabulary]` of the tokens at which an output may end."""
+    stops = torch.zeros(len(model.get_output_embeddings().weight), dtype=torch.bool)
     if stop:
         pieces = vocabulary(tokenizer)[: len(stops)]
-        stops[[token for token, piece in enumerate(pieces) if stop.search(piece)]] = True
-        blanks[[token for token, piece in enumerate(pieces) if not piece.strip()]] = True
-    for ends in (model.generation_config.eos_token_id, tokenizer.eos_token_id):
-        if ends is not None:
-            stops[ends], blanks[ends] = True, False
-    return stops, blanks if stop == LINE_END else None
+        stops[[token for token, piece in enumerate(pieces) if re.search(stop.marks, piece)]] = True
+    stops[list(end_tokens(model, tokenizer))] = True
+    return stops

@@ -37,6 +37,17 @@ def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> T
 
 
 @torch.inference_mode()
+def at_ends(model: Any, prefixes: Sequence[Tokens], tokens: Sequence[int]) -> Tensor:
+    """`[prefixes, tokens]`, for the token that comes next."""
+    logs = torch.empty(len(prefixes), len(tokens), dtype=torch.float32, device=model.device)
+    for batch, branches in start(model, prefixes, [1] * len(prefixes)):
+        with in_float32(model, tuple(tokens)):
+            every = branches.next_logits().float().log_softmax(-1)
+        logs[batch] = every[:, list(tokens)][to_device(branches.branch)]
+    return logs
+
+
+@torch.inference_mode()
 def at_masks(
     model: Any, texts: Sequence[Tokens], places: Sequence[int], tokens: Sequence[int]
 ) -> Tensor:

@@ -174,6 +174,15 @@ def vocabulary(tokenizer: Any) -> list[str]:
 
 
 @cache
+def whole_words(tokenizer: Any) -> list[int]:
+    """Written twice, such a token gives two words, whatever the tokenizer."""
+    doubled = tokenizer.batch_decode([[token, token] for token in range(len(tokenizer))])
+    halves = (text.removeprefix(" ").partition(" ") for text in doubled)
+    words = {token for token, (one, _, two) in enumerate(halves) if one.isalpha() and one == two}
+    return sorted(words.difference(special_tokens(tokenizer)))
+
+
+@cache
 def special_tokens(tokenizer: Any) -> list[int]:
     """`all_special_ids` leaves out those that were added, such as `<file_sep>`."""
     added = {token for token, text in tokenizer.added_tokens_decoder.items() if text.special}

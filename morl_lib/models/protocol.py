@@ -1,48 +1,127 @@
-"""What a task needs of its model."""
+"""What a task needs of a model, and the model that is a user's function."""
 
-import re
-from os import PathLike
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Self
 
-from morl_lib.models.function import FunctionModel
-from morl_lib.models.hf import HFModel, Replies
+import pandas as pd
+
+from morl_lib.base.describe import describe
+from morl_lib.base.settings import Settings
+from morl_lib.models.portable import as_messages, rough_tokens
+
+ModelFunction = Callable[[list[str]], Sequence[str]]
+Turn = tuple[str, str]  # a role, and what it says
 
 
-@runtime_checkable
-class Model(Protocol):
-    def describe(self) -> Any:
-        """What a run saves of it."""
+class Request(NamedTuple):
+    text: str
+    input: str = ""
+    """The row's own text, by which an output's length is limited."""
+    seed: int = 0
+    turns: tuple[Turn, ...] = ()
+    """On a chat model, the messages before `text`."""
+    raw: bool = False
+    """Whether a chat model reads `text` without its chat template."""
+    words: str = ""
+    """For a classifier that learns them, each label's words, as JSON."""
 
-    def pretrained(self) -> HFModel | None:
-        """Itself, if its tokenizer and weights can be read."""
+    def messages(self, system: str | None = None) -> list[dict[str, str]]:
+        return as_messages([*self.turns, ("user", self.text)], system)
+
+
+class Reply(NamedTuple):
+    output: str
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cut_off: bool = False
+    """Whether it reached its limit of tokens before it ended."""
+    probabilities: dict[str, float] | None = None
+    """Of each label, from a classifier."""
+    refused: bool = False
+    """Whether a server refused the text, so that the output is blank."""
+
+
+class Stop(NamedTuple):
+    """Where an output ends."""
+
+    kept: str
+    """A pattern for the part that is kept."""
+    marks: str
+    """A pattern for the characters near which that part may end."""
+
+
+class Model(Settings):
+    """A frozen model. It must `answer`; the rest has defaults."""
+
+    def answer(self, requests: list[Request], stop: Stop | None) -> list[Reply]:
+        """A reply to each request. What follows `stop` is not needed."""
+        raise NotImplementedError
 
     def is_greedy(self) -> bool:
         """Whether a text is known to give the same output every time."""
+        return False
+
+    def is_chat(self) -> bool:
+        return False
 
     def label_names(self) -> list[str]:
         """The only outputs that it gives, if it is a classifier."""
+        return []
 
-    def adapt(self, template: str) -> str:
-        """The template to fill for it. Raises if it cannot use this one."""
+    def learns_words(self) -> bool:
+        """Whether it is a classifier whose label words come with each prompt."""
+        return False
 
-    def check_length(self, texts: list[str], inputs: list[str], names: list[str]) -> None:
-        """Refuse the inputs, known by their `names`, whose texts leave no room for an output."""
+    def suited(self, template: str, references: list[str]) -> Self:
+        """Itself, with what depends on the task settled. Raises if it cannot serve that."""
+        return self
+
+    def as_helper(self, tokens: int) -> Self:
+        """Itself as a judge or a rewriter, which writes up to so many tokens of free text."""
+        return self
+
+    @property
+    def escape(self) -> Callable[[str], str]:
+        """Marks a user's text, so that no part of it is read as a control token."""
+        return str
+
+    def check_length(self, requests: list[Request], names: list[str]) -> None:
+        """Refuse the requests, known by their `names`, that leave no room for an output."""
 
     def load(self) -> Any:
         """Do whatever is slow or may fail, before the first reply."""
 
-    def reply(
-        self, texts: list[str], inputs: list[str], seeds: list[int], stop: re.Pattern[str] | None
-    ) -> Replies:
-        """Answer each text, under the noise of its seed. What follows `stop` is not needed."""
+
+class FunctionModel(Model):
+    """A user's function from texts to as many outputs."""
+
+    function: ModelFunction
+
+    def describe(self) -> Any:
+        return describe(self.function)
+
+    def is_greedy(self) -> bool:
+        owner = getattr(self.function, "__self__", None)
+        return bool(getattr(self.function, "greedy", getattr(owner, "greedy", False)))
+
+    def answer(self, requests: list[Request], stop: Stop | None) -> list[Reply]:
+        texts = [request.text for request in requests]
+        outputs: Any = self.function(list(texts))
+        unordered = str | bytes | Mapping | Set | pd.DataFrame
+        if isinstance(outputs, unordered) or not hasattr(outputs, "__len__"):
+            raise TypeError(f"The model must return a list of strings, not {outputs!r:.80}.")
+        if len(outputs) != len(texts):
+            raise ValueError(f"The model returned {len(outputs)} outputs for {len(texts)} texts.")
+        replies = []
+        for text, output in zip(texts, outputs, strict=True):
+            if not isinstance(output, str):
+                raise TypeError(
+                    f"The model returned {output!r:.80}, not a string, for {text!r:.200}."
+                )
+            replies.append(Reply(saveable(output), rough_tokens(text), rough_tokens(output)))
+        return replies
 
 
-def as_model(given: Any) -> Model:
-    """From a name or folder, a function, or what is a model already."""
-    if isinstance(given, str | PathLike):
-        return HFModel(given)
-    if isinstance(given, Model):
-        return given
-    if not callable(given):
-        raise TypeError(f"The model must be a name or a function, not {given!r:.80}.")
-    return FunctionModel(given)
+def saveable(text: str) -> str:
+    """Half of a surrogate pair, as from a cut-off reply, is no character and cannot be saved."""
+    return text.encode(errors="replace").decode()

@@ -113,6 +113,7 @@ CORPORA: dict[str, Callable[[], Splits]] = {
     "shakespeare": shakespeare,
     "iwslt2017": iwslt2017,
 }
+PAPER_CORPORA = list(CORPORA)
 CORPORA |= {
     f"{name}-{split}": partial(few_shot, name, split)
     for name in ("sst-2", "trec")

@@ -7,19 +7,21 @@ from typing import Annotated, Any, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
 )
 
-from morl_lib.base.settings import Settings, check_choice, if_given
+from morl_lib.base.imports import Function, imported, is_path, name_or_path, short_name
+from morl_lib.base.settings import Settings, check_choice
+from morl_lib.goal import NAMED, Goal, Method, Tchebycheff, default_choice, tchebycheff
 from morl_lib.learners.compose import Compose
 from morl_lib.learners.protocol import Learner
 from morl_lib.learners.search import Search
 from morl_lib.models.hf import HFModel
-from morl_lib.profiles.entry import Entry
-from morl_lib.profiles.imports import Function, name_or_path
 from morl_lib.profiles.loading import profile_path, read_params
 from morl_lib.profiles.tasks import FolderName, TaskSettings
 from morl_lib.run.learners import LEARNERS, as_learner
@@ -29,6 +31,7 @@ from morl_lib.sql import SQL
 COLUMNS = {"profile", "task", "method", "seeds", "example", "note", "product_se", "corpus BLEU"}
 COLUMNS |= {"s.e. of product", "weakest objective"}
 SECOND = "second "  # before a reward's name: its score under a model that training never saw
+MethodName = Annotated[str, name_or_path("method", NAMED)]
 
 
 def with_functions(options: Any) -> Any:
@@ -38,6 +41,76 @@ def with_functions(options: Any) -> Any:
     if options.get("kind") == "function":
         return Function(**options)
     return {name: with_functions(value) for name, value in options.items()}
+
+
+class Entry(Settings):
+    """One row of Table 1: a method and a learner, or a named variant with its own options."""
+
+    method: MethodName = "product"
+    learner: Annotated[str, name_or_path("learner", LEARNERS)] = "sql"
+    name: FolderName | None = None
+    tasks: list[str] = Field(default_factory=list)
+    """Those that it runs on; by default all."""
+    max_samples: PositiveInt | None = None
+    max_cost: PositiveFloat | None = None
+    training_rewards: bool = True
+    choose_by: MethodName | None = None
+    starting_prompts: list[str] = Field(default_factory=list)
+    weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
+    sql: dict[str, Any] = Field(default_factory=dict)
+    search: dict[str, Any] = Field(default_factory=dict)
+    compose: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        weighted = (NAMED.get(str(name)) for name in (self.method, self.choose_by))
+        if self.weights and not any(isinstance(method, Tchebycheff) for method in weighted):
+            raise ValueError(f"Only the method tchebycheff takes weights, and not {self.method}.")
+        for other in LEARNERS:
+            if other != self.learner and getattr(self, other):
+                raise ValueError(f"Options under `{other}` need `learner: {other}`.")
+        return self
+
+    @property
+    def learner_name(self) -> str:
+        return short_name(self.learner, LEARNERS)
+
+    @property
+    def folder(self) -> str:
+        return self.name or f"{self.learner_name}-{short_name(self.method, NAMED)}"
+
+    @property
+    def label(self) -> str:
+        """The default learner goes without saying."""
+        return self.name or self.folder.removeprefix(f"{Entry().learner}-")
+
+    @property
+    def has_policy(self) -> bool:
+        return self.learner == SQL.name
+
+    def imports(self) -> bool:
+        """Whether building its goal or its learner imports a user's code."""
+        return any(is_path(name or "") for name in (self.method, self.choose_by, self.learner))
+
+    def covers(self, task: str) -> bool:
+        return not self.tasks or task in self.tasks
+
+    def goal(self, names: list[str]) -> Goal:
+        """For a task with these rewards. It ignores the weights and floors of other tasks'."""
+
+        def build(name: str) -> Method:
+            if is_path(name):
+                return imported(name)
+            if isinstance(NAMED[name], Tchebycheff):
+                return tchebycheff({name: self.weights.get(name, 1) for name in names})
+            return name
+
+        method = build(self.method)
+        # The paper chooses by the product, whichever of its methods has trained.
+        choice = "product" if isinstance(method, str) else default_choice(method)
+        floors = {name: floor for name, floor in self.floors.items() if name in names}
+        return Goal(names, method, build(self.choose_by) if self.choose_by else choice, floors)
 
 
 class Evaluation(Settings):
@@ -58,11 +131,12 @@ class Profile(Settings):
     seeds: list[NonNegativeInt] = Field([0], min_length=1)
     runs: list[Entry] = Field([Entry(method="product", learner="search")], min_length=1)
     max_samples: PositiveInt = 12_000
+    max_cost: PositiveFloat | None = None
     checkpoint_seconds: float = Field(30, ge=0)
-    callback: Annotated[str, name_or_path("callback", [])] | None = if_given()
+    callback: Annotated[str, name_or_path("callback", [])] | None = None
     sql: SQL = SQL()
     search: Search = Search()
-    compose: Annotated[Compose, BeforeValidator(with_functions)] = if_given(Compose())
+    compose: Annotated[Compose, BeforeValidator(with_functions)] = Compose()
     evaluation: Evaluation = Evaluation()
     tasks: dict[FolderName, TaskSettings] = Field(min_length=1)
 
@@ -86,7 +160,7 @@ class Profile(Settings):
     def check_entry(self, entry: Entry) -> None:
         for task in filter(entry.covers, self.tasks):
             goal = entry.goal(list(self.tasks[task].rewards))
-            self.learner(entry).for_goal(goal).plan(self.budget(entry), validation_rows=1)
+            self.learner(entry).suited(goal, []).check_budget(self.budget(entry), 0)
 
     def check_names(self) -> None:
         """A reward's name must not be taken for another column."""
@@ -123,7 +197,10 @@ class Profile(Settings):
         """A built-in one has the profile's options, changed by the entry's."""
         if entry.learner not in LEARNERS:
             return as_learner(Function(path=entry.learner).resolve())
-        shared = getattr(self, entry.learner).model_dump(mode="json")
+        given = getattr(self, entry.learner)
+        shared = given.model_dump(mode="json")
+        if "rewriter" in shared:  # itself, since a dump leaves out an Endpoint's key
+            shared["rewriter"] = given.rewriter
         options = merge(shared, getattr(entry, entry.learner))
         return LEARNERS[entry.learner](**with_functions(options))
 

@@ -20,6 +20,7 @@ from morl_lib.rewards import Classifier
 
 LABELS = ["modern", "shakespearean"]
 BATCH_PAIRS = 8
+MOST_HELD_OUT = 250  # pairs, on which its accuracy is measured
 
 
 class StandIn(Classifier):
@@ -39,38 +40,49 @@ class StandIn(Classifier):
         return given
 
     def source(self) -> str:
-        return str(trained_folder(self))
+        return str(trained(self, folder_of(self)))
 
     def record(self) -> dict[str, Any]:
         """It is known by its recipe, since another machine trains that to other weights."""
-        names = {"revision": recipe(self)[0].name, "weights": self.known_as()[0]}
-        return super().record() | names
+        name = folder_of(self).name
+        return super().record() | {"revision": name, "weights": name}
 
-    def known_as(self, earlier: str = "") -> list[str]:
-        return recipe_names(self, recipe(self)[1])
+    def matches(self, record: dict[str, Any]) -> bool:
+        if "weights" in record:
+            return bool(record["weights"] == folder_of(self).name)
+        # The first release named the recipe after the base model's revision.
+        name = recipe_name(self, identity.revision(self.pinned()))
+        return bool(record["revision"] == name)
 
     def accuracy(self) -> dict[str, float]:
         """The share of held-out sentences classified correctly, and their number."""
-        return dict(read_json(trained_folder(self) / "accuracy.json"))
+        return dict(read_json(trained(self, folder_of(self)) / "accuracy.json"))
 
 
 @cache
-def recipe(options: StandIn) -> tuple[Path, Dataset, Dataset]:
-    """The classifier's folder in the cache, its training pairs and its held-out pairs."""
+def pairs_of(options: StandIn) -> tuple[Dataset, Dataset]:
+    """Those that it is trained on, and those that are held out."""
     pairs = PAIRS[options.corpus]().shuffle(seed=0)
-    held_out = pairs.take(min(len(pairs) // 10, 250))
-    if options.skip >= (left := len(pairs) - len(held_out)):
+    held_out = pairs.take(min(len(pairs) // 10, MOST_HELD_OUT))
+    left = len(pairs) - len(held_out)
+    if options.skip >= left:
         raise ValueError(f"skip={options.skip} leaves none of {options.corpus}'s {left} pairs.")
     train = pairs.skip(len(held_out) + options.skip)
-    train = train.take(min(options.pairs, len(train)))
-    folders = [cache_folder() / "classifiers" / name for name in recipe_names(options, train)]
-    return next(filter(Path.exists, folders), folders[0]), train, held_out
+    return train.take(min(options.pairs, len(train))), held_out
 
 
-def recipe_names(options: StandIn, train: Dataset) -> list[str]:
-    """One for each name that the base model has had, so that a new commit retrains nothing."""
-    bases, pairs = identity.known_as(options.pinned()), train.to_dict()
-    return [digest([options.epochs, options.learning_rate, base], pairs) for base in bases]
+def folder_of(options: StandIn) -> Path:
+    return (
+        cache_folder()
+        / "classifiers"
+        / recipe_name(options, identity.fingerprint(options.pinned()))
+    )
+
+
+@cache
+def recipe_name(options: StandIn, base_model: str) -> str:
+    train, _ = pairs_of(options)
+    return digest([options.epochs, options.learning_rate, base_model], train.to_dict())
 
 
 def is_whole(folder: Path) -> bool:
@@ -84,9 +96,9 @@ def is_whole(folder: Path) -> bool:
 
 
 @cache
-def trained_folder(options: StandIn) -> Path:
+def trained(options: StandIn, folder: Path) -> Path:
     """The first process to ask trains the classifier, and any others wait for it."""
-    folder, train, held_out = recipe(options)
+    train, held_out = pairs_of(options)
     with locked(folder.parent, f".{folder.name}.lock", wait=-1):
         if is_whole(folder):
             return folder

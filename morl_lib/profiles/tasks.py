@@ -15,18 +15,19 @@ from pydantic import (
     model_validator,
 )
 
-from morl_lib import rewards as built_in
-from morl_lib.base.settings import Settings, check_choice, if_given, one_of
+from morl_lib.base.imports import Function
+from morl_lib.base.settings import Settings, check_choice, one_of
 from morl_lib.data import DataFile, as_table, split
-from morl_lib.data.rows import warn_of_imbalance
+from morl_lib.data.rows import row_keys, warn_of_imbalance, without
+from morl_lib.models.endpoint import Endpoint
 from morl_lib.models.hf import HFModel
 from morl_lib.models.pretrained import BITS, Precision
-from morl_lib.models.protocol import as_model
-from morl_lib.profiles.corpora import CORPORA, SPLITS
-from morl_lib.profiles.imports import Function
+from morl_lib.profiles.corpora import CORPORA, PAPER_CORPORA, SPLITS
 from morl_lib.profiles.stand_in import StandIn
+from morl_lib.rewards import AnyBuiltIn
 from morl_lib.rewards.overlap import label
-from morl_lib.task import Stop, Task
+from morl_lib.run import upgrade
+from morl_lib.task import StopName, Task
 
 
 def short_for(field: str) -> BeforeValidator:
@@ -38,59 +39,46 @@ def beside_params(file: DataFile, info: ValidationInfo) -> DataFile:
 
 
 def model_kind(given: Any) -> str:
-    return "function" if "kind" in dict(given or {}) else "transformers"
+    return str(dict(given or {}).get("kind", "transformers"))
 
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 File = Annotated[DataFile, short_for("path"), AfterValidator(beside_params)]
 AnyModel = Annotated[
-    Annotated[HFModel, Tag("transformers")] | Annotated[Function, Tag("function")],
+    Annotated[HFModel, Tag("transformers")]
+    | Annotated[Endpoint, Tag("endpoint")]
+    | Annotated[Function, Tag("function")],
     Discriminator(model_kind),
     short_for("name"),
 ]
-AnyReward = Annotated[
-    built_in.BERTScore
-    | built_in.Classifier
-    | built_in.BLEU
-    | built_in.ChrF
-    | built_in.Exact
-    | built_in.Fluency
-    | built_in.LabelProbability
-    | built_in.Length
-    | built_in.NotCopied
-    | built_in.NotEchoed
-    | built_in.PromptLength
-    | StandIn
-    | Function,
-    Field(discriminator="kind"),
-]
+AnyReward = Annotated[AnyBuiltIn | StandIn | Function, Field(discriminator="kind")]
 
 
 class TaskSettings(Settings):
-    about: str = if_given("")
+    about: str = ""
     corpus: Annotated[str, one_of("corpus", CORPORA)] | None = None
     data: File | None = None
     validation: File | None = None
     test: File | None = None
     input_column: str = "input"
     reference_column: str | None = "reference"
-    columns: list[str] = if_given([])
+    columns: list[str] = Field(default_factory=list)
     max_train_words: PositiveInt | None = None
 
     model: AnyModel
     template: str = "{prompt} {input}"
-    stop: Stop = None
+    stop: StopName = None
     rewards: dict[str, AnyReward]
     training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
     training_precision: Precision | None = None
     second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
 
     instruction: str | list[str] | None = None
-    starting_prompts: list[str] = if_given([])
+    starting_prompts: list[str] = Field(default_factory=list)
     published_prompts: dict[FolderName, str] = Field(default_factory=dict)
-    other_prompts: dict[FolderName, str] = if_given({})
+    other_prompts: dict[FolderName, str] = Field(default_factory=dict)
     copy_baseline: bool = False
-    copy_prefixes: dict[FolderName, str] = if_given({})
+    copy_prefixes: dict[FolderName, str] = Field(default_factory=dict)
     transfer_model: AnyModel | None = None
 
     @model_validator(mode="after")
@@ -101,7 +89,8 @@ class TaskSettings(Settings):
             for name in getattr(self, group):
                 check_choice(f"reward in {group}", name, self.rewards)
         for part in self.reported():
-            if (asked := vars(part).get("precision")) in BITS:
+            asked = vars(part).get("precision")
+            if asked in BITS:
                 raise ValueError(
                     f"{asked} is too rough for the tables. Set `training_precision` instead."
                 )
@@ -126,7 +115,7 @@ class TaskSettings(Settings):
             if isinstance(part, Function):
                 part.resolve()
 
-    def splits(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
+    def splits(self, balanced: bool = False, as_format_1: bool = False) -> dict[str, pd.DataFrame]:
         """Train, validation and test inputs. Only training may drop the long ones."""
         if self.corpus:
             tables = {
@@ -134,7 +123,7 @@ class TaskSettings(Settings):
                 for name, rows in CORPORA[self.corpus]().items()
             }
         else:
-            tables = self.read_files(balanced)
+            tables = self.read_files(balanced, as_format_1)
         if most := self.max_train_words:
             short = self.short(tables["train"])
             if short.empty:
@@ -149,18 +138,22 @@ class TaskSettings(Settings):
         most = self.max_train_words
         return table[table["input"].str.split().str.len() <= most] if most else table
 
-    def read_files(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
-        """A split that has no file of its own comes out of `data`. No input is in two splits."""
+    def read_files(self, balanced: bool, as_format_1: bool) -> dict[str, pd.DataFrame]:
+        """A split that has no file of its own comes out of `data`. No row is in two splits."""
+        keys = upgrade.exact_inputs if as_format_1 else row_keys
+        wanted = [] if as_format_1 else self.task().unlisted_fields()
         files = dict(zip(SPLITS, (self.data, self.validation, self.test), strict=True))
         columns = self.input_column, self.reference_column, self.columns
-        tables = {name: as_table(file, *columns) for name, file in files.items() if file}
+        tables = {name: as_table(f, *columns, if_present=wanted) for name, f in files.items() if f}
         for name in ("test", "validation"):
             if name in tables:  # shuffled, since its first rows stand for all
                 tables[name] = tables[name].sample(frac=1, random_state=0)
             else:
-                tables["train"], tables[name] = split(tables["train"], name, balanced)
+                tables["train"], tables[name] = split(tables["train"], name, balanced, keys)
+                if as_format_1:
+                    tables[name] = tables[name].drop_duplicates("input")
             for other in tables.keys() & set(SPLITS[: SPLITS.index(name)]):
-                tables[other] = tables[other][~tables[other]["input"].isin(tables[name]["input"])]
+                tables[other] = without(tables[other], tables[name], keys)
                 if tables[other].empty:
                     raise ValueError(
                         f"Every {other} input is also a {name} input. Keep them apart."
@@ -171,7 +164,16 @@ class TaskSettings(Settings):
 
     def task(self) -> Task:
         """The task as it is reported."""
-        return Task(as_model(self.model), self.rewards, self.template, self.stop, self.columns)
+        return self.task_of(self.model, self.rewards)
+
+    def task_of(self, model: Any, rewards: dict[str, Any]) -> Task:
+        """On the paper's corpora, outputs are as short as the paper's, and end where its do."""
+        if self.corpus not in PAPER_CORPORA:
+            return Task(model, rewards, self.template, self.stop, self.columns)
+        if isinstance(model, HFModel):
+            model = model.model_copy(update={"room": model.room or 0})
+        stop = "paper" if self.stop == "sentence" else self.stop
+        return Task(model, rewards, self.template, stop, self.columns, warns_of_cuts=False)
 
     def transferred(self) -> Self:
         """The same task, on the model that prompts are carried over to."""
@@ -187,4 +189,4 @@ class TaskSettings(Settings):
 
         chosen = self.rewards | (self.training_rewards if training_rewards else {})
         rewards = {name: cheaper(reward) for name, reward in chosen.items()}
-        return Task(as_model(cheaper(self.model)), rewards, self.template, self.stop, self.columns)
+        return self.task_of(cheaper(self.model), rewards)

@@ -5,9 +5,11 @@ One that has a keyword-only parameter `prompts`, `probabilities` or a task's col
 
 from morl_lib.rewards.builtin import Reward
 from morl_lib.rewards.guards import NotCopied, NotEchoed
+from morl_lib.rewards.judging import Judge
 from morl_lib.rewards.language import BERTScore, Classifier, Fluency, LabelProbability, classifier
 from morl_lib.rewards.lengths import Length, PromptLength
 from morl_lib.rewards.overlap import BLEU, ChrF, Exact
+from morl_lib.rewards.structured import Fields, ValidJSON
 
 __all__ = [
     "AnyBuiltIn",
@@ -17,7 +19,10 @@ __all__ = [
     "chrf",
     "classifier",
     "exact",
+    "fields",
     "fluency",
+    "json",
+    "judge",
     "label_probability",
     "length",
     "not_copied",
@@ -29,7 +34,10 @@ bertscore = BERTScore
 bleu = BLEU
 chrf = ChrF
 exact = Exact
+fields = Fields
 fluency = Fluency
+json = ValidJSON
+judge = Judge
 label_probability = LabelProbability
 length = Length
 not_copied = NotCopied
@@ -42,10 +50,13 @@ AnyBuiltIn = (
     | ChrF
     | Classifier
     | Exact
+    | Fields
     | Fluency
+    | Judge
     | LabelProbability
     | Length
     | NotCopied
     | NotEchoed
     | PromptLength
+    | ValidJSON
 )

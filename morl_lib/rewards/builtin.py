@@ -4,7 +4,7 @@ import inspect
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import regex
 
@@ -17,6 +17,17 @@ UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")  # Thai, J
 # One Chinese character, or letters and digits with their combining marks and invisible joiners.
 WORD = r"\p{Han}|[\p{L}\p{N}_](?:(?!\p{Han})[\p{L}\p{N}\p{M}\p{Join_Control}_])*"
 WORDS = regex.compile(WORD)
+
+
+class Score(float):
+    """A number that also says why, for a rewriter to read."""
+
+    feedback: str
+
+    def __new__(cls, value: float, feedback: str = "") -> Self:
+        score = super().__new__(cls, value)
+        score.feedback = feedback
+        return score
 
 
 class BuiltIn(Settings):

@@ -11,7 +11,8 @@ from sacrebleu import metrics
 from morl_lib.base.settings import check_choice
 from morl_lib.rewards.builtin import UNSPACED, WORD, BuiltIn, References, Reward, best_match
 
-QUOTED = regex.compile(r"""(?<!\w)(['"`])(.+?)\1(?!\w)""")
+QUOTED = regex.compile(r"""(?<!\w)(['"`]|\*\*)(.+?)\1(?!\w)""")  # or in bold
+BRACKETED = regex.compile(r"\A\((\p{L}[^()]*)\)\.?\Z")  # "(a)", unlike "(5)", which may be a loss
 PUNCTUATION = regex.compile(
     r"""
     (?!(?<=\d)!) \p{Terminal_Punctuation} (?=[\p{Terminal_Punctuation}"]* (?:\s|$))  # but not 5!
@@ -67,6 +68,7 @@ def loosened(text: str) -> tuple[str, ...]:
     plain = plain.replace("\N{MINUS SIGN}", "-")
     plain = regex.sub("[\u2018-\u201b]", "'", plain)
     plain = regex.sub(r"(?!')\p{Quotation_Mark}", '"', plain)
+    plain = BRACKETED.sub(r"\1", plain)
     plain = QUOTED.sub(r" \2 ", plain)
     plain = PUNCTUATION.sub(" ", plain)
     has_words = any(map(str.isalpha, plain))

@@ -7,9 +7,6 @@ import io
 import json
 import warnings
 import zlib
-from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,59 +17,58 @@ import torch
 from torch import Tensor
 
 from morl_lib.base.storage import write_bytes
-from morl_lib.learners.job import Record, State
-from morl_lib.run.entries import Entries, Read
+from morl_lib.learners.protocol import State
 
+Row = dict[str, Any]  # of the history
 KEPT = 2  # states: the newest, and one to fall back on
 
 
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self.folder = run / "resume"
-        self.number, self.saved_entries = 0, 0
-        self.last_part: str | None = None
+        self.number = 0  # of the last save
+        self.places: list[tuple[str, slice]] = []  # of each saved batch: its part, and its rows
         self.kept: list[Path] = []
         self.opened: tuple[str, pd.DataFrame] | None = None  # the part that was last read
 
     def states(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]*.safetensors"))
 
-    def save(self, state: State, entries: Sequence[Record], count: int | None = None) -> list[Read]:
-        """Save the first `count` entries, and return how to read each new one back.
+    def save(self, state: State, batches: list[pd.DataFrame], rows: list[Row]) -> None:
+        """With the new batches and their rows of the history.
 
         The state is written last: until it is there, nothing points to the new part.
         """
-        self.number, part, reads = self.number + 1, self.last_part, []
-        if new := entries[self.saved_entries : count]:
-            table = pd.concat([outputs for outputs, _ in new], ignore_index=True)
-            rows = [(len(outputs), row) for outputs, row in new]
-            table.attrs = {"previous": part, "history": rows}
+        self.number += 1
+        part = self.places[-1][0] if self.places else None
+        sizes = list(map(len, batches))
+        if batches:
+            table = pd.concat(batches, ignore_index=True)
+            table.attrs = {"previous": part, "history": list(zip(sizes, rows, strict=True))}
             part = self.write(table.to_parquet(compression="zstd"), "parquet").name
-            reads = self.reads(part, [size for size, _ in rows])
-        self.kept.append(self.write(pack(state | {"part": part}), "safetensors"))
-        self.last_part, self.saved_entries = part, self.saved_entries + len(new)
-        if not new:  # the state to fall back on must not depend on the same last part
-            self.kept.pop(-2).unlink(missing_ok=True)
+        newest = self.write(pack(state | {"part": part}), "safetensors")
+        self.places += places_in(str(part), sizes)
+        if not batches and self.kept:  # the state to fall back on must not need the same last part
+            self.kept.pop().unlink(missing_ok=True)
+        self.kept = [path for path in self.kept if path != newest] + [newest]
         while len(self.kept) > KEPT:
             self.kept.pop(0).unlink(missing_ok=True)
-        return reads
 
-    def load(self) -> tuple[State, Entries] | None:
-        """The newest checkpoint that is whole, or None if none was ever saved."""
+    def load(self) -> tuple[State, list[Row]] | None:
+        """The newest checkpoint that is whole and its history, or None if none was ever saved."""
         faults = []
         for path in reversed(self.states()):
             try:
                 state = unpack(self.read(path.name))
-                entries = self.read_parts(state["part"])
+                rows = self.check_parts(state["part"])
             except ValueError as fault:
                 faults.append(str(fault))
                 continue
             if faults:
                 warnings.warn(f"{faults[0]} Going on from the previous checkpoint.", stacklevel=2)
-            self.number, self.saved_entries = int(path.name.partition("-")[0]), len(entries)
-            self.last_part = state["part"]
+            self.number = number_of(path)
             self.drop_later()
-            return state, entries
+            return state, rows
         if faults:
             raise ValueError(
                 f"{faults[0]} No earlier checkpoint is whole. Put the file back, or start the run "
@@ -83,29 +79,28 @@ class Checkpoints:
     def drop_later(self) -> None:
         """Remove what a save left when it was cut short or damaged."""
         for path in self.folder.glob("[0-9]*-*"):
-            if int(path.name.partition("-")[0]) > self.number:
+            if number_of(path) > self.number:
                 path.unlink()
         self.kept = self.states()
 
-    def read_parts(self, name: str | None) -> Entries:
-        """Check each part, and keep only its rows of the history."""
-        records: list[tuple[Read, dict[Any, Any]]] = []
-        while name:
-            attrs = pd.read_parquet(io.BytesIO(self.read(name)), columns=["step"]).attrs
-            sizes, rows = zip(*attrs["history"], strict=True)
-            records[:0] = zip(self.reads(name, sizes), rows, strict=True)
-            name = attrs["previous"]
-        return Entries(records)
+    def check_parts(self, part: str | None) -> list[Row]:
+        """Follow the chain back from its last part, and keep only where each batch is."""
+        history: list[Row] = []
+        self.places = []
+        while part:
+            attrs = pd.read_parquet(io.BytesIO(self.read(part)), columns=["step"]).attrs
+            history[:0] = [row for _, row in attrs["history"]]
+            self.places[:0] = places_in(part, [size for size, _ in attrs["history"]])
+            part = attrs["previous"]
+        return history
 
-    def reads(self, part: str, sizes: Sequence[int]) -> list[Read]:
-        ends = accumulate(sizes, initial=0)
-        return [partial(self.read_batch, part, start, end) for start, end in pairwise(ends)]
-
-    def read_batch(self, part: str, start: int, end: int) -> pd.DataFrame:
+    def batch(self, number: int) -> pd.DataFrame:
+        part, rows = self.places[number]
         if not self.opened or self.opened[0] != part:
-            self.opened = part, pd.read_parquet(io.BytesIO(self.read(part)))
-            self.opened[1].attrs.clear()
-        return self.opened[1][start:end].reset_index(drop=True)
+            table = pd.read_parquet(io.BytesIO(self.read(part)))
+            table.attrs.clear()
+            self.opened = part, table
+        return self.opened[1][rows].reset_index(drop=True)
 
     def write(self, data: bytes, suffix: str) -> Path:
         """A file's name ends with the checksum of its contents."""
@@ -114,11 +109,22 @@ class Checkpoints:
         return path
 
     def read(self, name: str) -> bytes:
-        if not (path := self.folder / name).is_file():
+        path = self.folder / name
+        if not path.is_file():
             raise ValueError(f"The checkpoint file {path} is missing.")
-        if not path.stem.endswith(f"-{zlib.crc32(data := path.read_bytes()):08x}"):
+        data = path.read_bytes()
+        if not path.stem.endswith(f"-{zlib.crc32(data):08x}"):
             raise ValueError(f"The checkpoint file {path} is damaged.")
         return data
+
+
+def number_of(path: Path) -> int:
+    return int(path.name.partition("-")[0])
+
+
+def places_in(part: str, sizes: list[int]) -> list[tuple[str, slice]]:
+    ends = np.cumsum(sizes).tolist()
+    return [(part, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
 
 
 def pack(state: State) -> bytes:

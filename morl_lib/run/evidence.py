@@ -1,27 +1,52 @@
 """What `compare` returns: scores, with the evidence for and against them."""
 
-from dataclasses import dataclass
+import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from morl_lib.base.intervals import Estimate, difference
-from morl_lib.data.rows import has_labels
+from morl_lib.data.rows import has_labels, key_of, references_of, row_keys
+from morl_lib.models.ledger import USAGE
+from morl_lib.models.portable import fill_fields
+from morl_lib.prompt import as_prompt
+from morl_lib.rewards import Exact
 from morl_lib.run.audit import signs
 from morl_lib.show.text import Table, brief, quote
-from morl_lib.task import TEXT_COLUMNS, mean_scores, objectives
+from morl_lib.task import DETAILS, TEXT_COLUMNS, TOKENS, Task, mean_scores, objectives
 
 SHOWN = 4  # inputs, in a notebook
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class Evidence:
-    """Some prompts on the same inputs and noise. The last is the baseline. All is on 0-1."""
+    """Some prompts on the same rows and noise. The last is the baseline. All is on 0-1.
 
-    prompts: list[str]
-    names: list[str]
-    outputs: pd.DataFrame
-    """A row for each output, prompt by prompt, with its texts and rewards."""
+    Attributes:
+        outputs: A row for each output, prompt by prompt, with its texts and rewards.
+        tokens: For each prompt, the mean that the model read for an input.
+        usage: For the model and any judge: requests, tokens, and dollars.
+    """
+
+    def __init__(
+        self,
+        prompts: list[str],
+        task: Task,
+        scored: pd.DataFrame,
+        table: pd.DataFrame,
+        best_of: int,
+        usage: dict[str, Any],
+    ) -> None:
+        self.prompts = prompts
+        self.names = list(task.rewards)
+        self.exact = next((r for r in task.rewards.values() if isinstance(r, Exact)), Exact())
+        self.references = dict(zip(table["row"], references_of(table) or [], strict=False))
+        self.outputs = scored.drop(columns=DETAILS)
+        self.tokens = scored[TOKENS].to_numpy().reshape(len(prompts), -1).mean(1)
+        self.keys = row_keys(table).to_numpy()
+        self.has_labels = has_labels(table)
+        self.best_of = best_of
+        self.usage = pd.DataFrame.from_dict(usage, orient="index")[USAGE].rename_axis("role")
 
     def parts(self) -> list[pd.DataFrame]:
         size = len(self.outputs) // len(self.prompts)
@@ -34,31 +59,35 @@ class Evidence:
 
     @property
     def gains(self) -> pd.DataFrame:
-        """Each mean less the baseline's, with a 95% paired t interval over inputs."""
-        means = [objectives(p, self.names).groupby(p["input"]).mean() for p in self.parts()]
-        rows = [
-            (prompt, name, *difference(own[name].to_numpy(), means[-1][name].to_numpy())[:3])
-            for prompt, own in zip(self.prompts[:-1], means, strict=False)
-            for name in own
-        ]
+        """Each mean less the baseline's, with a 95% paired t interval over distinct rows."""
+        *means, baseline = (
+            objectives(p, self.names).groupby(p["row"]).mean() for p in self.parts()
+        )
+        rows = []
+        for prompt, own in zip(self.prompts, means, strict=False):
+            for name in own:
+                gain = difference(own[name].to_numpy(), baseline[name].to_numpy(), self.keys)
+                rows.append((str(prompt), name, gain.value, gain.low, gain.high))
         return pd.DataFrame(rows, columns=["prompt", "measure", "gain", "low", "high"])
 
     @property
     def audit(self) -> pd.DataFrame:
         """The share of each prompt's outputs that shows each sign of gaming."""
         shares = pd.DataFrame([signs(part).mean() for part in self.parts()])
-        return pd.DataFrame({"prompt": self.prompts}).join(shares)
+        return self.scores[["prompt"]].join(shares)
 
     @property
     def accuracy(self) -> pd.DataFrame | None:
         """If the references are a few labels, the share of each label's rows that is right."""
-        if not has_labels(self.outputs):
+        if not self.has_labels:
             return None
-        right = [
-            p["output"].eq(p["reference"].str.strip()).groupby(p["reference"]).mean()
-            for p in self.parts()
-        ]
-        return pd.DataFrame(right, index=pd.Index(self.prompts, name="prompt"))
+        right = [self.is_right(part).groupby(part["reference"]).mean() for part in self.parts()]
+        return pd.DataFrame(right, index=pd.Index(self.scores["prompt"], name="prompt"))
+
+    def is_right(self, outputs: pd.DataFrame) -> pd.Series:
+        """As the task's `exact` reward has it, if there is one."""
+        references: Any = [self.references[row] for row in outputs["row"]]
+        return pd.Series(self.exact(outputs["output"].tolist(), [], references), outputs.index)
 
     def tables(self) -> list[Table]:
         numbers = np.arange(len(self.prompts)) + 1
@@ -68,17 +97,21 @@ class Evidence:
             rows.insert(0, "#", numbers[: len(rows)], allow_duplicates=True)
             return Table(rows, caption, decimals=3)
 
-        scores, inputs = self.scores, self.outputs["input"].nunique()
-        tables = [
-            numbered(
-                scores.assign(prompt=scores["prompt"].map(brief)), f"Means over {inputs} inputs."
+        measures = self.names if len(self.names) == 1 else [*self.names, "product", "average"]
+        scores = self.scores[measures]
+        scores.insert(0, "prompt", list(map(brief, self.prompts)))
+        scores.insert(len(scores.columns), "tokens", self.tokens.round().astype(int), True)
+        caption = f"Means over {len(self.keys)} rows."
+        if self.best_of > 1:
+            caption += (
+                f" Each output is the best of {self.best_of} by these same rewards, which flatters"
+                f" it, and took {self.best_of} times the work."
             )
-        ]
+        tables = [numbered(scores, caption)]
         if len(self.prompts) > 1:
-            texts = [Estimate(*row).text("+.3f", " to ") for row in self.gains.to_numpy()[:, 2:]]
-            cells = pd.DataFrame(
-                np.reshape(texts, (len(numbers) - 1, -1)), columns=scores.columns[1:]
-            )
+            gains = self.gains[self.gains["measure"].isin(measures)]
+            texts = [Estimate(*row).text("+.3f", " to ") for row in gains.to_numpy()[:, 2:]]
+            cells = pd.DataFrame(np.reshape(texts, (-1, len(measures))), columns=measures)
             caption = (
                 f"Gains over prompt {numbers[-1]}. A 95% interval that holds 0 decides nothing."
             )
@@ -91,9 +124,8 @@ class Evidence:
         tables.append(numbered(audit, "The share of outputs with each sign of gaming."))
         firsts = [part.drop_duplicates("row")[:SHOWN].reset_index() for part in self.parts()]
         shown = firsts[0].filter(TEXT_COLUMNS[:-1])
-        shown = shown.assign(
-            **{f"output {n}": p["output"] for n, p in zip(numbers, firsts, strict=True)}
-        )
+        for number, part in zip(numbers, firsts, strict=True):
+            shown[f"output {number}"] = part["output"]
         return [*tables, Table(shown.map(quote), "The first outputs; `.outputs` has them all.")]
 
     def __repr__(self) -> str:
@@ -101,3 +133,37 @@ class Evidence:
 
     def _repr_html_(self) -> str:
         return "".join(table._repr_html_() for table in self.tables())
+
+
+def best_of_each(scored: pd.DataFrame, best_of: int, names: list[str]) -> pd.DataFrame:
+    """Of each `best_of` outputs in a row, the one with the highest product, and then average."""
+    measures = objectives(scored, names)
+    products, averages = (
+        measures[m].to_numpy().reshape(-1, best_of) for m in ("product", "average")
+    )
+    best = np.lexsort([-averages, -products])[:, 0]
+    return scored.iloc[np.arange(len(best)) * best_of + best].reset_index(drop=True)
+
+
+def shown_rows(prompt: str, table: pd.DataFrame, task: Task) -> int:
+    """How many of the rows a prompt has among its fixed examples."""
+    rows = table.to_dict("records")
+    if examples := as_prompt(prompt).examples:
+        known = {key_of(list(example.values())[:-1]) for example in examples}
+        return sum(key_of(list(task.example(row, "").values())[:-1]) in known for row in rows)
+    text = key_of(prompt)
+
+    def is_in_text(row: dict[Any, Any]) -> bool:
+        """Its fields and its reference, or with no reference the whole of its template."""
+        *fields, reference = task.example(row, row.get("reference", "")).values()
+        if not all(key_of(field) in text for field in fields):
+            return False
+        if not reference:
+            whole = key_of(fill_fields(task.template.replace("{prompt}", ""), row))
+            is_framed = whole != key_of(row["input"])
+            return is_framed and whole in text
+        gap = len(task.template) + sum(map(len, fields[1:]))  # from an input to its answer
+        asked, answer = (rf"(?<!\w){re.escape(key_of(t))}(?!\w)" for t in (fields[0], reference))
+        return bool(re.search(f"{asked}.{{0,{gap}}}{answer}", text))
+
+    return sum(map(is_in_text, rows))

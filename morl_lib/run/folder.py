@@ -1,7 +1,8 @@
-"""The folder that stores a result. `docs/runs.md` gives the format."""
+"""The folder that stores a run. `docs/runs.md` gives the format."""
 
-import io
+import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,51 +10,30 @@ from typing import Any
 import pandas as pd
 import pyarrow.parquet
 import safetensors.torch
+from torch import Tensor
 
-from morl_lib.base.storage import DamagedFile, as_path, read_json, reading, write_bytes, write_json
-from morl_lib.run.outputs import SavedOutputs, parsing, write_outputs
+from morl_lib.base.storage import (
+    SCRATCH,
+    DamagedFile,
+    as_path,
+    read_json,
+    read_table,
+    reading,
+    scratch_beside,
+    write_bytes,
+    write_json,
+    write_table,
+)
+from morl_lib.learners.shortlist import WORD_SCORES
+from morl_lib.run import upgrade
+from morl_lib.run.checkpoints import Checkpoints
+from morl_lib.run.outputs import SavedOutputs, write_outputs
 from morl_lib.run.result import FINISHED, Result
 
-FORMAT_VERSION = 1
-SUMMARY = ["best_prompt", "best_step", "floors_met", "samples_used", "seconds", "stop_reason"]
-SUMMARY += ["provenance"]
-DATA_FILES = ["history.parquet", "scores.parquet", "texts.parquet", "checkpoint.safetensors"]
-
-
-def is_finished(folder: Path) -> bool:
-    try:
-        return bool(read_json(folder / "result.json").get("stop_reason", FINISHED) == FINISHED)
-    except FileNotFoundError:
-        return False
-    except DamagedFile:
-        if not (folder / "resume").is_dir():
-            raise
-        return False  # going on from the last checkpoint writes it again
-
-
-def damaged(folder: Path, needed: Sequence[str] = DATA_FILES[:2]) -> list[Path]:
-    """The data files that are cut short, or are `needed` and missing. It reads only their ends."""
-    found = []
-    for path in (folder / name for name in dict.fromkeys([*needed, *DATA_FILES])):
-        try:
-            if path.suffix == ".parquet":
-                pyarrow.parquet.read_metadata(path)
-            else:
-                safetensors.safe_open(path, "pt")
-        except (OSError, ValueError, safetensors.SafetensorError):
-            if path.name in needed or path.exists():
-                found.append(path)
-    return found
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(
-            f"{path.parent} is in format {version}, and this version reads {FORMAT_VERSION}. "
-            "Open it with the version that made it, or a later one."
-        )
-    return dict(content)
+TABLES = ["history.parquet", "scores.parquet"]
+DATA_FILES = [*TABLES, "texts.parquet", "checkpoint.safetensors", "pool.json"]
+PROGRESS = "resume/progress.json"
+REPLIES = "resume/replies.jsonl"
 
 
 def load_run(folder: str | PathLike[str]) -> Result:
@@ -63,47 +43,119 @@ def load_run(folder: str | PathLike[str]) -> Result:
         resumable = (folder / "resume").is_dir()
         hint = " Run it again to go on from its checkpoint." if resumable else ""
         raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.{hint}")
-    summary = read_versioned(folder / "result.json")
+    summary = upgrade.read(folder / "result.json")
     with reading(folder / "checkpoint.safetensors") as path:
         checkpoint = safetensors.torch.load(path.read_bytes()) if path.exists() else None
-    outputs: Any = SavedOutputs(folder)
-    return Result(
-        **{name: summary[name] for name in SUMMARY},
-        history=read_table(folder / "history.parquet"),
-        outputs=outputs,
-        params=read_json(folder / "params.json"),
-        checkpoint=checkpoint,
-    )
+    history = read_table(folder / "history.parquet")
+    pool = read_json(folder / "pool.json")["rows"] if (folder / "pool.json").exists() else []
+    params = upgrade.read(folder / "params.json")
+    summary = upgrade.summary(summary, history)
+    return Result(summary, params, history, SavedOutputs(folder), checkpoint, pool)
 
 
-def save_run(folder: Path, result: Result, batches: Iterable[pd.DataFrame] | None = None) -> None:
-    """Remove `result.json` first and write it last: it marks the other files as one whole.
+def save_run(
+    folder: Path,
+    summary: dict[str, Any],
+    history: pd.DataFrame,
+    batches: Iterable[pd.DataFrame],
+    checkpoint: dict[str, Tensor] | None,
+    pool: list[Any],
+) -> None:
+    """All is written before anything is replaced, so a full disk leaves an earlier result whole.
 
-    Any `batches` stand for the result's outputs.
+    `result.json` goes first and comes last: it marks the other files as one whole.
     """
-    for name in ("result.json", "checkpoint.safetensors"):
+    with scratch_beside(folder / "result.json") as drafts:
+        write_table(drafts / "history.parquet", history)
+        write_outputs(drafts, batches)
+        if checkpoint:
+            write_bytes(drafts / "checkpoint.safetensors", safetensors.torch.save(checkpoint))
+        if pool:
+            write_json(drafts / "pool.json", {"rows": pool})
+        write_json(drafts / "result.json", summary)
+        (folder / "result.json").unlink(missing_ok=True)
+        for name in [*DATA_FILES, "result.json"]:
+            if (drafts / name).exists():
+                (drafts / name).replace(folder / name)
+            else:
+                (folder / name).unlink(missing_ok=True)
+
+
+def holds_run(folder: Path) -> bool:
+    try:
+        return "format_version" in read_json(folder / "params.json")
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except DamagedFile:
+        return any((folder / name).exists() for name in ["resume", WORD_SCORES, *DATA_FILES])
+
+
+def stop_reason(folder: Path) -> str | None:
+    """None if it has no result, or if its budget was raised after that."""
+    try:
+        summary = read_json(folder / "result.json")
+    except FileNotFoundError:
+        return None
+    except DamagedFile:
+        if not (folder / "resume").is_dir():
+            raise
+        return None  # going on from the last checkpoint writes it again
+    params = read_json(folder / "params.json")
+    budget = summary["provenance"].get("budgets", [params["max_samples"]])[-1]
+    is_current = budget == params["max_samples"] and summary.get("max_cost") == params.get(
+        "max_cost"
+    )
+    return str(summary["stop_reason"]) if is_current else None
+
+
+def is_finished(folder: Path) -> bool:
+    return stop_reason(folder) in FINISHED
+
+
+def damaged(folder: Path, needed: Sequence[str] = TABLES) -> list[Path]:
+    """The data files that are cut short, or are `needed` and missing."""
+    found = []
+    for path in (folder / name for name in dict.fromkeys([*needed, *DATA_FILES])):
+        try:
+            if path.suffix == ".parquet":
+                pyarrow.parquet.read_metadata(path)
+            elif path.suffix == ".json":
+                read_json(path)
+            else:
+                safetensors.safe_open(path, "pt")
+        except (OSError, ValueError, safetensors.SafetensorError):
+            if path.name in needed or path.exists():
+                found.append(path)
+    return found
+
+
+def progress(folder: Path) -> dict[str, Any]:
+    """`samples_used`, `seconds` and `provenance`, as last saved. A run can go on without them."""
+    for name in (PROGRESS, "result.json"):
+        with suppress(OSError, ValueError):
+            saved = read_json(folder / name)
+            return {part: saved[part] for part in ("samples_used", "seconds", "provenance")}
+    return {"samples_used": 0, "seconds": 0.0, "provenance": {"models": {}}}
+
+
+def claim(folder: Path) -> None:
+    """Take a folder that holds a run, or nothing but notebooks. The caller holds its lock."""
+    others = [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
+    if others and not holds_run(folder):
+        raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")
+    for scratch in [*folder.glob(f"{SCRATCH}*"), *folder.glob(f"resume/{SCRATCH}*")]:
+        shutil.rmtree(scratch)
+
+
+def clear(folder: Path, word_scores_too: bool = True) -> None:
+    """Delete a run's work, and nothing that a user has put beside it."""
+    (folder / "result.json").unlink(missing_ok=True)
+    for state in Checkpoints(folder).states():  # so that a kill leaves none without parts
+        state.unlink()
+    for name in DATA_FILES:
         (folder / name).unlink(missing_ok=True)
-    write_table(folder / "history.parquet", result.history)
-    if result.checkpoint:
-        write_bytes(folder / "checkpoint.safetensors", safetensors.torch.save(result.checkpoint))
-    write_outputs(folder, batches or [result.outputs])
-    summary = {name: getattr(result, name) for name in SUMMARY}
-    write_json(folder / "result.json", {"format_version": FORMAT_VERSION, **summary})
-
-
-def save_outputs(folder: Path, outputs: pd.DataFrame) -> None:
-    write_outputs(folder, [outputs])
-
-
-def load_outputs(folder: Path) -> pd.DataFrame:
-    return SavedOutputs(folder).read()
-
-
-def read_table(path: Path) -> pd.DataFrame:
-    data = io.BytesIO(path.read_bytes())
-    with parsing(path):
-        return pd.read_parquet(data)
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    write_bytes(path, table.to_parquet(index=False, compression="zstd"))
+    for name in ["resume", "evaluation", *([WORD_SCORES] if word_scores_too else [])]:
+        if (folder / name).exists():
+            shutil.rmtree(folder / name)
+    if (folder / "params.json").is_file():  # it may be damaged, and must still mark the folder
+        write_json(folder / "params.json", {"format_version": upgrade.FORMAT_VERSION})

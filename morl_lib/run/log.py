@@ -1,64 +1,267 @@
-"""A run's record of what its learner has drawn."""
+"""A run's record: what its learner has drawn, which prompt is the best, and how to go on."""
 
 import statistics
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
-from morl_lib.learners.job import Batch, Job, State
-from morl_lib.run.choice import Choice
-from morl_lib.run.entries import Entries
-from morl_lib.run.result import FINISHED, Result
-from morl_lib.task import objectives
+from morl_lib.learners.choice import Choice
+from morl_lib.learners.protocol import Batch, Job, State
+from morl_lib.models.ledger import Ledger
+from morl_lib.prompt import Prompt, as_prompt
+from morl_lib.run import upgrade
+from morl_lib.run.checkpoints import Checkpoints, Row
+from morl_lib.task import DETAILS, objectives
+
+HELD_BYTES = 2**24  # of outputs in memory, after which a run that has a folder is saved
+REPLACES = "replaces"  # in a row of the history: the earlier row for the same validation
 
 
 class Log:
-    def __init__(self, job: Job) -> None:
-        self.job, self.start, self.choice = job, time.monotonic(), Choice(job)
-        self.entries = Entries()
+    """With a folder, only the outputs since the last save are held in memory.
 
-    def add(self, batch: Batch) -> None:
-        place, scored = {"split": batch.split, "step": batch.step}, batch.scored
-        prompt = statistics.mode(scored["prompt"]) if batch.prompt is None else batch.prompt
-        used = self.samples_used() + batch.unscored + len(scored)
-        row = place | {"samples_used": used, "seconds": self.seconds()}
-        row |= {"loss": batch.loss, "prompt": prompt}
-        means = objectives(scored, self.job.goal.names).mean().to_dict()
-        self.choice.add(len(self.entries), batch)
-        self.entries.append(scored.assign(**place), row | means)
+    A run that cannot be replayed is *carried over*: its batches become `inherited`, and the learner
+    starts again after them, from their best prompts.
+    """
 
-    def history(self) -> pd.DataFrame:
-        return pd.DataFrame([row for _, row in self.entries.records])
+    MOST_INHERITED = 3  # prompts
+
+    def __init__(self, job: Job, ledger: Ledger, seconds: float) -> None:
+        self.job = job
+        self.ledger = ledger
+        self.checkpoints = Checkpoints(job.folder) if job.folder else None
+        self.seconds_between_saves = seconds
+        self.before_save: Callable[[], None] = lambda: None
+        self.after_batch: Callable[[], None] = lambda: None
+        self.started = self.saved_at = time.monotonic()
+
+        self.rows: list[Row] = []
+        self.held: dict[int, pd.DataFrame] = {}
+        self.held_bytes = 0
+        self.choice = new_choice(job)
+        self.state: State | None = None
+        self.totals = [job.max_samples]  # each `max_samples` that the run has had
+        self.inherited = 0
+        self.inherited_cost = 0.0
+        self.inherited_prompts: list[Prompt] = []
+        self.is_ending = False  # whether only validation is left
+        self.leader: tuple[int, Prompt, dict[str, Tensor] | None] | None = None
+        self.leaders: dict[str, Any] = {}  # all that have led and have a layout, as they are saved
+        self.checkpoint: dict[str, Tensor] | None = None  # of the best validated policy
+        self.baselines: dict[str, list[list[float]]] = {}  # with no model: each row's rewards
+        self.resume_point: State | None = None
+
+    @property
+    def budgets(self) -> list[int]:
+        used = self.rows[self.inherited - 1]["samples_used"] if self.inherited else 0
+        return [total - used for total in self.totals]
+
+    @property
+    def first_step(self) -> int:
+        return int(max((row["step"] for row in self.rows[: self.inherited]), default=0))
 
     def samples_used(self) -> int:
-        return self.entries.row(-1)["samples_used"] if self.entries else 0
+        return int(self.rows[-1]["samples_used"]) if self.rows else 0
 
     def seconds(self) -> float:
-        return time.monotonic() - self.start
+        return time.monotonic() - self.started
 
-    def state(self) -> State:
-        return {"entries": len(self.entries), **self.choice.state()}
+    def numbers(self, split: str) -> list[int]:
+        own = range(self.inherited, len(self.rows))
+        return [number for number in own if self.rows[number]["split"] == split]
 
-    def restore(self, state: State, entries: Entries) -> None:
-        self.entries, self.start = entries, self.start - entries.row(-1)["seconds"]
-        self.choice.restore(state, entries)
+    def steps(self, split: str) -> list[int]:
+        return [self.rows[number]["step"] for number in self.numbers(split)]
 
-    def result(self, stop_reason: str, params: Any, made_by: Any, outputs: Any = None) -> Result:
-        """With `outputs` in the place of its own, which it would otherwise read into memory."""
-        if outputs is None:
-            outputs = self.entries.readable()
-        prompt, batch, floors_met = self.choice.chosen(finished=stop_reason == FINISHED)
-        return Result(
-            best_prompt=prompt,
-            best_step=batch.step,
-            floors_met=floors_met,
-            samples_used=self.samples_used(),
-            seconds=self.seconds(),
-            stop_reason=stop_reason,
-            history=self.history(),
-            outputs=outputs,
-            params=params,
-            provenance=made_by,
-            checkpoint=batch.checkpoint,
+    def batches(self, split: str) -> Iterator[pd.DataFrame]:
+        return map(self.batch, self.numbers(split))
+
+    def batch(self, number: int) -> pd.DataFrame:
+        if number in self.held or not self.checkpoints:
+            return self.held[number]
+        return self.checkpoints.batch(number)
+
+    def outputs(self) -> Iterator[pd.DataFrame]:
+        for number in range(len(self.rows)):
+            yield self.batch(number).drop(columns=DETAILS, errors="ignore")
+
+    def readable_outputs(self) -> pd.DataFrame:
+        """All but those whose file is lost."""
+        batches = [pd.DataFrame()]
+        for number in range(len(self.rows)):
+            with suppress(OSError, ValueError):
+                batches.append(self.batch(number).drop(columns=DETAILS, errors="ignore"))
+        return pd.concat(batches, ignore_index=True)
+
+    def history(self) -> pd.DataFrame:
+        """A validation that was made in stages has one row."""
+        history = pd.DataFrame(self.rows)
+        if REPLACES in history:
+            history = history.drop(index=history.pop(REPLACES).dropna().astype(int))
+        return history.reset_index(drop=True)
+
+    def add(self, *batches: Batch, state: Callable[[], State] | None = None) -> None:
+        for batch in batches:
+            self.append(batch)
+        if self.checkpoints:
+            self.state = state() if state else self.state
+            self.mark()
+        if batches:
+            self.after_batch()
+        is_due = time.monotonic() - self.saved_at >= self.seconds_between_saves
+        if is_due or self.held_bytes > HELD_BYTES:
+            self.save()
+
+    def append(self, batch: Batch) -> None:
+        scored = batch.scored.assign(split=batch.split, step=batch.step)
+        text = statistics.mode(scored["prompt"]) if batch.prompt is None else batch.prompt
+        row: Row = {
+            "split": batch.split,
+            "step": batch.step,
+            "samples_used": self.samples_used() + batch.unscored + len(scored),
+            "seconds": self.seconds(),
+            "loss": batch.loss,
+            "prompt": str(text),
+        }
+        names = self.job.goal.names
+        rewards = scored[names]
+        if batch.split == "train":
+            if isinstance(text, Prompt) and text not in self.leaders:
+                self.leaders = self.leaders | {str(text): text.saved()}
+            self.leader = None
+            if batch.leader is not None:
+                self.leader = batch.step, as_prompt(batch.leader), batch.checkpoint
+        else:
+            candidate = self.choice.add(as_prompt(text), batch.step, scored)
+            if self.choice.best() is candidate:
+                self.checkpoint = batch.checkpoint
+            if candidate.rewards.shape[:2].numel() > len(scored):
+                row[REPLACES] = self.last_validation_of(row)
+                rewards = pd.DataFrame(candidate.rewards.flatten(0, 1).numpy(), columns=names)
+            self.leader = None if batch.step else self.leader
+        self.held[len(self.rows)] = scored
+        self.rows.append(row | objectives(rewards, names).mean().to_dict())
+        self.held_bytes += scored.memory_usage(deep=True).sum()
+
+    def last_validation_of(self, row: Row) -> int:
+        return max(
+            number
+            for number in self.numbers("validation")
+            if all(self.rows[number][key] == row[key] for key in ("step", "prompt"))
         )
+
+    def summary(self, finished: bool) -> tuple[dict[str, Any], dict[str, Tensor] | None]:
+        """The result so far, and the checkpoint of its policy."""
+        best = self.choice.best()
+        if best and (finished or not self.leader):
+            step, prompt, checkpoint = best.step, best.prompt, self.checkpoint
+            floors_met = self.choice.meets_floors(best)
+        else:
+            step, prompt, checkpoint = self.leader or (0, as_prompt(self.rows[-1]["prompt"]), None)
+            floors_met = not self.job.goal.floors
+        return {
+            "best_prompt": str(prompt),
+            "best_step": step,
+            "floors_met": floors_met,
+            "samples_used": self.samples_used(),
+            "seconds": self.seconds(),
+            "best": prompt.saved(),
+            "validated": list(map(self.choice.summary, self.choice.ranked())),
+            "leaders": list(self.leaders.values()),
+            "baselines": self.baselines,
+            "usage": {role: dict(usage) for role, usage in self.ledger.usage.items()},
+        }, checkpoint
+
+    def carry_over(self, is_ending: bool = False) -> None:
+        validated = [candidate.prompt for candidate in self.choice.ranked()]
+        leaders = [self.leader[1]] if self.leader else []
+        texts = [row["prompt"] for row in self.rows if row["split"] == "train"][-1:]
+        recent = [self.restored(self.leaders.get(t) or Prompt(t).saved()) for t in texts]
+        best = [*validated[:1], *leaders, *validated[1:], *self.inherited_prompts, *recent]
+        best = [
+            p for p in dict.fromkeys(best) if p not in self.job.starting_prompts and not p.nearest
+        ]
+        self.inherited_prompts = best[: self.MOST_INHERITED]
+        if validated and not self.leader:  # the result, until something is validated again
+            self.leader = (0, next((p for p in validated if not p.nearest), validated[0]), None)
+        self.inherited = len(self.rows)
+        self.inherited_cost = self.ledger.spent()
+        self.totals = self.totals[-1:]
+        self.is_ending = is_ending
+        self.choice = new_choice(self.job)
+        self.state = self.checkpoint = None
+        self.baselines = {}
+        self.mark()
+        self.save()
+
+    def mark(self) -> None:
+        """Note the point that the run can go on from, in one step, which no interrupt can split."""
+        leader = self.leader and [self.leader[0], self.leader[1].saved(), self.leader[2]]
+        self.resume_point = {
+            "format_version": upgrade.FORMAT_VERSION,
+            "batches": len(self.rows),
+            "budgets": self.totals,
+            "learner": self.state,
+            "leader": leader,
+            "checkpoint": self.checkpoint,
+            "validated": [
+                candidate.prompt.saved() for candidate in self.choice.candidates.values()
+            ],
+            "leaders": list(self.leaders.values()),
+            "baselines": self.baselines,
+            "inherited": self.inherited,
+            "inherited_cost": self.inherited_cost,
+            "inherited_prompts": [prompt.saved() for prompt in self.inherited_prompts],
+            "is_ending": self.is_ending,
+        }
+
+    def save(self) -> None:
+        point = self.resume_point
+        if self.checkpoints and point and point["batches"]:
+            self.before_save()
+            new = range(len(self.checkpoints.places), point["batches"])
+            self.checkpoints.save(point, [self.held[n] for n in new], [self.rows[n] for n in new])
+            self.held = {n: scored for n, scored in self.held.items() if n >= point["batches"]}
+        self.held_bytes = 0
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> bool:
+        """Go back to the last save, if there is one."""
+        saved = self.checkpoints.load() if self.checkpoints else None
+        if saved is None:
+            return False
+        self.rows = saved[1]
+        point = upgrade.resume_point(saved[0], self.rows)
+        self.started -= self.rows[-1]["seconds"]
+        self.totals = sorted({*point["budgets"], self.job.max_samples})
+        self.state = point["learner"]
+        self.checkpoint = point["checkpoint"]
+        self.baselines = point["baselines"]
+        self.leaders = {prompt["text"]: prompt for prompt in point["leaders"]}
+        self.inherited = point["inherited"]
+        self.inherited_cost = point["inherited_cost"]
+        self.inherited_prompts = list(map(self.restored, point["inherited_prompts"]))
+        self.is_ending = point["is_ending"]
+        if point["leader"]:
+            step, prompt, checkpoint = point["leader"]
+            self.leader = step, self.restored(prompt), checkpoint
+        prompts = {saved["text"]: self.restored(saved) for saved in point["validated"]}
+        for number in self.numbers("validation"):
+            row = self.rows[number]
+            prompt = prompts.get(row["prompt"], as_prompt(row["prompt"]))
+            self.choice.add(prompt, row["step"], self.batch(number))
+        self.mark()
+        return True
+
+    def restored(self, saved: dict[str, Any]) -> Prompt:
+        return Prompt.restored(saved, self.job.pool if saved["parts"].get("nearest") else None)
+
+
+def new_choice(job: Job) -> Choice:
+    if job.task.model.learns_words():
+        return Choice(job.goal, job.validation["reference"].str.strip().to_numpy())
+    return Choice(job.goal)

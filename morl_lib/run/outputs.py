@@ -4,7 +4,7 @@ Their texts are kept apart, so that scores can be shared without the corpus.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile, ParquetWriter
 
-from morl_lib.base.storage import atomic, reading
+from morl_lib.base.storage import atomic, parsing
 from morl_lib.task import TEXT_COLUMNS
 
 GROUP_BYTES = 2**23  # of a row group, in memory
@@ -22,7 +22,8 @@ SMALL_BYTES = 2**20  # a smaller file is not kept open, so that hundreds of runs
 
 
 def write_outputs(folder: Path, batches: Iterable[pd.DataFrame]) -> None:
-    first = next(groups := gathered(batches))
+    groups = gathered(batches)
+    first = next(groups)
     texts = first.filter(TEXT_COLUMNS)
     parts = {"scores": first.drop(columns=texts.columns), "texts": texts}
     with ExitStack() as stack:
@@ -38,12 +39,16 @@ def write_outputs(folder: Path, batches: Iterable[pd.DataFrame]) -> None:
 
 
 def gathered(batches: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    group, size = [], 0
+    """Batches, joined into row groups."""
+    group = []
+    size = 0
     for batch in batches:
         group.append(batch)
-        if (size := size + batch.memory_usage(deep=True).sum()) >= GROUP_BYTES:
+        size += batch.memory_usage(deep=True).sum()
+        if size >= GROUP_BYTES:
             yield pd.concat(group, ignore_index=True)
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield pd.concat(group, ignore_index=True)
 
@@ -52,8 +57,10 @@ class SavedOutputs:
     """As they are now: its open files outlast a later save to the folder, or its deletion."""
 
     def __init__(self, folder: Path, columns: list[str] | None = None) -> None:
-        scores, texts = folder / "scores.parquet", folder / "texts.parquet"
-        self.columns, self.files = columns, dict[Path, ParquetFile]()
+        scores = folder / "scores.parquet"
+        texts = folder / "texts.parquet"
+        self.columns = columns
+        self.files: dict[Path, ParquetFile] = {}
         for path in [scores, texts] if texts.exists() else [scores]:
             is_small = path.stat().st_size < SMALL_BYTES
             source = pa.BufferReader(path.read_bytes()) if is_small else pa.OSFile(str(path))
@@ -66,7 +73,8 @@ class SavedOutputs:
 
     def read(self, where: dict[str, list[Any]] | None = None, texts: bool = True) -> pd.DataFrame:
         """The rows that have one of the listed values in each column of `where`."""
-        files, parts = list(self.files.items()), []
+        files = list(self.files.items())
+        parts = []
         with parsing(files[0][0]):
             places = find(files[0][1], where) if where else None
         for path, file in files if texts else files[:1]:
@@ -74,15 +82,6 @@ class SavedOutputs:
                 parts.append((file.read() if places is None else take(file, places)).to_pandas())
         table = pd.concat(parts, axis=1)
         return table.filter(self.columns) if self.columns else table
-
-
-@contextmanager
-def parsing(path: Path) -> Iterator[None]:
-    with reading(path):
-        try:
-            yield
-        except OSError as error:  # how Arrow reports some damage
-            raise ValueError(error) from None
 
 
 def row_groups(file: ParquetFile) -> Iterator[tuple[int, int, int]]:

@@ -1,8 +1,8 @@
-"""The one training loop: make a learner's moves, record them, and save enough to go on."""
+"""One run, from its folder to its result: the learner spends the budget, and the log saves it."""
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,184 +11,257 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from morl_lib.base.describe import names_function
+from morl_lib.base.describe import after_use, functions_in, unverified
 from morl_lib.base.storage import locked, write_json
-from morl_lib.learners import word_scores
-from morl_lib.learners.job import Job, Make, Move, State
-from morl_lib.learners.protocol import Learner
+from morl_lib.learners.compose import Compose
+from morl_lib.learners.protocol import Job, Learner
+from morl_lib.learners.trials import Diverged, FunctionLearner
+from morl_lib.learners.validation import Entry, Validation
+from morl_lib.models.endpoint import Endpoint
+from morl_lib.models.ledger import Ledger, OutOfMoney
 from morl_lib.models.pretrained import load_config
+from morl_lib.models.source import Pretrained
+from morl_lib.run import folder as run_folder
 from morl_lib.run import resume
-from morl_lib.run.checkpoints import Checkpoints
-from morl_lib.run.folder import FORMAT_VERSION, damaged, load_run, save_run
 from morl_lib.run.log import Log
 from morl_lib.run.outputs import SavedOutputs
 from morl_lib.run.provenance import provenance
 from morl_lib.run.result import FINISHED, Result
+from morl_lib.run.upgrade import FORMAT_VERSION
 
 Callback = Callable[[pd.DataFrame], None]
-HELD_BYTES = 2**24  # of outputs in memory, after which a run that has a folder is saved
+TRAINING_MONEY = 0.8  # the share of `max_cost` that a learner may spend before validation
 
 
 class Training:
-    """A run is a fixed series of moves. To resume, it restores its state and skips those made."""
+    """`data_then` gives the checksums of the job's rows as format 1 split them."""
 
-    def __init__(self, job: Job, learner: Learner) -> None:
-        self.job, self.learner, self.folder = job, learner, job.folder
-        learner.plan(job.max_samples, len(job.validation), len(job.starting_prompts))  # or raise
-        job.task.check_references(job.train, job.validation)
+    def __init__(self, job: Job, learner: Learner, data_then: Callable[[], dict[str, str]]) -> None:
+        self.job = job
+        self.learner = learner
+        self.folder = job.folder
+        self.data_then = data_then
+        if job.task.model.learns_words() and not isinstance(learner, Compose):
+            raise ValueError(
+                "Only the learner `compose` learns label words. Choose it, or give the words."
+            )
+        learner.check_budget(job.max_samples, len(job.starting_prompts))
         self.params: dict[str, Any] = {"format_version": FORMAT_VERSION}
         self.params |= job.describe() | learner.describe()
-        self.models = learner.pretrained() | job.task.pretrained()
+        models = learner.models() | job.task.models()
+        self.models = {name: m for name, m in models.items() if isinstance(m, Pretrained)}
+        if job.max_cost is not None:
+            check_prices([model for model in models.values() if isinstance(model, Endpoint)])
 
     @cached_property
     def made_by(self) -> dict[str, Any]:
         return provenance(self.models, self.params["data"])
 
-    def status(self) -> resume.Status:
-        return resume.status(self.folder, self.params, self.models) if self.folder else "new"
-
-    def reuse(self) -> str | None:
-        """A warning, if the folder holds answers of a function that may have been edited since."""
-        status = self.status()
-        begun = status != "new" or (self.folder and (self.folder / word_scores.FOLDER).exists())
-        if not (begun and names_function(self.params)):
-            return None
-        return (
-            f"Using the {'finished' if status == 'finished' else 'partial'} run in {self.folder}. "
-            "It knows your functions by name alone, so pass overwrite=True if you have changed "
-            "what they return."
-        )
+    def standing(self) -> resume.Standing:
+        if not self.folder:
+            return resume.Standing("new")
+        return resume.standing(self.folder, self.params, self.models, self.data_then)
 
     def result(self, seconds: float, callback: Callback | None, overwrite: bool) -> Result:
-        """Open the run if it is finished, or else train it and save every so many `seconds`."""
-        if finished := not overwrite and self.finished():
-            return finished
-        if self.folder:
-            for model in self.models.values():  # a wrong name must not leave a folder behind
-                load_config(model.pinned())
+        """Open the run if it is finished, or else train it, and save it every so many `seconds`."""
+        if self.folder and not overwrite and self.standing().status == "finished":
+            return self.opened()
+        for model in self.models.values():  # a wrong name must not leave a folder behind
+            load_config(model.pinned())
         with locked(self.folder) if self.folder else nullcontext(), torch.inference_mode(False):
-            if finished := not overwrite and self.finished():  # by the process that had the lock
-                return finished
-            self.start(overwrite)
-            return self.run(seconds, callback)
+            standing = resume.Standing("new") if overwrite else self.standing()
+            if standing.status == "finished":  # by the process that had the lock
+                return self.opened()
+            self.start(standing, seconds, overwrite)
+            return self.train(callback)
 
-    def finished(self) -> Result | None:
-        return load_run(self.folder) if self.folder and self.status() == "finished" else None
+    def opened(self) -> Result:
+        assert self.folder is not None
+        result = run_folder.load_run(self.folder)
+        self.warn_of_unverified(result.params)
+        return result
 
-    def start(self, overwrite: bool) -> None:
+    def warn_of_unverified(self, saved: dict[str, Any]) -> None:
+        if places := unverified(saved):
+            warnings.warn(
+                f"Using the run in {self.folder}. It knows {', '.join(places)} by name alone, so "
+                "pass overwrite=True if you have changed what they return.",
+                stacklevel=1,
+            )
+
+    def start(self, standing: resume.Standing, seconds: float, overwrite: bool) -> None:
         """Load the models, and then the last checkpoint if there is one."""
-        job, folder = self.job, self.folder
-        resuming = not overwrite and self.status() != "new"
-        if folder and resuming:  # precision depends on the machine that trains
-            resume.check_precision(folder, self.made_by)
-            for path in damaged(folder, needed=[]):
+        job = self.job
+        folder = self.folder
+        if folder and standing.status == "partial":
+            resume.check_precision(folder, self.made_by)  # it depends on the machine that trains
+            for path in run_folder.damaged(folder, needed=[]):
                 warnings.warn(f"{path} is damaged. It is rebuilt from `resume`.", stacklevel=1)
-        prompts = [self.learner.room(), *job.starting_prompts]
+        prompts = [self.learner.longest_prompt(), *job.starting_prompts]
         job.task.prepare(job.train, job.validation, prompts=prompts)
-        self.log, saved = Log(job), None
         if folder:
-            self.checkpoints = Checkpoints(folder)
-            saved = self.checkpoints.load() if resuming else None
-            resume.claim(folder, self.params, afresh=saved is None, overwrite=overwrite)
-        state: State = saved[0] if saved else {"moves": 0, "budgets": [], "learner": None}
-        self.make_plans(state["budgets"])
-        self.learning = self.learner.learn(job, state["learner"], saved[1] if saved else [])
-        if saved:
-            self.log.restore(state["log"], saved[1])
-        self.note(state["moves"])
+            run_folder.claim(folder)
+            if standing.saved is None:
+                run_folder.clear(folder, word_scores_too=overwrite)
+        self.log = Log(job, Ledger(folder and folder / run_folder.REPLIES), seconds)
+        self.is_mended = bool(standing.mended)
+        if standing.saved:
+            self.go_on_from(standing.saved, standing)
+        if folder:
+            write_json(folder / "params.json", self.params)
+            self.log.before_save = self.save_progress
 
-    def make_plans(self, earlier_budgets: list[int]) -> None:
-        """A raised budget adds a plan, so the run does not depend on when it was raised."""
-        job, starts = self.job, len(self.job.starting_prompts)
-        first, *raised = self.made_by["budgets"] = sorted({*earlier_budgets, job.max_samples})
-        self.plans = [self.learner.plan(first, len(job.validation), starts)]
-        self.total = self.plans[0].outputs(starts)
-        for budget in raised:
-            if (plan := self.learner.extend(self.plans[-1], budget - self.total)).steps:
-                self.plans.append(plan)
-                self.total += plan.outputs(0)
-            elif budget not in earlier_budgets:
-                warnings.warn(f"max_samples={budget} adds too few for another step.", stacklevel=2)
+    def go_on_from(self, saved: dict[str, Any], standing: resume.Standing) -> None:
+        if not self.log.restore() and standing.status == "partial":  # only its result is left
+            run_folder.clear(self.job.folder, word_scores_too=False)  # type: ignore[arg-type]
+            return
+        self.warn_of_unverified(saved)
+        if not standing.mended and not unverified(saved):
+            after_use(self.params, saved)
+        for place, change in standing.mended:
+            if self.log.rows:
+                warnings.warn(f"{change}. The run goes on, with its earlier scores.", stacklevel=1)
+            if place.endswith(("model", "rewriter")):
+                self.log.ledger.forget_functions()
+        if not standing.replays:
+            self.carry_over()
 
-    def run(self, seconds: float, callback: Callback | None) -> Result:
-        log, moves, saved_at = self.log, 0, self.log.seconds()
-        bar = tqdm(
-            desc=self.learner.name, total=self.total, initial=log.samples_used(), unit="output"
-        )
-
-        def make(move: Move) -> None:
-            nonlocal moves, saved_at
-            if moves < self.state["moves"]:
-                moves += 1
-                return
-            is_due = log.seconds() - saved_at >= seconds or log.entries.held_bytes > HELD_BYTES
-            if move.slow or is_due:
-                self.save()
-                saved_at = log.seconds()
-            if batch := move.make():
-                log.add(batch)
-            self.note(moves := moves + 1)
-            if batch:
-                bar.update(log.samples_used() - bar.n)
-                if callback:
-                    callback(log.history())
-
+    def carry_over(self) -> None:
+        """Start the learner again on what is left, or only validate if that is too little."""
+        log = self.log
+        starts = len(self.job.starting_prompts) + log.MOST_INHERITED
         try:
-            return self.finish(self.spend(make, bar))
-        except KeyboardInterrupt:  # while it was saving
-            if not log.entries:
+            self.learner.check_budget(self.job.max_samples - log.samples_used(), starts)
+        except ValueError:
+            self.end()
+        else:
+            log.carry_over()
+
+    def end(self) -> None:
+        """Leave nothing to do but to validate, if the run's best prompts still need that."""
+        log = self.log
+        has_ended = log.rows and log.rows[-1]["split"] == "validation" and not log.leader
+        if has_ended or any(step for step, _ in log.choice.candidates):
+            log.is_ending = True
+            log.inherited_prompts = []
+            log.mark()
+        else:
+            log.carry_over(is_ending=True)
+
+    def train(self, callback: Callback | None) -> Result:
+        log = self.log
+        total = self.job.max_samples
+        bar = tqdm(desc=self.learner.name, total=total, initial=log.samples_used(), unit="output")
+
+        def show() -> None:
+            bar.update(log.samples_used() - bar.n)
+            if callback:
+                callback(log.history())
+
+        log.after_batch = show
+        try:
+            with bar, log.ledger.active():
+                stop_reason = self.spend()
+                bar.total = bar.n  # a learner may leave a few outputs
+            return self.finish(stop_reason)
+        except KeyboardInterrupt:
+            if not log.rows:
                 raise
-            return self.finish("interrupted")
+            stop_reason = "interrupted"
         except Exception as error:
-            if log.entries:
-                self.keep_work(error)
+            self.keep_work(error)
+            raise
+        try:
+            return self.finish(stop_reason)
+        except Exception as error:
+            self.keep_work(error)
             raise
 
-    def spend(self, make: Make, bar: tqdm) -> str:
+    def spend(self) -> str:
         """Returns why it stopped."""
+        log = self.log
+        stop_reason = "max_samples"
         try:
-            with bar:
-                for plan in self.plans:
-                    self.learning.spend(plan, make)
-        except KeyboardInterrupt:
-            if not self.log.entries:
+            self.learn()
+        except Diverged:
+            if isinstance(self.learner, FunctionLearner) and not self.is_mended:
                 raise
-            return "interrupted"
-        return FINISHED
+            self.carry_over()  # as on a processor that rounds differently
+            return self.spend()
+        except OutOfMoney:
+            stop_reason = "max_cost"
+            self.end()
+        if log.is_ending and log.inherited_prompts:
+            entries = [Entry(p, 0) for p in [*log.inherited_prompts, *self.job.starting_prompts]]
+            with suppress(OutOfMoney):
+                if entries := entries[: log.budgets[-1]]:
+                    Validation(self.job, log, race=False).run(entries, log.budgets[-1])
+        if not log.rows:
+            raise ValueError(
+                f"max_cost={self.job.max_cost} does not pay for a learner's first step."
+            )
+        return stop_reason
 
-    def note(self, moves: int) -> None:
-        """Remember the state between two moves."""
-        self.state: State = {
-            "moves": moves,
-            "budgets": self.made_by["budgets"],
-            "log": self.log.state(),
-            "learner": self.learning.state() if self.folder else None,
-        }
+    def learn(self) -> None:
+        log = self.log
+        if log.is_ending:
+            return
+        starts = [*log.inherited_prompts, *self.job.starting_prompts]
+        limit = self.job.max_cost
+        if limit is not None:
+            limit = log.inherited_cost + TRAINING_MONEY * (limit - log.inherited_cost)
+        with log.ledger.limited(limit):
+            self.learner.learn(replace(self.job, starting_prompts=starts), log)
 
-    def save(self) -> None:
-        if self.folder and (count := self.state["log"]["entries"]):
-            entries = self.log.entries
-            last = entries.row(count - 1)
-            spent = {key: last[key] for key in ("samples_used", "seconds")}
-            write_json(self.folder / resume.PROGRESS, spent | {"provenance": self.made_by})
-            entries.release(self.checkpoints.save(self.state, entries, count), count)
+    def save_progress(self) -> None:
+        """With the settings again, if a function has been seen to change a value of its own."""
+        assert self.folder is not None
+        if functions_in(self.params):
+            before = repr(self.params)
+            after_use(self.params, self.job.describe_functions() | self.learner.describe())
+            if repr(self.params) != before:
+                write_json(self.folder / "params.json", self.params)
+        spent = {"samples_used": self.log.samples_used(), "seconds": self.log.seconds()}
+        write_json(self.folder / run_folder.PROGRESS, spent | {"provenance": self.made_by})
 
     def keep_work(self, error: Exception) -> None:
+        if not self.log.rows:
+            return
         error.add_note("The work so far is this error's `result`: sys.last_value.result.")
         try:
             vars(error)["result"] = self.finish("error")
         except (OSError, ValueError):  # the disk, or a file of `resume`, may be the error
-            vars(error)["result"] = self.log.result("error", self.params, self.made_by)
+            vars(error)["result"] = self.finish("error", save=False)
         else:
             if self.folder:
                 error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")
 
-    def finish(self, stop_reason: str) -> Result:
-        if not self.folder:
-            return self.log.result(stop_reason, self.params, self.made_by)
-        self.save()
-        first, _ = self.log.entries[0]
-        result = self.log.result(stop_reason, self.params, self.made_by, first)
-        save_run(self.folder, result, self.log.entries.outputs())
-        saved: Any = SavedOutputs(self.folder, list(first))
-        return replace(result, outputs=saved)
+    def finish(self, stop_reason: str, save: bool = True) -> Result:
+        log = self.log
+        summary, checkpoint = log.summary(finished=stop_reason in FINISHED)
+        summary |= {
+            "format_version": FORMAT_VERSION,
+            "stop_reason": stop_reason,
+            "max_cost": self.job.max_cost,
+            "provenance": self.made_by | {"budgets": log.totals},
+        }
+        has_nearest = any(entry["parts"]["nearest"] for entry in summary["validated"])
+        pool = self.job.pool.rows if has_nearest else []
+        history = log.history()
+        if not (save and self.folder):
+            return Result(summary, self.params, history, log.readable_outputs(), checkpoint, pool)
+        log.save()
+        run_folder.save_run(self.folder, summary, history, log.outputs(), checkpoint, pool)
+        outputs = SavedOutputs(self.folder, list(next(log.outputs())))
+        return Result(summary, self.params, history, outputs, checkpoint, pool)
+
+
+def check_prices(endpoints: list[Endpoint]) -> None:
+    if not endpoints:
+        raise ValueError("`max_cost` counts what an Endpoint costs, and this run has none.")
+    for model in endpoints:
+        if model.price is None:
+            raise ValueError(
+                f"`max_cost` needs the price of {model.name}, as in Endpoint(…, price=(1, 4)): "
+                "dollars for a million input tokens, and for a million output tokens."
+            )

@@ -1,7 +1,9 @@
 """The look of every figure, and the figures of a single run."""
 
+import base64
+import io
+import math
 from contextlib import ContextDecorator
-from itertools import cycle
 from typing import Any, cast
 
 import matplotlib.pyplot as plt
@@ -31,8 +33,8 @@ def grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure
 
 def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
     """A figure with `count` panels, in rows of up to five."""
-    rows = -(-count // 5)
-    figure, axes = grid(rows, -(-count // rows), title, size)
+    rows = math.ceil(count / 5)
+    figure, axes = grid(rows, math.ceil(count / rows), title, size)
     for spare in axes.flat[count:]:
         spare.remove()
     return figure, axes.flat[:count]
@@ -41,28 +43,20 @@ def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
 @styled
 def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figure:
     """Each reward and their product, against the outputs drawn."""
-    figure, axes = panels(len(names) + 1, title, size=2.7)
-    for axis, name in zip(axes, [*names, "product"], strict=True):
+    measures = [*names, "product"] if len(names) > 1 else names
+    figure, axes = panels(len(measures), title, size=2.7)
+    for axis, name in zip(axes, measures, strict=True):
         draw_curve(axis, history, name)
     figure.legend(axes[0].lines, CURVE_LABELS, loc="outside lower center", ncols=3)
     return figure
 
 
-@styled
-def overview(history: pd.DataFrame, front: pd.DataFrame) -> Figure:
-    """How the product grew, and the rewards of each prompt on the front, by its number."""
-    figure, (curve, *others) = panels(1 if front.empty else 2, "", size=3.4)
-    figure.set_figheight(3)
-    draw_curve(curve, history, "product")
-    figure.legend(curve.lines, CURVE_LABELS, loc="outside lower center", ncols=3, fontsize=8)
-    for axis in others:
-        looks = zip(front.iterrows(), cycle(COLOURS), cycle(MARKERS))
-        for (number, means), colour, marker in looks:
-            axis.plot(means.to_numpy(), color=colour, marker=marker, label=str(number))
-        axis.set_xticks(range(front.shape[1]), front.columns, rotation=45 * (front.shape[1] > 4))
-        axis.set(title="the front", ylim=UNIT)
-        axis.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
-    return figure
+def as_image(figure: Figure, description: str) -> str:
+    """As HTML."""
+    image = io.BytesIO()
+    figure.savefig(image, dpi=100)
+    source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+    return f'<img alt="{description}" style="max-width: 100%" src="{source}">'
 
 
 def draw_curve(axis: Axes, history: pd.DataFrame, name: str) -> None:

@@ -51,6 +51,8 @@ class Table:
         return self.rows.map(lambda x: f"{x:.{self.decimals}f}" if isinstance(x, float) else str(x))
 
     def __repr__(self) -> str:
+        if self.rows.columns.empty:
+            return self.title()
         return f"{self.title()}\n{self.cells().to_string(index=False)}"
 
     def _repr_html_(self) -> str:
@@ -58,6 +60,7 @@ class Table:
         table = table.replace("<th>", f'<th style="{CELL}">')
         table = table.replace("<td>", f'<td style="{CELL}; white-space: pre-wrap">')
         table = f'<div class="scroll" style="overflow-x: auto">{table}</div>'
+        table = "" if self.rows.columns.empty else table
         return f'<div class="{NO_MATHS}"><p>{html.escape(self.title())}</p>{table}</div>'
 
     def latex(self, label: str | None = None) -> str:

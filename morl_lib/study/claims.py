@@ -5,33 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
-from morl_lib.study.observations import (
-    GROUP_SIZES,
-    against_chance,
-    best_words,
-    commonest,
-    outliers,
-    shared_words,
-    shift,
-    unrelated,
-    words,
-)
-from morl_lib.study.paper import (
-    PAPER_OUTPUTS,
-    PAPER_TABLE,
-    TASKS,
-    beside_paper,
-    budget,
-    follows_paper,
-    others,
-)
+from morl_lib.study.paper import TASKS, follows_paper, others
 from morl_lib.study.study import Study
-
-__all__ = ["RULES", "Rule", "balance", "claims", "collapse", "highest_product"]
-# Version 0.1 had these here too.
-__all__ += ["GROUP_SIZES", "PAPER_OUTPUTS", "PAPER_TABLE", "against_chance", "beside_paper"]
-__all__ += ["best_words", "budget", "commonest", "outliers", "shared_words", "shift"]
-__all__ += ["unrelated", "words"]
 
 Judge = Callable[[str, str, str, str], Comparison]  # of a task, a measure and two methods
 BALANCE = f"The paper measures balance by the product, which is {PRODUCT}"
@@ -95,15 +70,3 @@ def claims(study: Study) -> list[Claim]:
     """As the study's trained runs judge them."""
     judge = partial(compare, study)
     return [rule.judged_by(judge) for rule in RULES] if follows_paper(study) else []
-
-
-def highest_product(study: Study) -> Claim:
-    return RULES[0].judged_by(partial(compare, study))
-
-
-def collapse(study: Study) -> Claim:
-    return RULES[1].judged_by(partial(compare, study))
-
-
-def balance(study: Study) -> Claim:
-    return RULES[2].judged_by(partial(compare, study))

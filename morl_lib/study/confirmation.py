@@ -4,19 +4,16 @@ Notebook 07 trains the policies and lists their choices. `docs/findings.md` give
 """
 
 import math
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from tqdm.auto import tqdm
 
-from morl_lib.base.describe import differences
 from morl_lib.base.settings import check_choice, check_integer
-from morl_lib.base.storage import locked
+from morl_lib.base.storage import locked, read_table, write_table
 from morl_lib.data.rows import checksum
-from morl_lib.run.folder import read_table, write_table
-from morl_lib.run.provenance import provenance
-from morl_lib.study.pool import load_pool
-from morl_lib.study.study import Study
+from morl_lib.study.pool import grow, pool_scores
+from morl_lib.study.study import Baseline, Study
 from morl_lib.task import Task
 
 FOLDER = "confirmation"  # in a study's
@@ -30,29 +27,27 @@ def confirm(study: Study, task: str, outputs: int) -> Path:
     check_integer("outputs", outputs, 1)
     folder = study.folder / FOLDER
     path = folder / f"{task}.parquet"
-    scorer = study.profile.tasks[task].task()
+    choices = read_choices(folder, task)
+    scorer = study.scorer(Baseline(task, FOLDER))
     test = study.splits(task)["test"]
-    test = test[~test["row"].isin(load_pool(study.folder / "pool")[task].rows)]
-    draws = share_out(read_choices(folder, task), outputs / len(test))
-    recipe = scorer.describe() | {"draws": draws, "data": checksum(test)}
-
+    test = test[~test["row"].isin(pool_scores(study.folder / "pool")[task]["row"])]
+    if test.empty:
+        raise ValueError(
+            f"The pool has every test input of {task!r}, which leaves none to confirm on."
+        )
+    draws = share_out(choices, outputs / len(test))
+    recipe = {"draws": draws, "data": checksum(test)}
     with locked(folder, f".{task}.lock"):
-        scores = read_table(path) if path.exists() else None
-        if scores is not None:
-            if changes := list(differences(scores.attrs["recipe"], recipe)):
-                raise FileExistsError(
-                    f"{path} was begun with other settings ({'; '.join(changes)}). "
-                    "Give the same, or move that file."
-                )
-            test = test[~test["row"].isin(scores["row"])]
-        for start in tqdm(range(0, len(test), INPUTS_AT_A_TIME), desc=task, unit="batch"):
-            scored = score(scorer, draws, test[start : start + INPUTS_AT_A_TIME])
-            texts = scored[["row", "prompt", "draw", "output"]]
-            write_table(folder / f"texts-{task}-{scored['row'].iloc[0]}.parquet", texts)
-            rewards = scored[list(scorer.rewards)].astype("float32")
-            scores = pd.concat([scores, scored[["row", "prompt", "draw"]].join(rewards)])
-            scores.attrs = {"recipe": recipe} | provenance(scorer.pretrained(), {})
-            write_table(path, scores)
+        saved = read_table(path) if path.exists() else None
+        grow(
+            path,
+            saved,
+            scorer,
+            {"recipe": recipe},
+            test,
+            INPUTS_AT_A_TIME,
+            partial(score, scorer, draws),
+        )
     return path
 
 

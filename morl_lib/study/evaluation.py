@@ -1,5 +1,7 @@
 """Score finished runs and baselines on held-out inputs, and save the scores."""
 
+from contextlib import suppress
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -9,30 +11,40 @@ import pandas as pd
 from sacrebleu import corpus_bleu
 from tqdm.auto import tqdm
 
-from morl_lib.base.describe import describe, unpinned
-from morl_lib.base.storage import DamagedFile, digest, read_json, write_json
+from morl_lib.base.describe import after_use, changes, describe, functions_in, unverified
+from morl_lib.base.storage import DamagedFile, write_json, write_table
 from morl_lib.data import cross
-from morl_lib.data.rows import checksum, references_of
+from morl_lib.data.rows import checksum, references_of, with_prompts
+from morl_lib.goal import Goal
+from morl_lib.learners.label_words import WordFitter, with_words
 from morl_lib.models import identity
+from morl_lib.profiles.profile import SECOND
 from morl_lib.profiles.stand_in import StandIn
+from morl_lib.prompt import as_prompt
 from morl_lib.rewards import BLEU
 from morl_lib.rewards.builtin import each
-from morl_lib.run.folder import damaged, load_outputs, load_run, save_outputs, write_table
+from morl_lib.rewards.language import surprise
+from morl_lib.run import upgrade
+from morl_lib.run.audit import signs
+from morl_lib.run.folder import damaged, load_run
+from morl_lib.run.outputs import SavedOutputs, write_outputs
 from morl_lib.run.provenance import provenance
 from morl_lib.run.result import Result
 from morl_lib.run.resume import changed_models
-from morl_lib.study.audit import audit
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
-from morl_lib.task import objectives
+from morl_lib.task import Task, objectives
+
+Row = Run | Baseline
+FILES = ["scores.parquet", "audit.parquet", "examples.parquet"]
 
 
 def evaluate(study: Study) -> None:
     """Score whatever is not yet scored under the study's settings."""
-    statuses, changes = survey(study, study.grid())
+    statuses, changed = survey(study, study.grid())
     finished = [run for run, status in statuses.items() if status == "finished"]
-    if changes and not finished:
-        raise FileExistsError(changes[0])
+    if changed and not finished:
+        raise FileExistsError(changed[0])
     if not finished:
         raise FileNotFoundError(
             f"{study.folder} holds no finished run of this profile's grid. "
@@ -41,99 +53,151 @@ def evaluate(study: Study) -> None:
     for run in set(study.grid()) - set(finished):  # its budget or settings may have changed
         (study.evaluation_path(run) / "evaluation.json").unlink(missing_ok=True)
     tasks = list(dict.fromkeys(run.task for run in finished))
-    rows = [*finished, *(baseline for task in tasks for baseline in study.baselines(task))]
+    baselines = [baseline for task in tasks for baseline in study.baselines(task)]
+    # Splits of one corpus may then share a baseline's passes.
+    rows: list[Row] = [*finished, *sorted(baselines, key=lambda baseline: baseline.label)]
+    before = None
+    with suppress(FileNotFoundError, ValueError):
+        before = Study.evaluated(study.folder)
     for row in tqdm(rows, desc="evaluating", unit="row"):
-        refresh(study, row)
+        refresh(study, row, before)
     for row in [row for task in tasks for row in study.transfers(task)]:
-        refresh(study, row)
+        refresh(study, row, before)
     write_json(study.folder / "profile.json", study.profile.model_dump(mode="json"))
 
 
-def refresh(study: Study, row: Run | Baseline) -> None:
-    """Score and audit one row, unless nothing that decides its scores has changed."""
-    folder, settings = study.evaluation_path(row), study.settings(row)
+def refresh(study: Study, row: Row, before: Study | None = None) -> None:
+    """Score and audit one row, unless nothing that decides its scores has changed.
+
+    `before` is the study as it was last evaluated.
+    """
+    folder = study.evaluation_path(row)
     data = {name: checksum(study.splits(row.task)[name]) for name in ("validation", "test")}
-    made_by = provenance(settings.task().pretrained(), data)
+    task = study.scorer(row)
+    made_by = provenance(task.pretrained(), data)
     # A stand-in is known by its recipe, and another machine trains that to other weights.
-    made_by["stand_ins"] = list(map(identity.fingerprint, stand_ins(study, row)))
-    if is_current(study, row, made_by):
+    stand_ins = [part for part in study.settings(row).reported() if isinstance(part, StandIn)]
+    made_by["stand_ins"] = [identity.fingerprint(part.source()) for part in stand_ins]
+    recipe = recipe_of(study, row, task)
+    if is_current(study, row, recipe, made_by, before):
         return
     if isinstance(row, Run):
         outputs = score_run(study, row)
-    elif twin := scored_elsewhere(study, row, made_by):
-        outputs = load_outputs(twin)
+    elif twin := scored_elsewhere(study, row, recipe, made_by):
+        outputs = SavedOutputs(twin).read()
     else:
         outputs = score_baseline(study, row)
     test = outputs.query("split == 'test'")
-    checks = audit(test, held_out(study, row.task), settings, study.profile.evaluation.fluency)
-    (marker := folder / "evaluation.json").unlink(missing_ok=True)
+    checks = audit(study, row, test)
+    (folder / "evaluation.json").unlink(missing_ok=True)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
     write_table(folder / "audit.parquet", checks)
-    save(folder, outputs, list(settings.rewards))
-    summary = {"key": keys(study, row, made_by)[0], **summarise(study, row, test)}
-    write_json(marker, summary | {"provenance": made_by})
+    save(folder, outputs, list(task.rewards))
+    summary = {"recipe": after_use(recipe, recipe_of(study, row, task)), "provenance": made_by}
+    write_json(folder / "evaluation.json", summary | summarise(study, row, test))
 
 
-def scored_elsewhere(study: Study, baseline: Baseline, made_by: dict[str, Any]) -> Path | None:
-    """The folder of the same baseline in a task that differs only in the rows it learns from."""
-    others = (baseline._replace(task=task) for task in study.profile.tasks if task != baseline.task)
-    for other in filter(study.is_evaluated, others):
-        saved, folder = study.evaluation_summary(other), study.evaluation_path(other)
-        data = saved["provenance"]["data"] | {"test": made_by["data"]["test"]}
-        is_same = saved["key"] in keys(study, baseline, made_by | {"data": data})
-        if is_same and not damaged(folder, ["scores.parquet", "texts.parquet"]):
-            return folder
-    return None
+def recipe_of(study: Study, row: Row, task: Task) -> dict[str, Any]:
+    """The settings that decide a row's scores, beside the data and the weights."""
+    opinions = study.settings(row).second_opinions
+    return {
+        "task": task.describe(),
+        "second_opinions": {name: describe(reward) for name, reward in opinions.items()},
+        "evaluation": study.profile.evaluation.describe(),
+        "prompts": origin(study, row),
+    }
 
 
-def stand_ins(study: Study, row: Run | Baseline) -> list[str]:
-    return [part.source() for part in study.settings(row).reported() if isinstance(part, StandIn)]
+def origin(study: Study, row: Row) -> dict[str, Any]:
+    """What decides a row's prompts."""
+    if isinstance(row, Run):
+        return {
+            "max_samples": study.profile.budget(row.entry),
+            "seconds": study.summary(row)["seconds"],
+        }
+    if row.seed is None:
+        fits_words = study.settings(row).task().model.learns_words()
+        train = checksum(study.splits(row.task)["train"]) if fits_words else None
+        return {"prompt": row.prompt, "prefix": row.prefix, "train": train}
+    sql = study.profile.sql
+    return {
+        "sql": sql.model_dump(mode="json"),
+        "weights": sql.backbone().record()["weights"],
+        "task": study.settings(row).training_task().describe(),
+        "train": checksum(study.splits(row.task)["train"]),
+    }
 
 
-def is_current(study: Study, row: Run | Baseline, made_by: dict[str, Any]) -> bool:
+def is_current(
+    study: Study, row: Row, recipe: dict[str, Any], made_by: dict[str, Any], before: Study | None
+) -> bool:
     """Whether its saved scores are whole, and come from these settings, data and weights."""
     try:
         saved = study.evaluation_summary(row)
     except (FileNotFoundError, DamagedFile):
         return False
-    before, sources = saved["provenance"], stand_ins(study, row)
+    then = saved.get("recipe") or (before and format_1_recipe(before, row))
+    if not then or unverified(then) or changes(then, recipe):
+        return False
+    made_then = saved["provenance"]
     precisions = [
-        {n: m["precision"] for n, m in side["models"].items()} for side in (before, made_by)
+        {n: m["precision"] for n, m in by["models"].items()} for by in (made_then, made_by)
     ]
+    stand_ins = [
+        part.source() for part in study.settings(row).reported() if isinstance(part, StandIn)
+    ]
+    names = [(identity.fingerprint(source), identity.revision(source)) for source in stand_ins]
     return (
-        saved["key"] in keys(study, row, before | {"data": made_by["data"]})
+        made_then["data"] == made_by["data"]
         and precisions[0] == precisions[1]
-        and not changed_models(before["models"], study.settings(row).task().pretrained())
-        and all(
-            old in identity.known_as(s) for old, s in zip(before["stand_ins"], sources, strict=True)
-        )
-        and not damaged(
-            study.evaluation_path(row), ["scores.parquet", "audit.parquet", "examples.parquet"]
-        )
+        and not changed_models(made_then["models"], study.scorer(row).pretrained())
+        and all(old in now for old, now in zip(made_then["stand_ins"], names, strict=True))
+        and not damaged(study.evaluation_path(row), FILES)
     )
 
 
-def keys(study: Study, row: Run | Baseline, made_by: dict[str, Any]) -> list[str]:
-    """A checksum of what decides a row's scores, and any that an older version gave the same."""
-    settings = study.settings(row)
-    parts = [
-        settings.task().describe(),
-        {name: describe(reward) for name, reward in settings.second_opinions.items()},
-        [made_by.get(part) for part in ("models", "stand_ins", "data")],
-        study.profile.evaluation.model_dump(),
-    ]
-    return [digest(*map(unpinned, parts), origin) for origin in origins(study, row)]
+def format_1_recipe(before: Study, row: Row) -> dict[str, Any] | None:
+    """Format 1 saved only a checksum of it, so it comes from the profile of that time."""
+    if row.task not in before.profile.tasks or functions_in(
+        before.profile.model_dump(mode="json")["tasks"][row.task]
+    ):
+        return None
+    rows: list[Row] = [*before.grid(), *before.baselines(row.task), *before.transfers(row.task)]
+    then = next((other for other in rows if str(other) == str(row)), None)
+    if then is None or (isinstance(then, Run) and before.summary(then)["format_version"] > 1):
+        return None
+    recipe = recipe_of(before, then, before.settings(then).task())
+    return recipe | {"task": upgrade.task(recipe["task"])}
 
 
-def origins(study: Study, row: Run | Baseline) -> list[Any]:
-    """What decides a row's prompts, under each name that its policy has had."""
-    if isinstance(row, Run):
-        return [[read_json(study.path(row) / "params.json"), study.summary(row)["seconds"]]]
-    if row.seed is None:
-        return [{"prefix": row.prefix} if row.prefix else row.prompt]
-    sql, task = study.profile.sql, study.settings(row).training_task()
-    options, train = unpinned(sql.model_dump()), checksum(study.splits(row.task)["train"])
-    return [[options, name, unpinned(task.describe()), train] for name in sql.backbone().known_as()]
+def scored_elsewhere(
+    study: Study, baseline: Baseline, recipe: dict[str, Any], made_by: dict[str, Any]
+) -> Path | None:
+    """The folder of the same baseline in a task that differs only in the rows it learns from."""
+    others = (baseline._replace(task=task) for task in study.profile.tasks if task != baseline.task)
+    for other in filter(study.is_evaluated, others):
+        data = study.evaluation_summary(other)["provenance"]["data"] | {
+            "test": made_by["data"]["test"]
+        }
+        folder = study.evaluation_path(other)
+        if (
+            is_current(study, other, recipe, made_by | {"data": data}, None)
+            and (folder / "texts.parquet").exists()
+        ):
+            return folder
+    return None
+
+
+def audit(study: Study, row: Row, test: pd.DataFrame) -> pd.DataFrame:
+    """A row for each output: its signs of gaming, its perplexity, and any second opinions."""
+    reader = study.profile.evaluation.fluency
+    table = pd.concat([test[["row"]], signs(test), surprise(reader, test["output"])], axis=1)
+    whole = test[["row", "prompt", "output"]].merge(held_out(study, row.task), on="row", how="left")
+    for name, reward in study.settings(row).second_opinions.items():
+        table[SECOND + name] = replace(study.scorer(row), rewards={name: reward}).reward(
+            name, whole
+        )
+    return table
 
 
 def held_out(study: Study, task: str) -> pd.DataFrame:
@@ -141,27 +205,29 @@ def held_out(study: Study, task: str) -> pd.DataFrame:
     return study.splits(task)["test"][: study.profile.evaluation.test_inputs]
 
 
-def draw(
-    study: Study, row: Run | Baseline, split: str, pairs: pd.DataFrame, samples: int
-) -> pd.DataFrame:
+def draw(study: Study, row: Row, split: str, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
     """Every row of Table 1 meets the same sampling noise, since the split's name seeds it."""
-    task = study.settings(row).task()
+    task = study.scorer(row)
     return task.sample(pairs, samples, seed=split, progress=split).assign(split=split)
 
 
 def score_run(study: Study, run: Run) -> pd.DataFrame:
     """Greedy prompts for Table 1 and Figure 1, and a policy's sampled ones for Figures 5 and 6."""
-    sizes, result = study.profile.evaluation, load_run(study.path(run))
-    test, validation = held_out(study, run.task), study.splits(run.task)["validation"]
-    figure, volume = validation[: sizes.figure_inputs], validation[: sizes.volume_inputs]
-    sampled, rng = result.prompt_for(figure), np.random.default_rng(run.seed)
+    sizes = study.profile.evaluation
+    result = load_run(study.path(run))
+    test = held_out(study, run.task)
+    validation = study.splits(run.task)["validation"]
+    figure = validation[: sizes.figure_inputs]
+    volume = validation[: sizes.volume_inputs]
+    sampled = result.prompt_for(figure)
+    rng = np.random.default_rng(run.seed)
     if result.has_policy:
         policy = result.policy()
         sampled = policy.sample_each(figure["input"].tolist(), policy.top_k, rng)
     parts = {
-        "test": (test.assign(prompt=result.prompt_for(test)), sizes.test_samples),
-        "figure": (figure.assign(prompt=sampled), sizes.figure_samples),
-        "volume": (volume.assign(prompt=result.prompt_for(volume)), sizes.volume_samples),
+        "test": (with_prompts(test, result.prompt_for(test)), sizes.test_samples),
+        "figure": (with_prompts(figure, sampled), sizes.figure_samples),
+        "volume": (with_prompts(volume, result.prompt_for(volume)), sizes.volume_samples),
     }
     scored = [draw(study, run, split, *part) for split, part in parts.items()]
     if sizes.curve_points:
@@ -171,27 +237,42 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
 
 def score_curve(study: Study, run: Run, result: Result) -> pd.DataFrame:
     """The prompts that led during a run, and its result, under the noise of Table 1."""
-    sizes, leaders = study.profile.evaluation, leaders_of(result)
+    sizes = study.profile.evaluation
+    leaders = leaders_of(result)
     picks = np.linspace(0, len(leaders) - 1, sizes.curve_points + 1)[1:].round().astype(int)
-    leaders, test = leaders.iloc[np.unique(picks)], held_out(study, run.task)[: sizes.curve_inputs]
-    scored = draw(study, run, "test", cross(list(leaders["prompt"].unique()), test), 1)
+    leaders = leaders.iloc[np.unique(picks)]
+    test = held_out(study, run.task)[: sizes.curve_inputs]
+    prompts = [result.prompt_named(text) for text in leaders["prompt"].unique()]
+    scored = draw(study, run, "test", cross(prompts, test), 1)
     return leaders.merge(scored, on="prompt").assign(split="curve")
 
 
 def leaders_of(result: Result) -> pd.DataFrame:
     """The `prompt` that led after each number of `samples_used`."""
-    rows = result.learner.leaders(result.history)
-    end = pd.DataFrame({"samples_used": [result.samples_used], "prompt": [result.best_prompt]})
+    is_policy = result.params["learner"] == "sql"
+    rows = result.history.query(
+        "split == 'validation' and step > 0" if is_policy else "split == 'train'"
+    )
+    end = pd.DataFrame({"samples_used": [result.samples_used], "prompt": [str(result.best_prompt)]})
     return pd.concat([rows[end.columns][:-1], end])
 
 
 def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
-    test, samples = held_out(study, baseline.task), study.profile.evaluation.test_samples
+    test = held_out(study, baseline.task)
+    samples = study.profile.evaluation.test_samples
     if baseline.prompt is not None:
-        return draw(study, baseline, "test", test.assign(prompt=baseline.prompt), samples)
+        prompt = as_prompt(baseline.prompt)
+        task = study.scorer(baseline)
+        if task.model.learns_words():  # its own, from all the training rows
+            train = study.splits(baseline.task)["train"]
+            fitter = WordFitter(
+                task, Goal(list(task.rewards), "product", "product", {}), prompt, train
+            )
+            prompt = with_words(prompt, fitter.fit(np.ones(len(train), bool)))
+        return draw(study, baseline, "test", with_prompts(test, [prompt] * len(test)), samples)
     if baseline.seed is None:
         copies = test.assign(prompt="", output=baseline.prefix + test["input"], split="test")
-        return study.settings(baseline).task().judge(copies)
+        return study.scorer(baseline).judge(copies)
     # An untrained policy is near uniform, so its greedy prompt would be an accident: sample.
     policy = study.untrained_policy(baseline.task, baseline.seed)
     rng = np.random.default_rng(baseline.seed)
@@ -201,21 +282,25 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
 
 def save(folder: Path, outputs: pd.DataFrame, names: list[str]) -> None:
     """Save the outputs, and apart from them whatever the tables need of their texts."""
-    save_outputs(folder, outputs)
+    write_outputs(folder, [outputs])
     test = outputs[outputs["split"] == "test"]
     ranked = objectives(test, names)["product"].sort_values(kind="stable").index
     examples = test.loc[[ranked[-1], ranked[len(ranked) // 2]]].assign(example=["best", "typical"])
     write_table(folder / "examples.parquet", examples)
 
 
-def summarise(study: Study, row: Run | Baseline, test: pd.DataFrame) -> dict[str, float]:
-    """The prompt's length in the model's tokens, and corpus BLEU if there are references."""
-    task, summary = study.settings(row).task(), {}
-    if model := task.model.pretrained():
+def summarise(study: Study, row: Row, test: pd.DataFrame) -> dict[str, Any]:
+    """The prompt's tokens, and each label's recall or else corpus BLEU, given references."""
+    task = study.scorer(row)
+    summary: dict[str, Any] = {}
+    if model := task.local_model:
         summary["prompt_tokens"] = float(
             np.mean(list(map(len, model.bare_tokens(test["prompt"].tolist()))))
         )
     rows = held_out(study, row.task).set_index("row").loc[test["row"]]
+    if task.model.label_names() and "reference" in test:
+        labels = test["reference"].str.strip()
+        summary["recalls"] = test["output"].eq(labels).groupby(labels).mean().to_dict()
     if (references := references_of(rows)) and not task.model.label_names():
         tokenize = next((r.tokenize for r in task.rewards.values() if isinstance(r, BLEU)), None)
         streams = list(zip_longest(*map(each, references)))

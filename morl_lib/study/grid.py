@@ -10,7 +10,7 @@ from tqdm import tqdm
 from morl_lib.base.settings import check_flag
 from morl_lib.base.storage import locked
 from morl_lib.profiles.project import find_project
-from morl_lib.run import resume
+from morl_lib.run import folder as run_folder
 from morl_lib.run.folder import is_finished
 from morl_lib.study.kernel import NotebookError
 from morl_lib.study.study import Baseline, Run, Study
@@ -65,11 +65,11 @@ def run_study(
 def clear_changed(study: Study, changed: list[Run]) -> None:
     """Look again under the lock: another command may have replaced a run since the survey."""
     for task in {run.task for run in changed}:  # its reward may be what has changed
-        resume.clear(study.folder / str(Baseline(task, "untrained policy")))
+        run_folder.clear(study.folder / str(Baseline(task, "untrained policy")))
     for run in changed:
         with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
             if survey(study, [run])[0][run] == "changed":
-                resume.clear(study.path(run))
+                run_folder.clear(study.path(run))
 
 
 def train_all(
@@ -87,7 +87,9 @@ def train_all(
         return Call("01_train", study.path(run), shared | own)
 
     def share(run: Run, future: Future[None]) -> float:
-        spent = resume.progress(study.path(run))["samples_used"] / study.profile.budget(run.entry)
+        spent = run_folder.progress(study.path(run))["samples_used"] / study.profile.budget(
+            run.entry
+        )
         return 1.0 if future.done() else float(spent)
 
     futures, failures = workers.submit(list(map(call, pending))), []

@@ -1,6 +1,7 @@
 """A pool: the scored outputs of many prompts on the same inputs, to compare methods on."""
 
-from collections import Counter
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,20 +9,19 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from morl_lib.base.describe import differences
+from morl_lib.base.describe import after_use, changes, unverified
 from morl_lib.base.settings import check_choice, check_integer
-from morl_lib.base.storage import as_path, locked, read_json, write_json
+from morl_lib.base.storage import as_path, locked, read_json, read_table, write_json, write_table
 from morl_lib.data import cross
 from morl_lib.data.rows import checksum
-from morl_lib.models import identity
 from morl_lib.models.pretrained import load_tokenizer, tokenize
-from morl_lib.profiles.stand_in import StandIn
-from morl_lib.run.folder import read_table, write_table
+from morl_lib.run import upgrade
 from morl_lib.run.provenance import provenance
+from morl_lib.run.resume import changed_models
 from morl_lib.sql import SQL
 from morl_lib.study.findings import Claim
-from morl_lib.study.study import Study
-from morl_lib.task import TEXT_COLUMNS
+from morl_lib.study.study import Baseline, Study
+from morl_lib.task import Task
 
 MIXED = 0.25  # the share of the prompts that is kept for mixtures
 VERDICTS = "verdicts.json"
@@ -33,24 +33,27 @@ class Pool(NamedTuple):
     names: list[str]
     rewards: np.ndarray
     """`[inputs, prompts, samples, objectives]`, on 0-1."""
-    rows: tuple[int, ...] = ()
-    """The number of each input in the task's test split."""
 
 
 def load_pool(folder: str | Path) -> dict[str, Pool]:
     """Each task's pool, with the inputs that have been scored so far."""
     pools = {}
-    for path in sorted(as_path(folder).glob("*/prompts.parquet")):
-        if parts := sorted(path.parent.glob("input-*.parquet")):
-            prompts, tables = read_table(path), list(map(read_table, parts))
-            names = list(tables[0].columns.drop(["row", "prompt"]))
-            shape = (len(parts), len(prompts), -1, len(names))
-            rewards = pd.concat(tables)[names].to_numpy(float).reshape(shape)
-            rows = tuple(int(table["row"].iloc[0]) for table in tables)
-            pools[path.parent.name] = Pool(prompts, names, rewards, rows)
+    for task, scores in pool_scores(as_path(folder)).items():
+        prompts = pd.DataFrame(scores.attrs["sources"].items(), columns=["prompt", "source"])
+        names = list(scores.columns.drop(["row", "prompt"]))
+        shape = (scores["row"].nunique(), len(prompts), -1, len(names))
+        pools[task] = Pool(prompts, names, scores[names].to_numpy(float).reshape(shape))
     if not pools:
         raise FileNotFoundError(f"{folder} holds no pool. `morl pool DIR` builds a study's.")
     return pools
+
+
+def pool_scores(folder: Path) -> dict[str, pd.DataFrame]:
+    """A row for each output, by task. Its `attrs` have the `recipe` and each prompt's source."""
+    older = (path.parent for path in folder.glob("*/input-0000.parquet"))
+    tables = {old.name: upgrade.pool(old) for old in older}
+    tables |= {path.stem: read_table(path) for path in folder.glob("*.parquet")}
+    return dict(sorted(tables.items()))
 
 
 def save_verdicts(folder: Path, pools: dict[str, Pool], claims: list[Claim], about: str) -> None:
@@ -65,12 +68,12 @@ def saved_verdicts(folder: Path) -> dict[str, Any] | None:
     if not (folder / VERDICTS).is_file():
         return None
     saved = dict(read_json(folder / VERDICTS))
-    inputs = Counter(part.parent.name for part in folder.glob("*/input-*.parquet"))
+    inputs = {task: scores["row"].nunique() for task, scores in pool_scores(folder).items()}
     return saved if saved["inputs"] == inputs else None
 
 
 def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int) -> Path:
-    """Score the inputs that `<study>/pool/<task>` lacks, a file for each.
+    """Score the inputs that `<study>/pool/<task>.parquet` lacks.
 
     They are test inputs, which no run has seen, and as short as those that the runs trained on.
     They come from the end of the split, since Table 1 takes its start.
@@ -78,45 +81,76 @@ def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int)
     check_choice("task", task, study.evaluated_tasks())
     for name, size in {"prompts": prompts, "inputs": inputs, "samples": samples}.items():
         check_integer(name, size, 1)
-    folder, settings = study.folder / "pool" / task, study.profile.tasks[task]
-    scorer, test = settings.task(), settings.short(study.splits(task)["test"])
+    path = study.folder / "pool" / f"{task}.parquet"
+    scorer = study.scorer(Baseline(task, "pool"))
+    test = study.profile.tasks[task].short(study.splits(task)["test"])
     if inputs > len(test):
         raise ValueError(f"The task {task!r} has only {len(test)} inputs for a pool, not {inputs}.")
-    recipe = scorer.describe() | {"prompts": prompts, "samples": samples, "data": checksum(test)}
-    with locked(folder):
-        texts = saved_prompts(study, task, folder / "prompts.parquet", recipe)
-        missing = [n for n in range(inputs) if not (folder / f"input-{n:04}.parquet").exists()]
-        for number in tqdm(missing, desc=task, unit="input"):
-            row = test.iloc[[-1 - number]]
-            scorer.prepare(row, prompts=texts)
-            scored = scorer.sample(cross(texts, row), samples, seed="pool")
-            scores = scored[["row", "prompt"]].join(scored[list(scorer.rewards)].astype("float32"))
-            stand_ins = [r.source() for r in scorer.rewards.values() if isinstance(r, StandIn)]
-            scores.attrs = {"stand_ins": list(map(identity.fingerprint, stand_ins))}
-            scores.attrs.update(provenance(scorer.pretrained(), {}))
-            write_table(folder / f"texts-{number:04}.parquet", scored.filter(TEXT_COLUMNS))
-            write_table(folder / f"input-{number:04}.parquet", scores)
-    return folder
+    recipe = {"prompts": prompts, "samples": samples, "data": checksum(test)}
+    with locked(path.parent, f".{task}.lock"):
+        saved = pool_scores(path.parent).get(task)
+        sources = choose_prompts(study, task, prompts) if saved is None else saved.attrs["sources"]
 
+        def score(row: pd.DataFrame) -> pd.DataFrame:
+            scorer.prepare(row, prompts=list(sources))
+            return scorer.sample(cross(list(sources), row), samples, seed="pool")
 
-def saved_prompts(study: Study, task: str, path: Path, recipe: dict[str, Any]) -> list[str]:
-    """They are chosen once, so that every part has the same."""
-    if not path.exists():
-        chosen = choose_prompts(study, task, recipe["prompts"])
-        chosen.attrs = {"recipe": recipe}
-        write_table(path, chosen)
-    saved = read_table(path)
-    if changes := list(differences(saved.attrs["recipe"], recipe)):
-        raise FileExistsError(
-            f"{path.parent} was begun with other settings ({'; '.join(changes)}). "
-            "Give the same, or move that folder."
+        grow(
+            path,
+            saved,
+            scorer,
+            {"recipe": recipe, "sources": sources},
+            test[::-1][:inputs],
+            1,
+            score,
         )
-    return saved["prompt"].tolist()
+        if path.exists():
+            for older in [*path.with_suffix("").glob("input-*.parquet")]:
+                older.unlink()
+    return path
 
 
-def choose_prompts(study: Study, task: str, count: int) -> pd.DataFrame:
+def grow(
+    path: Path,
+    saved: pd.DataFrame | None,
+    scorer: Task,
+    attrs: dict[str, Any],
+    rows: pd.DataFrame,
+    at_a_time: int,
+    score: Callable[[pd.DataFrame], pd.DataFrame],
+) -> None:
+    """Add to a file of scores the `rows` that it lacks, unless it was begun with other settings.
+
+    The outputs' texts go into a folder beside it, so that the scores can be shared without them.
+    """
+    recipe = scorer.describe() | attrs["recipe"]
+    if saved is not None:
+        then = saved.attrs["recipe"]
+        then = then if "columns" in then else upgrade.task(then)
+        lines = changes(then, recipe) or changed_models(saved.attrs["models"], scorer.pretrained())
+        if lines:
+            raise FileExistsError(
+                f"{path} was begun with other settings ({'; '.join(lines)}). "
+                "Give the same, or move it away to start again."
+            )
+        if places := unverified(then):
+            warnings.warn(f"{path} knows {', '.join(places)} by name alone.", stacklevel=1)
+        rows = rows[~rows["row"].isin(saved["row"])]
+    for start in tqdm(range(0, len(rows), at_a_time), desc=path.stem, unit="batch"):
+        scored = score(rows[start : start + at_a_time])
+        keys = scored.filter(["row", "prompt", "draw"])
+        texts = path.with_suffix("") / f"texts-{scored['row'].iloc[0]}.parquet"
+        write_table(texts, keys.join(scored[["input", "output"]]))
+        saved = pd.concat([saved, keys.join(scored[list(scorer.rewards)].astype("float32"))])
+        saved.attrs = attrs | provenance(scorer.pretrained(), {})
+        saved.attrs["recipe"] = after_use(recipe, scorer.describe())
+        write_table(path, saved)
+
+
+def choose_prompts(study: Study, task: str, count: int) -> dict[str, str]:
     """The published prompts, the runs' results, a spread of their other prompts, and mixtures."""
-    settings, runs = study.profile.tasks[task], study.evaluated_runs(task)
+    settings = study.profile.tasks[task]
+    runs = study.evaluated_runs(task)
     sources = {text: f"published: {name}" for name, text in settings.published_prompts.items()}
     for run in runs:
         sources.setdefault(study.summary(run)["best_prompt"], f"result: {run.label}")
@@ -135,14 +169,15 @@ def choose_prompts(study: Study, task: str, count: int) -> pd.DataFrame:
     sources |= dict.fromkeys(spare, "checkpoint or finalist")
     if len(sources) < count:
         raise ValueError(f"The study's runs give only {len(sources)} prompts. Ask for fewer.")
-    return pd.DataFrame(sources.items(), columns=["prompt", "source"])
+    return sources
 
 
 def farthest(means: pd.DataFrame, taken: list[str], count: int) -> list[str]:
     """Up to `count` more prompts, each with the mean rewards farthest from those taken so far."""
     points = ((means - means.mean()) / means.std(ddof=0).clip(lower=1e-9)).to_numpy()
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
-    is_taken, chosen = means.index.isin(taken), list[str]()
+    is_taken = means.index.isin(taken)
+    chosen: list[str] = []
     while len(chosen) < count and not is_taken.all():
         nearest = distances[:, is_taken].min(1, initial=np.inf)
         place = np.where(is_taken, -1, nearest).argmax()
@@ -155,7 +190,8 @@ def mixtures(sql: SQL, parents: list[str], count: int) -> list[str]:
     """Up to `count` new prompts, with each token from one or other of two parents of one length."""
     tokenizer = load_tokenizer(sql.policy)
     tokens = tokenize(tokenizer, parents, add_special_tokens=False)
-    rng, children = np.random.default_rng(0), dict[str, None]()
+    rng = np.random.default_rng(0)
+    children: dict[str, None] = {}
     for _ in range(100 * count):
         first, second = (tokens[i] for i in rng.integers(len(tokens), size=2))
         child = tokenizer.decode([rng.choice(place) for place in zip(first, second, strict=False)])

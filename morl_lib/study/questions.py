@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from morl_lib.profiles.entry import Entry
+from morl_lib.profiles.profile import Entry
 from morl_lib.study.findings import PRODUCT, Comparison, Finding, compare, measured
 from morl_lib.study.study import Study
 

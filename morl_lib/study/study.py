@@ -1,34 +1,80 @@
-"""A study is a profile and an output folder. It gives each run its data, and trains it."""
+"""A study is a profile and an output folder. It trains each run, and reads what is saved."""
 
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from morl_lib.api import train
-from morl_lib.base.settings import check_flag
-from morl_lib.base.storage import as_path, read_json
-from morl_lib.learners.job import Job
-from morl_lib.learners.protocol import Learner
+from morl_lib import api
+from morl_lib.base.imports import imported, is_path
+from morl_lib.base.settings import check_choice, check_flag, check_integer
+from morl_lib.base.storage import as_path, read_json, read_table
+from morl_lib.data.rows import checksum
+from morl_lib.goal import NAMED
+from morl_lib.learners.compose import Compose
+from morl_lib.learners.protocol import Job, Learner
+from morl_lib.learners.trials import FunctionLearner
 from morl_lib.policy import Policy
-from morl_lib.profiles.imports import imported
 from morl_lib.profiles.loading import profile_path
-from morl_lib.profiles.profile import Profile, load_profile
+from morl_lib.profiles.profile import Entry, Profile, load_profile
 from morl_lib.profiles.project import find_project
+from morl_lib.profiles.tasks import TaskSettings
+from morl_lib.prompt import Prompt
+from morl_lib.run.learners import LEARNERS
 from morl_lib.run.result import Result
 from morl_lib.run.resume import Status
 from morl_lib.run.training import Callback, Training
-from morl_lib.study.layout import Baseline, Run
-from morl_lib.study.saved import Saved
+from morl_lib.task import Task, objectives
 
-__all__ = ["Baseline", "Run", "Study"]
+
+class Run(NamedTuple):
+    task: str
+    entry: Entry
+    seed: int
+
+    @property
+    def label(self) -> str:
+        return self.entry.label
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __str__(self) -> str:
+        """The run's folder, relative to the study's."""
+        return f"{self.task}/{self.entry.folder}/seed{self.seed}"
+
+
+class Baseline(NamedTuple):
+    """A fixed `prompt`, the untrained policy of a `seed`, or with neither a copy of the input."""
+
+    task: str
+    label: str
+    prompt: str | None = None
+    seed: int | None = None
+    transfer: bool = False
+    """Whether it is scored on the task's `transfer_model`."""
+    prefix: str = ""
+    """What stands before a copy."""
+
+    @property
+    def is_copy(self) -> bool:
+        return self.prompt is None and self.seed is None
+
+    def __str__(self) -> str:
+        name = "-".join(re.findall(r"[\w.-]+", self.label))
+        kind = "transfer" if self.transfer else "baselines"
+        return f"{self.task}/{kind}/{name}" + ("" if self.seed is None else f"/seed{self.seed}")
 
 
 @dataclass
-class Study(Saved):
+class Study:
+    profile: Profile
+    folder: Path
     _splits: dict[str, dict[str, pd.DataFrame]] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -37,7 +83,8 @@ class Study(Saved):
     ) -> Self:
         """The study of a profile, in `out` or else in the project's `outputs/<profile>`."""
         loaded = load_profile(profile, overrides)
-        if (beside := str(profile_path(profile).parent)) not in sys.path:
+        beside = str(profile_path(profile).parent)
+        if beside not in sys.path:
             sys.path.append(beside)
         loaded.import_functions()
         folder = as_path(str(out)) if out else find_project(profile) / "outputs" / loaded.name
@@ -57,46 +104,117 @@ class Study(Saved):
             raise FileNotFoundError(f"{folder} has lost its scores. Run `morl study` again.")
         return study
 
+    # Its rows, which are its runs and its baselines, and the folder of each.
+
+    def grid(self) -> list[Run]:
+        """Seed by seed, so that a study cut short still covers every method."""
+        profile = self.profile
+        return [
+            Run(task, entry, seed)
+            for seed in profile.seeds
+            for task in profile.tasks
+            for entry in profile.entries(task)
+        ]
+
+    def run(self, task: str, method: str, seed: int, learner: str = "sql") -> Run:
+        """One run, inside the grid or not. `method` may also name one of the profile's variants."""
+        check_choice("task", task, self.profile.tasks)
+        if not is_path(learner):
+            check_choice("learner", learner, LEARNERS)
+        listed = {e.label: e for e in self.profile.entries(task) if e.learner == learner}
+        if not is_path(method):
+            check_choice("method", method, dict.fromkeys([*NAMED, *listed]))
+        entry = listed.get(method)
+        if not entry:
+            plain = Entry(method=method, learner=learner)
+            entry = listed.get(plain.label, plain)
+        return Run(task, entry, check_integer("seed", seed, 0))
+
+    def path(self, run: Run) -> Path:
+        return self.folder / str(run)
+
+    def baselines(self, task: str) -> list[Baseline]:
+        settings = self.profile.tasks[task]
+        rows = [Baseline(task, "no prompt", "")]
+        for number, instruction in enumerate(settings.instructions(), 1):
+            label = "plain instruction" if number == 1 else f"instruction {number}"
+            rows.append(Baseline(task, label, instruction))
+        if any(entry.has_policy for entry in self.profile.entries(task)):
+            rows += [Baseline(task, "untrained policy", seed=seed) for seed in self.profile.seeds]
+        for kind, prompts in {
+            "published": settings.published_prompts,
+            "prompt": settings.other_prompts,
+        }.items():
+            rows += [Baseline(task, f"{kind}: {name}", text) for name, text in prompts.items()]
+        if settings.copy_baseline:
+            rows.append(Baseline(task, "copy the input"))
+        for name, prefix in settings.copy_prefixes.items():
+            rows.append(Baseline(task, f"copy after: {name}", prefix=prefix))
+        return rows
+
+    def settings(self, row: Run | Baseline) -> TaskSettings:
+        settings = self.profile.tasks[row.task]
+        return settings.transferred() if isinstance(row, Baseline) and row.transfer else settings
+
+    def evaluation_path(self, row: Run | Baseline) -> Path:
+        return self.path(row) / "evaluation" if isinstance(row, Run) else self.folder / str(row)
+
+    # Training, which reads the data and loads models.
+
     def splits(self, task: str) -> dict[str, pd.DataFrame]:
         """The task's train, validation and test inputs."""
         if task not in self._splits:
-            # All rows share one split, which adding a row must not change.
-            first = self.profile.entries(task)[:1]
-            balanced = any(self.profile.learner(entry).balances_labels for entry in first)
-            self._splits[task] = self.profile.tasks[task].splits(balanced)
+            self._splits[task] = self.profile.tasks[task].splits(self.is_balanced(task))
         return self._splits[task]
+
+    def is_balanced(self, task: str) -> bool:
+        """All rows share one split, which adding a row must not change, so the first decides."""
+        first = self.profile.entries(task)[:1]
+        return any(self.profile.learner(entry).balances_labels for entry in first)
+
+    def scorer(self, row: Run | Baseline) -> Task:
+        """A row's task as it is reported."""
+        return self.settings(row).task().suited(*self.splits(row.task).values())
 
     def learner(self, run: Run) -> Learner:
         settings = self.profile.tasks[run.task]
-        learner = self.profile.learner(run.entry).instructed(settings.instructions())
-        return learner.for_goal(run.entry.goal(list(settings.rewards)))
+        goal = run.entry.goal(list(settings.rewards))
+        return self.profile.learner(run.entry).suited(goal, settings.instructions())
 
     def job(self, run: Run) -> Job:
-        settings, entry = self.profile.tasks[run.task], run.entry
-        task = settings.training_task(entry.training_rewards)
-        train, validation = (self.splits(run.task)[name] for name in ("train", "validation"))
-        starts = [
-            *settings.starting_prompts,
-            *entry.starting_prompts,
-            *self.learner(run).baselines(),
-        ]
+        settings = self.profile.tasks[run.task]
+        entry = run.entry
         # A run numbers its inputs from 0, whatever their rows in a file.
-        train, validation = (rows.assign(row=range(len(rows))) for rows in (train, validation))
-        goal, budget = entry.goal(list(task.rewards)), self.profile.budget(entry)
-        return Job(
-            task,
-            train,
-            validation,
-            goal,
-            list(dict.fromkeys(starts)),
-            budget,
-            run.seed,
-            self.path(run),
+        train, validation = (
+            self.splits(run.task)[name].assign(row=lambda rows: range(len(rows)))
+            for name in ("train", "validation")
         )
+        task = settings.training_task(entry.training_rewards).suited(train, validation)
+        learner = self.learner(run)
+        # The tables score the instructions anyway, so only some learners start from them.
+        baselines = (
+            learner.baselines(task, settings.instructions())
+            if isinstance(learner, Compose | FunctionLearner)
+            else []
+        )
+        starts = list(
+            dict.fromkeys([*settings.starting_prompts, *entry.starting_prompts, *baselines])
+        )
+        goal = entry.goal(list(task.rewards))
+        budget = self.profile.budget(entry)
+        max_cost = entry.max_cost or self.profile.max_cost
+        return Job(
+            task, train, validation, goal, starts, budget, run.seed, max_cost, self.path(run)
+        )
+
+    def data_then(self, task: str) -> dict[str, str]:
+        tables = self.profile.tasks[task].splits(self.is_balanced(task), as_format_1=True)
+        return {name: checksum(tables[name]) for name in ("train", "validation")}
 
     def status(self, run: Run) -> Status:
         """Raises `FileExistsError` if the run's folder holds one with other settings."""
-        return Training(self.job(run), self.learner(run)).status()
+        training = Training(self.job(run), self.learner(run), partial(self.data_then, run.task))
+        return training.standing().status
 
     def train(self, run: Run, callback: Callback | None = None, overwrite: bool = False) -> Result:
         """Train a run from where it stopped, or return it if it is finished."""
@@ -106,16 +224,106 @@ class Study(Saved):
             for each in filter(None, callbacks):
                 each(history)
 
-        seconds, overwrite = self.profile.checkpoint_seconds, check_flag("overwrite", overwrite)
-        listener = call_each if any(callbacks) else None
-        return train(self.job(run), self.learner(run), seconds, listener, overwrite)
+        return api.run(
+            self.job(run),
+            self.learner(run),
+            partial(self.data_then, run.task),
+            self.profile.checkpoint_seconds,
+            call_each if any(callbacks) else None,
+            check_flag("overwrite", overwrite),
+        )
 
     def untrained_policy(self, task: str, seed: int) -> Policy:
         """Where the task's policies start. If it has none, no reward is asked for a shortlist."""
-        sql, training = self.profile.sql, self.profile.tasks[task].training_task()
         entries = [entry for entry in self.profile.entries(task) if entry.has_policy]
         if not entries:
-            return sql.new_policy(seed)
+            return self.profile.sql.new_policy(seed)
+        train = self.splits(task)["train"]
+        training = self.profile.tasks[task].training_task().suited(train)
         folder = self.folder / str(Baseline(task, "untrained policy"))
-        rows, budget = self.splits(task)["train"], max(map(self.profile.budget, entries))
-        return sql.untrained_policy(training, rows, seed, budget, folder)
+        budget = max(map(self.profile.budget, entries))
+        return self.profile.sql.untrained_policy(training, train, seed, budget, folder)
+
+    # What is saved. Nothing from here on loads a model or reads the data.
+
+    def summary(self, run: Run) -> dict[str, Any]:
+        return dict(read_json(self.path(run) / "result.json"))
+
+    def best_prompt(self, run: Run) -> Prompt:
+        summary = self.summary(run)
+        return (
+            Prompt.restored(summary["best"])
+            if "best" in summary
+            else Prompt(summary["best_prompt"])
+        )
+
+    def validation_product(self, run: Run) -> float:
+        checks = read_table(self.path(run) / "history.parquet").query("split == 'validation'")
+        chosen = checks["prompt"] == self.summary(run)["best_prompt"]
+        return float(checks.loc[chosen, "product"].max())
+
+    def is_evaluated(self, row: Run | Baseline) -> bool:
+        return (self.evaluation_path(row) / "evaluation.json").is_file()
+
+    def evaluation_summary(self, row: Run | Baseline) -> dict[str, Any]:
+        return dict(read_json(self.evaluation_path(row) / "evaluation.json"))
+
+    def evaluated_runs(self, task: str) -> list[Run]:
+        return [run for run in self.grid() if run.task == task and self.is_evaluated(run)]
+
+    def evaluated_tasks(self) -> list[str]:
+        return [task for task in self.profile.tasks if self.evaluated_runs(task)]
+
+    def missing_runs(self) -> list[Run]:
+        return [run for run in self.grid() if not self.is_evaluated(run)]
+
+    def missing(self, task: str) -> str:
+        """A sentence on the runs that a task's tables lack, and on tasks that have no tables."""
+        others = set(self.evaluated_tasks()) - {task}
+        runs = [str(run) for run in self.missing_runs() if run.task not in others]
+        return f" Missing runs: {', '.join(runs)}." if runs else ""
+
+    def groups(self, task: str) -> dict[str, list[Run | Baseline]]:
+        """The evaluated seeds of each row of Table 1."""
+        groups: dict[str, list[Run | Baseline]] = {}
+        rows: list[Run | Baseline] = [*self.evaluated_runs(task), *self.baselines(task)]
+        for row in filter(self.is_evaluated, rows):
+            groups.setdefault(row.label, []).append(row)
+        return groups
+
+    def rival(self, task: str) -> Baseline:
+        """The baseline to beat: the best published prompt, or else the instruction, or none."""
+        fixed = [baseline for baseline in self.baselines(task) if baseline.prompt is not None]
+        published = [baseline for baseline in fixed if baseline.label.startswith("published")]
+        plain = fixed[1 : 1 + len(self.profile.tasks[task].instructions())]
+        return max(
+            published or plain or fixed[:1],
+            key=lambda baseline: self.scores(baseline, "test")["product"].mean(),
+        )
+
+    def audit(self, row: Run | Baseline) -> pd.DataFrame:
+        """The audit of each test output, row for row with its scores."""
+        return self.saved(row, "audit").set_index("row")
+
+    def scores(self, row: Run | Baseline, split: str, by: str = "row") -> pd.DataFrame:
+        """The saved rewards of each output, with their product and average, indexed by `by`."""
+        scores = self.saved(row, "scores").set_index(by)
+        return objectives(scores[scores["split"] == split], list(self.settings(row).rewards))
+
+    def saved(self, row: Run | Baseline, name: str) -> pd.DataFrame:
+        return read_table(self.evaluation_path(row) / f"{name}.parquet")
+
+    def best_runs(self, task: str) -> dict[str, Run]:
+        """Each learner's run with the highest validation product."""
+        ranked = sorted(self.evaluated_runs(task), key=self.validation_product)
+        return {run.entry.learner_name: run for run in ranked}
+
+    def transfers(self, task: str) -> list[Baseline]:
+        """Each learner's best prompt and the fixed ones, if the task has a `transfer_model`."""
+        if self.profile.tasks[task].transfer_model is None:
+            return []
+        best = {name: self.best_prompt(r) for name, r in self.best_runs(task).items()}
+        names = [name for name in dict.fromkeys([*LEARNERS, *sorted(best)]) if name in best]
+        rows = [Baseline(task, f"best of {name}", best[name]) for name in names]
+        rows += [baseline for baseline in self.baselines(task) if baseline.prompt is not None]
+        return [row._replace(transfer=True) for row in rows]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from morl_lib.base.settings import check_choice
-from morl_lib.run import resume
+from morl_lib.run import folder as run_folder
 from morl_lib.show.text import Table
 from morl_lib.study.study import Run, Study
 
@@ -54,7 +54,7 @@ def forecast(study: Study, statuses: dict[Run, str], jobs: int) -> Table:
     """A run's pace is its own so far, or else that of the runs most like it."""
     grid = pd.DataFrame(
         {"task": run.task, "learner": run.entry.learner, "budget": study.profile.budget(run.entry)}
-        | resume.progress(study.path(run))
+        | run_folder.progress(study.path(run))
         for run in study.grid()
     ).set_axis(list(map(str, study.grid())))
     pace = grid["seconds"] / grid["samples_used"].where(grid["samples_used"] > 0)

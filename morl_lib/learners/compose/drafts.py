@@ -1,37 +1,67 @@
-"""A prompt in parts, and how the parts are written out."""
+"""A draft is a prompt in parts. Here they are written out, measured, drawn and changed."""
 
-import re
-import warnings
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pandas as pd
 
-from morl_lib.learners.compose.options import Options
-from morl_lib.models.hf import ANSWER
+from morl_lib.data import cross
+from morl_lib.learners.protocol import Job
+from morl_lib.models.portable import fill_fields, rough_tokens
 from morl_lib.models.pretrained import load_tokenizer, tokenize
-from morl_lib.task import Task, fill
+from morl_lib.prompt import Layout, Parts, Prompt, example_form
+from morl_lib.rewards.builtin import opening
 
-QUOTES = {'"': '"', "'": "'", "“": "”", "«": "»", "`": "`"}
-EXAMPLES = 4
-MERIT = "merit of output"
-
+T = TypeVar("T")
 Feature = tuple[Any, ...]  # its kind, and then which one it is
+
+TYPICAL_EXAMPLES = 4  # in a draft; among more, each counts for less
+TURN_TOKENS = 10  # that a chat template adds to an example
+SPARE_TOKENS = 4  # of the context, since tokens may join differently where two texts meet
+
+# How often a random draft, or a change to one, does each thing.
+REPEAT_INSTRUCTION = 0.3
+LEAVE_OUT_INSTRUCTION = 0.25  # only if there are learned tokens
+TAKE_UNTRIED_WORD = 0.7
+DROP_TOKEN = 0.1
+ANOTHER_CHANGE = 0.5
 
 
 class Example(NamedTuple):
-    input: str
-    output: str
-    text: str  # as it stands in a prompt
-    merit: float  # of one of the run's own outputs: from 0 for the worst of all to 1 for the best
+    fields: tuple[tuple[str, str], ...]
+    """The template's, and last the `output`."""
+    key: str
+    """Of its row."""
+    tokens: int
+    merit: float
+    """Of one of the run's own outputs: from 0 for the worst of all to 1 for the best."""
+
+    @property
+    def output(self) -> str:
+        return self.fields[-1][1]
+
+    @property
+    def expansion(self) -> float:
+        """The logarithm of its output's length over its input's, which a model tends to imitate."""
+        return float(np.log((len(self.output) + 1) / (len(self.fields[0][1]) + 1)))
 
 
 class Draft(NamedTuple):
     instruction: str
+    layout: Layout = "message"
     tokens: tuple[str, ...] = ()
     examples: tuple[Example, ...] = ()
+    nearest: int = 0
     repeated: bool = False
     """Whether the instruction and tokens stand before each example, and not only the first."""
     tokens_first: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.examples) + self.nearest
 
     def head(self) -> str:
         tokens = "".join(self.tokens)
@@ -39,81 +69,244 @@ class Draft(NamedTuple):
             return f"{tokens.lstrip()} {self.instruction}"
         return self.instruction + tokens
 
-    def features(self) -> list[Feature]:
-        """What it may share with other drafts. The last example sways a model most."""
-        parts: list[Feature] = [("instruction", self.instruction)]
-        parts += [("token", token) for token in self.tokens]
+    def features(self, usual_expansion: float) -> dict[Feature, float]:
+        """What it may share with other drafts, and how much of each."""
+        features: dict[Feature, float] = {("instruction", self.instruction): 1}
+        features |= {("token", token): 1 for token in self.tokens}
         if self.tokens and self.instruction:
-            parts.append(("layout", "tokens first" if self.tokens_first else "tokens last"))
+            features["order", self.tokens_first] = 1
+        if self.size:
+            features |= {
+                ("examples",): 1,
+                ("layout", self.layout): 1,
+                ("order", self.repeated, 0): 1,
+            }
+        # The gain from one more example shrinks as they grow in number.
+        features |= {("count", n): n**-0.5 for n in range(2, self.size + 1)}
+        if self.nearest:
+            features["nearest",] = 1
+            features |= {("count", "nearest", n): n**-0.5 for n in range(2, self.nearest + 1)}
         if self.examples:
-            parts += [("examples",), ("layout", self.repeated), ("last", self.examples[-1].text)]
-            parts += [("count", number) for number in range(1, len(self.examples))]
-            parts += [("example", example.text) for example in self.examples]
-        return parts
+            weight = (TYPICAL_EXAMPLES / self.size) ** 0.5
+            features |= {("example", example.fields): weight for example in self.examples}
+            expansion = np.mean([example.expansion for example in self.examples]) - usual_expansion
+            features["expansion",] = float(expansion) * len(self.examples) / self.size
+            if not self.nearest:
+                features["last", self.examples[-1].fields] = 1  # it sways a model most
+        return features
 
 
 class Writer:
-    def __init__(self, options: Options, task: Task, tables: list[pd.DataFrame]) -> None:
-        self.task, self.model = task, task.model.pretrained()
-        self.masked = self.model is not None and self.model.is_masked()
-        self.form = options.example or example_form(task.model.adapt(task.template))
-        self.most_examples = EXAMPLES if options.examples is None else options.examples
-        if options.examples is None and self.masked:
-            self.most_examples = 0
-        elif options.examples is None and "{input}" in task.template.partition("{prompt}")[0]:
-            self.most_examples = 0
-            warnings.warn(
-                "`compose` shows no examples, since they would stand between the input and its "
-                "output. For examples, put {prompt} before {input} in the template.",
-                stacklevel=1,
-            )
-        # The template's own line breaks after the prompt also part the examples.
-        after = task.template.partition("{prompt}")[2]
-        self.gap = after[: len(after) - len(after.lstrip("\n"))]
-        self.tokenizer = self.model.pinned() if self.model else options.tokenizer
-        room = [options.max_tokens, self.room(tables)]
-        self.most_tokens = min((tokens for tokens in room if tokens is not None), default=None)
+    """Writes a task's drafts, and knows how many tokens each costs and may have."""
 
-    def room(self, tables: list[pd.DataFrame]) -> int | None:
-        """The tokens that the longest input leaves for a prompt, less a few to spare."""
-        if not self.model:
-            return None
-        rows = pd.concat(tables).assign(prompt="")
-        prefixes = self.model.prefixes(self.task.texts(rows))
-        needs = self.model.needs(prefixes, self.model.limits(rows["input"].tolist()))
-        return self.model.context() - max(needs) - 4
+    def __init__(self, job: Job, form: str | None, max_tokens: int | None, tokenizer: str) -> None:
+        self.job = job
+        self.task = job.task
+        self.form = form or example_form(job.task.template)
+        self.model = job.task.local_model
+        self.max_tokens = max_tokens
+        self.tokenizer = self.model.pinned() if self.model else tokenizer
+        self.count: Callable[[str], int] = cache(self._count)
+        self.write: Callable[[Draft], Prompt] = cache(self._write)
+        self.room = self.free_context()
+        self.pool_tokens: list[int] = []  # of each row that may be a nearest example, most first
 
-    def example(self, row: dict[str, Any], output: str) -> Example:
-        word = ((self.model and self.model.labels) or {}).get(output.strip(), output)
-        fields = {name: row[name] for name in ("input", *self.task.columns)}
-        text = fill(self.form, fields | {"output": word.strip(), "prompt": ""})
-        return Example(row["input"], output, text.strip("\n"), row.get(MERIT, 0.0))
+    def _count(self, text: str) -> int:
+        if not (self.model or self.max_tokens):  # a rough count needs no download
+            return rough_tokens(text)
+        tokenizer = load_tokenizer(self.tokenizer)
+        return len(tokenize(tokenizer, [text], add_special_tokens=False, verbose=False)[0])
 
-    def write(self, draft: Draft) -> str:
-        head, gap = draft.head(), self.gap or "\n"
-        examples = [example.text for example in draft.examples]
-        if not examples:
-            return head
-        if draft.repeated and head:
-            return gap.join([*(head + self.gap + example for example in examples), head])
-        # Either way, the input then stands as those of the examples do.
-        return gap.join(filter(None, [head, *examples])) + ("" if self.gap else gap)
+    def _write(self, draft: Draft) -> Prompt:
+        examples = tuple(dict(example.fields) for example in draft.examples)
+        parts = Parts(draft.head(), examples, draft.nearest, draft.layout, draft.repeated)
+        if draft.size:
+            parts = parts._replace(form=self.form)
+        return Prompt.of(parts, self.task.template, self.job.pool if draft.nearest else None)
 
-    def size(self, text: str) -> int:
-        options = {"add_special_tokens": False, "verbose": False}
-        return len(tokenize(load_tokenizer(self.tokenizer), [text], **options)[0])
+    def free_context(self) -> float:
+        """The tokens that the longest input and its output leave for a prompt."""
+        model = self.model
+        if not model:
+            return np.inf
+        requests = self.task.requests(
+            pd.concat([self.job.train, self.job.validation]).assign(prompt="")
+        )
+        room = min(model.room or 0, model.context() // 4)
+        limits = [max(limit, room) for limit in model.least_limits(requests)]
+        return model.context() - max(model.needs(model.prefixes(requests), limits)) - SPARE_TOKENS
+
+    def example(self, fields: dict[str, str], key: str = "", merit: float = 0) -> Example:
+        tokens = self.count(fill_fields(self.form, fields))
+        return Example(tuple(fields.items()), key, tokens, merit)
+
+    def measure_pool(self) -> None:
+        sizes = [self.example(row).tokens for row in self.job.pool.rows]
+        self.pool_tokens = sorted(sizes, reverse=True)
+        self.mean_pool_tokens = float(np.mean(sizes))
+
+    def tokens(self, draft: Draft, at_worst: bool = False) -> float:
+        """An estimate from its parts, for an average input or for the worst."""
+        head = self.count(draft.head())
+        each = TURN_TOKENS if draft.layout == "turns" else 1 + head * draft.repeated
+        tokens: float = head + sum(example.tokens for example in draft.examples) + each * draft.size
+        if draft.nearest:
+            usual = draft.nearest * self.mean_pool_tokens
+            tokens += sum(self.pool_tokens[: draft.nearest]) if at_worst else usual
+        return tokens
+
+    def may_fit(self, draft: Draft) -> bool:
+        limit = min(self.room, self.max_tokens or np.inf)
+        return self.tokens(draft, at_worst=True) <= limit + draft.size  # it overcounts a little
 
     def fits(self, draft: Draft) -> bool:
-        return self.most_tokens is None or self.size(self.write(draft)) <= self.most_tokens
+        """By an exact count, where there is one."""
+        if draft.nearest:
+            return self.tokens(draft, at_worst=True) <= min(self.room, self.max_tokens or np.inf)
+        prompt = self.write(draft)
+        if self.max_tokens and self.count(prompt) > self.max_tokens:
+            return False
+        if not self.model or self.tokens(draft) < self.room / 2:
+            return True
+        pairs = cross([prompt, ""], self.job.train[:1])
+        with_it, without = self.model.prefixes(self.task.requests(pairs))
+        return len(with_it) - len(without) <= self.room
 
 
-def example_form(template: str) -> str:
-    """The template without its prompt, and then the output, which closes a quote if one is open."""
-    bare = template.replace("{prompt}", "")
-    if ANSWER in bare:
-        return bare.replace(ANSWER, "{output}")
-    if closing := QUOTES.get(last := bare[-1]):
-        is_open = closing != last or re.sub(r"\w'\w", "", bare).count(last) % 2 == 1
-        if is_open and not bare.endswith(("}" + last, last * 2)):
-            return f"{bare}{{output}}{closing}"
-    return bare + ("{output}" if bare[-1].isspace() else " {output}")
+class Proposer:
+    """Holds the parts that are on offer, and makes new drafts of them."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        rng: np.random.Generator,
+        instructions: list[str],
+        layouts: list[Layout],
+        most_examples: int,
+        most_nearest: int,
+    ) -> None:
+        self.writer = writer
+        self.rng = rng
+        self.instructions = instructions
+        self.layouts = layouts
+        self.most_examples = most_examples
+        self.most_nearest = most_nearest
+        self.examples: list[Example] = []
+        self.length = 0  # of the learned tokens
+        self.words: list[str] = []
+        self.untried: list[str] = []
+
+    def pick(self, choices: Sequence[T]) -> T:
+        return choices[int(self.rng.integers(len(choices)))]
+
+    def happens(self, probability: float) -> bool:
+        return bool(self.rng.random() < probability)
+
+    def sizes(self, most: int) -> list[int]:
+        """1, 2, 4 and so on, and `most`."""
+        return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+
+    def with_example(self, examples: Sequence[Example]) -> list[Example]:
+        """One more, of another row, whose output opens unlike the others'. That balances labels."""
+        keys = {example.key for example in examples}
+        free = [example for example in self.examples if example.key not in keys]
+        if not free:
+            return list(examples)
+        openings = Counter(first_word(example.output) for example in examples)
+        drawn = [self.pick(free) for _ in range(3)]
+        return [*examples, min(drawn, key=lambda example: openings[first_word(example.output)])]
+
+    def examples_for(self, count: int, kept: Sequence[Example] = ()) -> tuple[Example, ...]:
+        """So many, of which the `kept` ones stay last."""
+        examples = list(kept)[::-1]
+        for _ in range(count - len(examples)):
+            examples = self.with_example(examples)
+        return tuple(examples[:count][::-1])
+
+    def random(self, size: int) -> Draft:
+        tokens = tuple(self.word() for _ in range(self.length))
+        draft = Draft(self.instruction(), self.pick(self.layouts), tokens, self.examples_for(size))
+        draft = draft._replace(
+            repeated=self.happens(REPEAT_INSTRUCTION), tokens_first=self.happens(0.5)
+        )
+        return self.tidied(draft)
+
+    def word(self) -> str:
+        is_new = self.untried and self.happens(TAKE_UNTRIED_WORD)
+        return self.pick(self.untried if is_new else self.words)
+
+    def instruction(self) -> str:
+        if self.length and self.happens(LEAVE_OUT_INSTRUCTION):
+            return ""
+        return self.pick(self.instructions)
+
+    def changed(self, draft: Draft) -> Draft:
+        """With one or more parts replaced, added, dropped or moved."""
+        changes: list[Callable[[Draft], Draft]] = [self.change_head]
+        if self.length:
+            changes += [self.change_token] * 4
+        if self.examples:
+            changes += [self.swap_example] * 3 + [self.change_size] * 2 + [self.change_order]
+        if self.most_nearest:
+            changes += [self.change_nearest] * 2
+        for _ in range(self.rng.geometric(1 - ANOTHER_CHANGE)):
+            draft = self.pick(changes)(draft)
+        return self.tidied(draft)
+
+    def change_head(self, draft: Draft) -> Draft:
+        return self.pick(
+            [
+                draft._replace(instruction=self.instruction()),
+                draft._replace(layout=self.pick(self.layouts)),
+                draft._replace(repeated=not draft.repeated),
+                *([draft._replace(tokens_first=not draft.tokens_first)] if draft.tokens else []),
+            ]
+        )
+
+    def change_token(self, draft: Draft) -> Draft:
+        tokens = list(draft.tokens)
+        place = self.rng.integers(self.length)
+        tokens[place : place + 1] = [] if self.happens(DROP_TOKEN) else [self.word()]
+        return draft._replace(tokens=tuple(tokens))
+
+    def swap_example(self, draft: Draft) -> Draft:
+        examples = list(draft.examples)
+        place = int(self.rng.integers(len(examples) or 1))
+        del examples[place : place + 1]
+        examples[place:place] = self.with_example(examples)[len(examples) :]
+        return draft._replace(examples=tuple(examples))
+
+    def change_size(self, draft: Draft) -> Draft:
+        count = len(draft.examples)
+        wanted = self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
+        kept = sorted(self.rng.permutation(count)[:wanted])
+        examples = [draft.examples[place] for place in kept]
+        return draft._replace(examples=self.examples_for(min(wanted, self.most_examples), examples))
+
+    def change_order(self, draft: Draft) -> Draft:
+        order = self.rng.permutation(len(draft.examples))
+        return draft._replace(examples=tuple(draft.examples[place] for place in order))
+
+    def change_nearest(self, draft: Draft) -> Draft:
+        count = draft.nearest
+        wanted = self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
+        return draft._replace(nearest=min(wanted, self.most_nearest))
+
+    def tidied(self, draft: Draft) -> Draft:
+        """Less its first examples until it fits, and less any choice that would not show."""
+        draft = draft._replace(
+            repeated=draft.repeated and draft.layout != "turns" and bool(draft.head())
+        )
+        while draft.size and (draft.size > self.most_examples or not self.writer.may_fit(draft)):
+            if draft.examples:
+                draft = draft._replace(examples=draft.examples[1:])
+            else:
+                draft = draft._replace(nearest=draft.nearest - 1)
+        if not draft.size:
+            draft = draft._replace(layout=self.layouts[0], repeated=False)
+        return draft._replace(
+            tokens_first=draft.tokens_first and bool(draft.tokens and draft.instruction)
+        )
+
+
+first_word = cache(opening)

@@ -1,51 +1,188 @@
-"""Rounds in which new drafts race each other and then the leaders, and a last race of the best."""
+"""Builds prompts of an instruction and examples, and searches for a front of them.
+
+A survey tries each size of prompt. Then in each round new drafts race for the best prompt, and
+others for the front. A last race settles the finalists.
+"""
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+)
 
-from morl_lib.learners.compose import editing
-from morl_lib.learners.compose.drafts import MERIT, Draft, Writer
-from morl_lib.learners.compose.options import Options
-from morl_lib.learners.compose.proposals import Parts
-from morl_lib.learners.compose.race import Race
-from morl_lib.learners.compose.rewriting import as_rewriter, rewrite
-from morl_lib.learners.function import VALIDATION_SHARE, Calls
-from morl_lib.learners.job import Job, Record, State
-from morl_lib.learners.shortlist import vocabulary_words
-from morl_lib.learners.trials import Trials
+from morl_lib.base import limits
+from morl_lib.base.describe import describe
+from morl_lib.base.settings import Settings, check_texts
+from morl_lib.data.rows import references_of, row_keys, without
+from morl_lib.goal import Goal
+from morl_lib.learners.compose import rewriting
+from morl_lib.learners.compose.classifying import ClassifierComposer
+from morl_lib.learners.compose.drafts import TYPICAL_EXAMPLES, Draft, Proposer, Writer
+from morl_lib.learners.compose.race import Merit, Race
+from morl_lib.learners.protocol import Job, Log
+from morl_lib.learners.racing import successive_halving
+from morl_lib.learners.shortlist import Shortlist, vocabulary_words
+from morl_lib.learners.trials import Trials, TrialsLearner
+from morl_lib.models.endpoint import Endpoint
+from morl_lib.models.hf import HFModel
+from morl_lib.models.ledger import OutOfMoney
 from morl_lib.models.pretrained import load_tokenizer
-from morl_lib.models.source import Pretrained
-from morl_lib.rewards.builtin import extras
+from morl_lib.prompt import Layout, Parts, Prompt
+from morl_lib.rewards.builtin import each
+from morl_lib.task import Task
 
+MOST_EXAMPLES = 16  # unless `examples` is given
+MOST_NEAREST = 8
+MOST_FINALISTS = 6
+COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortlist
+
+# Shares of the budget.
+MOST_VALIDATION = 1 / 4
+SURVEY = 1 / 8
+LAST_RACE = 1 / 5
+FRONT = 1 / 5  # of a round and of the last race; the rest is for the best prompt
+RUNGS = [0.4, 0.3]  # of a race; what is left is for its winners against the leaders
+
+MOST_ROUNDS = 24
+ROUND_SCALE = 7  # the rounds are the root of the trials over this, so both grow with the budget
+TRIALS_PER_EDIT = 200  # in a round on a masked model, which changes one word
+FIRST_ROWS = 6  # that a new draft meets
+SURVEY_ROWS = 16  # at most, for each draft
 LEADERS = 3
-REFERENCES, OWN_OUTPUTS = 16, 8  # how many are on offer as examples in one round
-ROWS = 6  # that a newcomer meets first
-TRIES = 24  # drafts that are imagined for each that enters
-MERIT_WEIGHT = 0.5  # what the best example is expected to add, against the noise of one output
-VALIDATION = 100  # sampled outputs that a finalist needs, or luck would choose among them
+IMAGINED = 24  # drafts, for each that enters a race
+FROM_LEADER = 0.7  # the share of new drafts that are a leader changed, and not random
+OFFERED_REFERENCES = 16  # new examples in each round
+OFFERED_OUTPUTS = 8  # the same, of its own best outputs
+MERIT_WEIGHT = 0.5  # what its best output is expected to add as an example, against a trial's noise
+GREEDY_VALIDATION = 24  # outputs that a finalist needs, or luck would choose among them
+SAMPLED_VALIDATION = 64
 
 
-class Compose(Options):
+class Compose(TrialsLearner):
     """The learner, which takes the options in `docs/parameters.md`."""
 
     name: ClassVar[str] = "compose"
+    races_finalists: ClassVar[bool] = True
 
-    def baselines(self) -> list[str]:
-        return [*self.instruction, ""]
+    instruction: Annotated[list[str], BeforeValidator(partial(check_texts, "`instruction`"))] = (
+        Field(default_factory=list)
+    )
+    examples: NonNegativeInt | None = None
+    example: str | None = None
+    nearest: bool = False
+    tokens: int = Field(0, ge=0, le=limits.PROMPT_TOKENS)
+    rewriter: str | HFModel | Endpoint | Callable[[list[str]], Any] | None = None
+    max_tokens: PositiveInt | None = None
+    max_opening: float | None = Field(None, gt=0, le=1)
+    tokenizer: str = "distilbert/distilgpt2"
+    shortlist: Shortlist | None = Shortlist()
 
-    def pretrained(self) -> dict[str, Pretrained]:
-        model = self.rewriter and as_rewriter(self.rewriter).pretrained()
-        return {"rewriter": model} if model else {}
+    @field_validator("example")
+    @classmethod
+    def _check_example(cls, given: str | None) -> str | None:
+        if given is not None and "{output}" not in given:
+            raise ValueError(f"The example {given!r} has no {{output}}.")
+        return given
 
-    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> Calls:
-        if self.rewriter:
-            as_rewriter(self.rewriter).load()
-        return Calls(self.name, Composer(self, job), job, state, entries)
+    @field_serializer("rewriter", when_used="json")
+    def _dump_rewriter(self, given: Any) -> Any:
+        """Without importing one that a params file names."""
+        if given is None or isinstance(given, str):
+            return given
+        return given.model_dump(mode="json") if isinstance(given, Settings) else describe(given)
+
+    def describe(self) -> dict[str, Any]:
+        described = super().describe()
+        if not isinstance(self.rewriter, str | None):
+            described[self.name]["rewriter"] = describe(self.rewriter)
+        return described
+
+    def suited(self, goal: Goal, instructions: list[str]) -> Self:
+        super().suited(goal, instructions)
+        both = list(dict.fromkeys([*self.instruction, *instructions]))
+        return self.model_copy(update={"instruction": both})
+
+    def layouts(self, task: Task) -> list[Layout]:
+        """The default first. A small chat model often follows examples better as plain text."""
+        if self.example or not task.model.is_chat():
+            return ["message"]
+        is_free = task.local_model and not task.model.system and task.model.chat is None
+        return ["turns", "raw"] if is_free and is_before_input(task) else ["turns"]
+
+    def baselines(self, task: Task, instructions: list[str]) -> list[str]:
+        layout = self.layouts(task)[0]
+        return [Prompt(text, Parts(text, layout=layout)) for text in [*self.instruction, ""]]
+
+    def models(self) -> dict[str, Any]:
+        return {"rewriter": rewriting.as_rewriter(self.rewriter)} if self.rewriter else {}
+
+    def reserve(self, job: Job, outputs: int) -> int:
+        """Enough for a front on all the validation rows, or on a model that samples, more."""
+        prompts = MOST_FINALISTS + len(job.starting_prompts) - 1  # no prompt is soon dropped
+        wanted = prompts * len(job.validation) * job.goal.choice_samples
+        if not job.task.model.is_greedy():
+            wanted = max(wanted, super().reserve(job, outputs))
+        return max(min(wanted, int(MOST_VALIDATION * outputs)), len(job.starting_prompts) + 1)
+
+    def function_for(self, job: Job) -> Callable[[Trials], list[str]]:
+        if job.task.model.learns_words():
+            if self.nearest or self.tokens or self.rewriter or self.example:
+                raise ValueError(
+                    "labels='learn' takes no `nearest`, `tokens`, `rewriter` or `example`."
+                )
+            layout = self.layouts(job.task)[0]
+            may_show = layout == "turns" or is_before_input(job.task)
+            return ClassifierComposer(
+                job, layout, self.examples if may_show else 0, self.max_tokens
+            )
+        if self.nearest and "reference" not in job.train:
+            raise ValueError(
+                "`nearest=True` takes its examples from references, and there are none."
+            )
+        for model in self.models().values():
+            model.load()
+        return Composer(self, job)
+
+    def learn(self, job: Job, log: Log) -> None:
+        try:
+            super().learn(job, log)
+        except OutOfMoney:
+            self.score_nearest_answers(job, log)
+            raise
+        self.score_nearest_answers(job, log)
+
+    def score_nearest_answers(self, job: Job, log: Log) -> None:
+        """On the validation rows, what the nearest training row's answer would get."""
+        validated = log.choice.complete()
+        if not (self.nearest and validated and len(job.pool.rows) > 1):
+            return
+        rows = job.validation[: validated[0].rows]
+        answers = [job.pool.nearest(row)[0]["output"] for row in rows.to_dict("records")]
+        labels = job.task.model.label_names()
+        if labels:  # an example has its label's word
+            names = {job.task.example(rows.iloc[0], label)["output"]: label for label in labels}
+            answers = [names[answer] for answer in answers]
+        sure = [{label: float(label == answer) for label in labels} for answer in answers]
+        with suppress(OutOfMoney), log.ledger.limited(job.max_cost):
+            scored = job.task.judge(rows.assign(prompt="", output=answers), sure)
+            log.baselines = {"the nearest row's answer": scored[job.goal.names].to_numpy().tolist()}
+            log.add()
+
+
+def is_before_input(task: Task) -> bool:
+    return "{input}" not in task.template.partition("{prompt}")[0]
 
 
 class Composer:
@@ -54,178 +191,308 @@ class Composer:
     race: Race
 
     def __init__(self, options: Compose, job: Job) -> None:
-        self.options, self.job, self.goal = options, job, job.goal
-        self.writer = Writer(options, job.task, [job.train, job.validation])
-        self.has_references = "reference" in job.train
-        self.edits = self.writer.masked and self.has_references
+        self.options = options
+        self.job = job
+        self.writer = Writer(job, options.example, options.max_tokens, options.tokenizer)
+        self.layouts = options.layouts(job.task)
         self.instructions = list(options.instruction) or [""]
+        self.has_references = "reference" in job.train
+        self.is_masked = bool(job.task.local_model and job.task.local_model.is_masked())
+        self.edits = self.is_masked and self.has_references
         self.leaders: list[Draft] = []
-        for instruction in self.instructions:
-            if options.max_tokens and self.writer.size(instruction) > options.max_tokens:
-                raise ValueError(
-                    f"The instruction {instruction!r:.80} is longer than `max_tokens`."
-                )
-        unused = job.train[~job.train["input"].isin(job.validation["input"])]
-        if self.writer.most_examples and (unused.empty or job.train["input"].nunique() < 2):
+        for text in self.instructions:
+            if options.max_tokens and self.writer.count(text) > options.max_tokens:
+                raise ValueError(f"The instruction {text!r:.80} is longer than `max_tokens`.")
+        usable = without(job.train, job.validation)
+        self.usable = usable.assign(**{"row key": row_keys(usable)})
+        self.most_examples = self.count_examples()
+        self.most_nearest = min(MOST_NEAREST, self.most_examples) if options.nearest else 0
+        if self.most_nearest:
+            self.writer.measure_pool()
+
+    def count_examples(self) -> int:
+        """The most that a draft may show. Half of the rows are kept for scoring it."""
+        wanted = self.options.examples
+        if wanted == 0 or (wanted is None and self.is_masked):
+            return 0
+        if wanted is None and self.layouts[0] != "turns" and not is_before_input(self.job.task):
+            warnings.warn(
+                "`compose` shows no examples, since they would stand between the input and its "
+                "output. For examples, put {prompt} before {input} in the template.",
+                stacklevel=1,
+            )
+            return 0
+        most = min(row_keys(self.job.train).nunique() // 2, self.usable["row key"].nunique())
+        if not most:
             warnings.warn(
                 "`compose` can show no examples: it needs two training inputs, and one that is not "
                 "also a validation input.",
                 stacklevel=1,
             )
+        return min(wanted or MOST_EXAMPLES, most)
 
     def __call__(self, trials: Trials) -> list[str]:
-        self.trials, outputs = trials, trials.left
-        words = trials.remember(self.words) if self.options.tokens else []
-        self.parts = Parts(trials, self.writer, self.instructions, words, self.options.tokens)
+        self.trials = trials
+        self.proposer = Proposer(
+            self.writer,
+            trials.rng,
+            self.instructions,
+            self.layouts,
+            self.most_examples,
+            self.most_nearest,
+        )
+        if self.options.tokens:
+            self.proposer.length = self.options.tokens
+            self.proposer.words = trials.remember(self.words)
+            self.proposer.untried = list(self.proposer.words)
         if not self.leaders:
             self.race = Race(trials, self.writer, self.options.max_opening)
         race = self.race
-        race.take(trials)
+        race.take_rows()
+        if not self.leaders:
+            self.survey()
 
-        # A fifth goes to the last race. A round has more newcomers as the budget grows.
-        last, rounds = race.left // 5, int(np.clip(race.left**0.5 // 7, 1, 24))
-        if self.edits:  # a round changes one word, and a classifier's few rows are soon used up
-            last, rounds = min(last, 5 * len(race.rows)), max(race.left // 200, 1)
-        self.leaders = self.leaders or self.first_leaders()
-        for rounds_left in range(rounds, 0, -1):
-            self.round((race.left - last) // rounds_left)
-        best = race.run(race.best()[:5], last // 2)
-        race.run(best[:3], race.left)
-        return list(map(self.writer.write, self.finalists(outputs)))
+        last_share = LAST_RACE
+        rounds = int(np.clip(math.sqrt(race.left) // ROUND_SCALE, 1, MOST_ROUNDS))
+        if self.edits:  # a classifier's few rows are soon used up
+            last_share = min(LAST_RACE, 5 * len(race.rows) / max(race.left, 1))
+            rounds = max(race.left // TRIALS_PER_EDIT, 1)
+        round_share = (1 - last_share) / rounds
+        for done in range(rounds):
+            self.round(int(race.left * round_share / (1 - done * round_share)))
+        self.last_race()
+        return list(map(self.writer.write, self.finalists()))
 
-    def first_leaders(self) -> list[Draft]:
-        """The instructions alone. Without references, their outputs are the first examples."""
-        plain, left = [Draft(instruction) for instruction in self.instructions], self.race.left
-        budget = min(left // 8, 16 * len(plain)) if self.has_references else left // 16
-        return self.race.run(plain, budget)[:LEADERS] or plain[:1]
+    def survey(self) -> None:
+        """The instructions alone, and then with each number of examples, in each layout."""
+        race = self.race
+        budget = int(SURVEY * race.left)
+        plain = [Draft(text, self.layouts[0]) for text in self.instructions]
+        if self.job.max_cost is not None:  # a pilot, so that `left` counts what money there is
+            self.offer_examples()
+            race.run([self.proposer.random(min(TYPICAL_EXAMPLES, self.most_examples))], 2)
+            budget = int(SURVEY * race.left)
+        if not self.has_references:  # their outputs are the first examples
+            budget //= 2
+            race.run(plain, budget)
+        self.offer_examples()
+        drafts = [d for d in self.ladder(plain[0]) if self.writer.fits(d)]
+        drafts = [*drafts, *plain] if self.has_references else drafts
+        race.run(
+            drafts, max(min(budget, SURVEY_ROWS * len(drafts)), min(len(drafts), race.left // 2))
+        )
+        ranked = race.rank(list(race.estimates.numbers))
+        self.leaders = ranked[:LEADERS] or plain[:1]
+        if "raw" in self.layouts and not self.has_plain_text_a_chance():
+            self.layouts.remove("raw")
+            self.leaders = [draft for draft in ranked if draft.layout != "raw"][:LEADERS] or plain[
+                :1
+            ]
+
+    def ladder(self, plain: Draft) -> list[Draft]:
+        """Drafts of 1, 2, 4 or more examples. The typical come first, for a small budget."""
+        proposer = self.proposer
+        sizes = sorted(
+            proposer.sizes(self.most_examples), key=lambda n: abs(math.log(n / TYPICAL_EXAMPLES))
+        )
+        drafts = [plain._replace(examples=proposer.examples_for(size)) for size in sizes]
+        drafts += [plain._replace(nearest=size) for size in proposer.sizes(self.most_nearest)[:3]]
+        drafts[1:1] = [d._replace(layout=other) for other in self.layouts[1:] for d in drafts[:3]]
+        return [draft for draft in map(proposer.tidied, drafts) if draft.size]
+
+    def has_plain_text_a_chance(self) -> bool:
+        """Turns are the default, so plain text stays only if it is ahead with the same examples."""
+        raw = [draft for draft in self.race.estimates.numbers if draft.layout == "raw"]
+        if not raw:
+            return False
+        turns = [draft._replace(layout="turns") for draft in raw]
+        ours, theirs = (self.race.estimates.predict(side)[:, 0].mean() for side in (raw, turns))
+        return bool(ours > theirs + 1e-6)
 
     def round(self, budget: int) -> None:
-        """Newcomers race, the best third go on, and the best two of those meet the leaders."""
-        race, first, later = self.race, budget * 2 // 5, budget * 3 // 10
         self.offer_examples()
         given = self.rewritten() if self.options.rewriter else []
-        if self.edits:
-            given += self.edited()
-        entrants = race.run(self.newcomers(given, max(first // ROWS, 2)), first)
-        entrants = race.run(entrants[: math.ceil(len(entrants) / 3)], later)
-        race.run([*self.leaders[:2], *entrants[:2]], later)
-        self.leaders = race.best()[:LEADERS] or self.leaders
+        given += self.edited() if self.edits else []
+        for_front = int(FRONT * budget) if self.most_examples else 0
+        self.contest(given, self.leaders, self.leaders[:2], budget - for_front, None)
+        self.leaders = self.best()[:LEADERS] or self.leaders
+        if for_front:
+            front = self.race.front(self.leaders[:1])
+            self.contest([], front, [], for_front, self.race.gain_over(front))
 
-    def finalists(self, outputs: int) -> list[Draft]:
-        """The best, and after edits or with several rewards up to three more, to be validated."""
-        task, ranked = self.job.task, self.race.best()
-        objectives = [r for r in task.rewards.values() if not getattr(r, "is_guard", False)]
-        has_cost = any("prompts" in extras(reward) for reward in objectives)
-        noisy = task.model.pretrained() and not self.race.greedy
-        if noisy:  # the starting prompts are validated anyway, and the race may have misjudged
-            starts = self.job.starting_prompts
+    def best(self) -> list[Draft]:
+        return [draft for draft in self.race.proven() if draft.layout in self.layouts]
+
+    def contest(
+        self,
+        given: list[Draft],
+        parents: list[Draft],
+        rivals: list[Draft],
+        budget: int,
+        merit: Merit | None,
+    ) -> None:
+        """New drafts race, the best third go on, and the best two of those meet the `rivals`."""
+        budgets = [int(share * budget) for share in RUNGS]
+        count = max(budgets[0] // FIRST_ROWS, 2)
+        candidates = self.new_drafts(given, parents, count, merit)
+        ranked = successive_halving(candidates, budgets, 1 / 3, partial(self.race.run, merit=merit))
+        self.race.run([*rivals, *ranked[:2]], budget - sum(budgets))
+
+    def last_race(self) -> None:
+        race = self.race
+        if self.most_examples:
+            front = race.front([*self.leaders[:1], *self.best_fixed()])[1:]
+            race.run([draft for draft in front if draft.size], int(2 * FRONT * race.left))
+        successive_halving(self.best()[:5], [race.left // 2] * 2, 3 / 5, race.run)
+
+    def best_fixed(self) -> list[Draft]:
+        """The best with no nearest examples, unless that is the leader."""
+        fixed = [draft for draft in self.race.estimates.numbers if not draft.nearest]
+        return self.race.rank(fixed)[:1] if self.leaders[0].nearest else []
+
+    def finalists(self) -> list[Draft]:
+        """The best, and as much of the front as validation can tell apart, by their tokens."""
+        starts = self.job.starting_prompts
+        ranked = self.best() or self.leaders
+        if not self.race.is_greedy:  # the starting prompts are validated anyway
             ranked = [d for d in ranked if self.writer.write(d) not in starts] or ranked
-        each = VALIDATION if noisy and not has_cost else min(len(self.job.validation), 16)
-        reserved = outputs // (VALIDATION_SHARE - 1)
-        count = min(reserved // each - len(self.job.starting_prompts), 4)
-        if not ranked or count < 2:
-            return ranked[:1] or self.leaders[:1]
-        if len(task.rewards) == 1:  # many edits on a few rows overfit them, so validation chooses
-            return ranked[: count if self.edits else 1]
-        return self.race.front(ranked, count)
+        self.leaders = ranked[:LEADERS]
+        needed = min(len(self.job.validation), GREEDY_VALIDATION)
+        if self.job.task.local_model and not self.race.is_greedy:
+            needed = SAMPLED_VALIDATION
+        count = int(np.clip(self.trials.reserved // needed - len(starts) + 1, 1, MOST_FINALISTS))
+        count = min(count, self.trials.reserved - len(starts))
+        if self.edits:  # many edits on a few rows overfit them, so validation chooses
+            return ranked[: min(count, 4)]
+        plain = [Draft(text, self.layouts[0]) for text in self.options.instruction]
+        best = list(dict.fromkeys([ranked[0], *self.best_fixed()]))[:count]
+        plain = [draft for draft in plain if draft not in best and self.race.estimates.count(draft)]
+        if not self.race.drafts:
+            return best
+        front = [d for d in self.race.front([*best, *plain], count + len(plain)) if d not in plain]
+        return sorted(front, key=self.writer.tokens)  # a tie in validation goes to the first
+
+    def new_drafts(
+        self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
+    ) -> list[Draft]:
+        """Each is the best of some imagined drafts, under one draw of their parts' effects."""
+        proposer = self.proposer
+        entered = {self.writer.write(draft): draft for draft in given}
+        for _ in range(2 * count):
+            if len(entered) >= count:
+                break
+            parent = proposer.pick(parents)
+            if (parent.size or parent.tokens) and proposer.happens(FROM_LEADER):
+                imagined = [proposer.changed(parent) for _ in range(IMAGINED)]
+            else:
+                size = max(parent.size, 1) if merit or parent.size else TYPICAL_EXAMPLES
+                imagined = [proposer.random(size) for _ in range(IMAGINED)]
+            for draft in self.by_promise(imagined, merit):
+                prompt = self.writer.write(draft)
+                if (
+                    prompt not in self.race.drafts
+                    and prompt not in entered
+                    and self.writer.fits(draft)
+                ):
+                    entered[prompt] = draft
+                    proposer.untried = [w for w in proposer.untried if w not in draft.tokens]
+                    break
+        return list(entered.values())
+
+    def by_promise(self, drafts: list[Draft], merit: Merit | None) -> list[Draft]:
+        """A model imitates its examples, so their own rewards say much before they are tried."""
+        estimates = self.race.estimates
+        if not self.race.drafts:
+            return drafts
+        sampled = estimates.sample(drafts, self.trials.rng)
+        merits = [sum(e.merit for e in d.examples) / max(d.size, TYPICAL_EXAMPLES) for d in drafts]
+        sampled += MERIT_WEIGHT * TYPICAL_EXAMPLES * np.outer(merits, estimates.noise)
+        promise = (merit or self.race.utility)(drafts, sampled)
+        return [drafts[place] for place in np.argsort(-promise, kind="stable")]
 
     def words(self) -> list[str]:
         """Those that learned tokens are drawn from."""
-        job, tokenizer, chosen = self.job, load_tokenizer(self.options.tokenizer), []
+        job = self.job
+        tokenizer = load_tokenizer(self.options.tokenizer)
+        words = vocabulary_words(tokenizer)
+        chosen = []
         if shortlist := self.options.shortlist:
             chosen = shortlist.build(job.task, job.train, tokenizer, job.max_samples, job.folder)
-        words = vocabulary_words(tokenizer)
-        return [f" {word}" for word in (words[chosen] if chosen else words[:2048])]
+        return [f" {word}" for word in (words[chosen] if chosen else words[:COMMON_WORDS])]
 
     def offer_examples(self) -> None:
-        """From the references, or else from the best outputs so far."""
-        if not self.writer.most_examples:
+        """Those of the leaders, and some new ones: references, or else the best outputs so far."""
+        if not self.most_examples:
             return
-        train, outputs = self.trials.train, self.trials.outputs
-        if self.has_references:
-            rows = train.assign(output=train["reference"]).sample(
-                frac=1, random_state=self.trials.rng
+        offered = OFFERED_REFERENCES if self.has_references else OFFERED_OUTPUTS
+        count = max(offered, self.most_examples if self.has_references else 0)
+        rows = (
+            self.references(2 * count) if self.has_references else self.best_outputs()[: 2 * count]
+        )
+        new = [
+            self.writer.example(
+                self.job.task.example(row, row["output"]), row["row key"], row["merit"]
             )
-        else:
-            written = outputs[outputs["output"] != ""]
-            order = self.goal.order(
-                written["value"].to_numpy(float), written[self.goal.names].to_numpy(float)
-            )
-            best = written.iloc[order].drop_duplicates("row")
-            values = outputs["value"]
-            merits = (best["value"] - values.min()) / (values.max() - values.min() or 1)
-            rows = best[["row", "output"]].assign(**{MERIT: merits}).merge(train, on="row")
-        rows = rows[~rows["input"].isin(self.job.validation["input"])]
+            for row in rows.to_dict("records")
+        ]
+        # One that takes over half of the room leaves none for a second, so those come last.
+        room = min(self.writer.room, self.options.max_tokens or np.inf)
+        new = sorted(new, key=lambda example: example.tokens > room / 2)[:count]
+        if new and not self.race.estimates.numbers:
+            self.race.estimates.usual_expansion = float(np.mean([e.expansion for e in new]))
         kept = [example for draft in self.leaders for example in draft.examples]
-        count = max(REFERENCES if self.has_references else OWN_OUTPUTS, self.writer.most_examples)
-        self.parts.offer(kept, rows, count, most_inputs=train["input"].nunique() // 2)
+        self.proposer.examples = list({e.fields: e for e in [*new, *kept]}.values())
+
+    def references(self, count: int) -> pd.DataFrame:
+        """With several rewards, any of a row's references may be the one that serves them best."""
+        rows = self.usable.sample(min(count, len(self.usable)), random_state=self.trials.rng)
+        outputs = rows["reference"].tolist()
+        if len(self.job.task.rewards) > 1:
+            outputs = [self.proposer.pick(each(right)) for right in references_of(rows) or []]
+        return rows.assign(output=outputs, merit=0.0)
+
+    def best_outputs(self) -> pd.DataFrame:
+        """Each row's best so far, the best first."""
+        outputs = self.trials.outputs
+        values = outputs["value"].astype(float)
+        outputs = outputs.assign(merit=(values - values.min()) / (values.max() - values.min() or 1))
+        written = outputs[outputs["output"] != ""]
+        goal = self.job.goal
+        order = goal.order(written["value"].to_numpy(float), written[goal.names].to_numpy(float))
+        best = written.iloc[order].drop_duplicates("row")
+        return best[["row", "output", "merit"]].astype({"row": int}).merge(self.usable, on="row")
 
     def rewritten(self) -> list[Draft]:
-        """The leader under new instructions, written from its worst outputs."""
-        leader, outputs = self.leaders[0], self.trials.outputs
-        own = outputs[outputs["prompt"] == self.writer.write(leader)]
-        failures = own[own[self.goal.names].min(axis=1) < 1].sort_values("value", kind="stable")
-        if failures.empty:
+        """The leader under new instructions, written from its failures."""
+        leader = self.leaders[0]
+        shown = (self.best_fixed() or [leader])[0]
+        shown = shown._replace(nearest=0)
+        prompt = self.writer.write(shown)
+        failed = rewriting.failures(self.job.task, prompt, self.trials.outputs, self.trials.train)
+        if failed.empty:
             return []
-        old, seed = leader.instruction or self.instructions[0], int(self.trials.rng.integers(2**30))
-        ask = partial(
-            rewrite, as_rewriter(self.options.rewriter), old, failures[:12], self.goal.names, seed
+        rewriter = rewriting.as_rewriter(self.options.rewriter)
+        seed = int(self.trials.rng.integers(2**30))
+        texts = self.trials.remember(
+            partial(rewriting.rewrite, rewriter, self.job.task, prompt, failed, seed)
         )
-        new = [text for text in self.trials.remember(ask) if text not in self.instructions]
-        new = [text for text in new if self.writer.fits(Draft(text))]
+        new = [text for text in texts if text not in self.instructions]
+        new = [text for text in new if self.writer.fits(Draft(text, self.layouts[0]))]
         self.instructions += new
-        return [self.parts.trimmed(leader._replace(instruction=text)) for text in new]
+        drafts = [self.proposer.tidied(leader._replace(instruction=text)) for text in new]
+        return list(filter(self.writer.fits, drafts))
 
     def edited(self) -> list[Draft]:
-        """A leader with each of the words that the model proposes for one place."""
-        trials, model, leader = self.trials, self.writer.model, self.parts.pick(self.leaders[:2])
-        rows = self.race.rows
-        rows = rows.loc[self.race.choose(rows, np.ones(len(rows)), editing.ROWS)]
-        if not model or trials.left < 4 * len(rows):
+        """A leader with each of the words that the masked model proposes for one place."""
+        trials = self.trials
+        leader = self.proposer.pick(self.leaders[:2])
+        rows = self.race.some_rows(rewriting.EDIT_ROWS)
+        if trials.left < 4 * len(rows):
             return []
-        longest = max(map(self.writer.size, self.options.instruction or [""]))
-        most, seed = self.options.max_tokens or longest + 3, int(trials.rng.integers(2**30))
-        ask = partial(editing.edit, trials.task, model, leader.instruction, rows, most, seed)
+        longest = max(map(self.writer.count, self.options.instruction or [""]))
+        most = self.options.max_tokens or longest + 3
+        seed = int(trials.rng.integers(2**30))
+        words = trials.task.model.labels
+        ask = partial(rewriting.edit, trials.task, leader.instruction, rows, words, most, seed)
         drafts = [leader._replace(instruction=text) for text in trials.remember(ask, len(rows))]
-        return [
-            d
-            for d in drafts
-            if self.writer.write(d) not in self.race.drafts and self.writer.fits(d)
-        ]
-
-    def newcomers(self, given: list[Draft], count: int) -> list[Draft]:
-        """Each is the best of some imagined drafts, under one draw of their parts' effects."""
-        parts, rng, entrants = self.parts, self.trials.rng, {self.writer.write(d): d for d in given}
-        settled = any(draft.examples or draft.tokens for draft in self.race.drafts.values())
-        for _ in range(2 * count):
-            if len(entrants) >= count:
-                break
-            if settled and rng.random() < (0.7 if self.has_references else 0.5):
-                leader = parts.pick(self.leaders)
-                imagined = [parts.changed(leader) for _ in range(TRIES)]
-            else:
-                imagined = [parts.random() for _ in range(TRIES if settled else 1)]
-            if self.race.drafts:
-                order = np.argsort(-self.promise(imagined), kind="stable")
-                imagined = [imagined[i] for i in order]
-            for draft in imagined:
-                text = self.writer.write(draft)
-                if (
-                    text not in self.race.drafts
-                    and text not in entrants
-                    and self.writer.fits(draft)
-                ):
-                    entrants[text] = draft
-                    parts.untried = [word for word in parts.untried if word not in draft.tokens]
-                    break
-        return list(entrants.values())
-
-    def promise(self, drafts: list[Draft]) -> np.ndarray:
-        """Their utility under one draw of the effects, and a bonus for examples that scored well.
-
-        A model imitates its examples, so their own rewards say much before they have been tried.
-        """
-        estimates = self.race.estimates
-        merits = np.array([sum(example.merit for example in draft.examples) for draft in drafts])
-        bonus = MERIT_WEIGHT * estimates.noise[0] * merits
-        return np.asarray(self.race.utility(estimates.sample(drafts, self.trials.rng)) + bonus)
+        return [d for d in drafts if d not in self.race.estimates.numbers and self.writer.fits(d)]

@@ -1,131 +1,197 @@
-"""Scores drafts against each other, and ranks them by all the outputs so far."""
+"""Scores drafts against each other, and ranks them: for the best prompt, or for the front."""
+
+from collections import defaultdict
+from collections.abc import Callable
 
 import moocore
 import numpy as np
 import pandas as pd
 
-from morl_lib.data.rows import has_labels
+from morl_lib.data.rows import has_labels, row_keys
 from morl_lib.learners.compose.drafts import Draft, Writer
-from morl_lib.learners.compose.estimates import Estimates, row_weights
+from morl_lib.learners.compose.estimates import Estimates
+from morl_lib.learners.racing import widen_front
 from morl_lib.learners.trials import Trials
 from morl_lib.rewards.guards import stock_openings
 
+Merit = Callable[[list[Draft], np.ndarray], np.ndarray]  # of drafts, given their estimates
+
+TRIALS_PER_ROW = 8  # rows must recur for their effects to be known, so no more are used
+FEWEST_ROWS = 32
+PRIOR_TRIALS = 3  # that a row is taken to have had, on which drafts differed as usual
 PROVEN = 12  # rows that a leader must have met more than, if the budget allows
-# It aims above a floor by this many times one output's noise, for the luck of the winner and of a
-# validation on other inputs. A prompt that validation finds below a floor loses to any above it.
-MARGIN = 0.4
+# It aims above a floor by this many times one trial's noise, for the luck of the winner and of a
+# validation on other rows. A prompt that validation finds below a floor loses to any above it.
+FLOOR_MARGIN = 0.4
+FLOOR_PENALTY = 4  # for each unit below that aim, in units of a typical value
+TOKEN_PRICE = 0.02  # of one trial's noise, which a prompt of twice the tokens must gain
+FRONT_SIZE = 6  # drafts that stand for the front while it is searched
+LEAST_REWARD = 0.01  # on the front, so that one reward of 0 does not hide the others
 
 
 class Race:
     """Budgets are counted in trials: one draft on one row, with the method's number of samples."""
 
     def __init__(self, trials: Trials, writer: Writer, max_opening: float | None) -> None:
-        self.trials, self.writer, self.max_opening, self.goal = (
-            trials,
-            writer,
-            max_opening,
-            trials.goal,
-        )
-        self.greedy, self.samples = trials.task.model.is_greedy(), trials.goal.samples
+        self.trials = trials
+        self.writer = writer
+        self.max_opening = max_opening
+        self.goal = trials.goal
+        self.is_greedy = trials.task.model.is_greedy()
+        self.samples = trials.goal.samples
+        self.estimates = Estimates(1 + len(self.goal.names))
         self.drafts: dict[str, Draft] = {}  # all that have been scored, by their text
-        self.rows = trials.train[:0]
-
-    def take(self, trials: Trials) -> None:
-        """Start on a budget. Rows must recur for their effects to be known, so few are used."""
-        self.trials, rows = trials, trials.train.drop_duplicates("input").drop(self.rows.index)
-        wanted = max(self.left // 12, 32) - len(self.rows)
-        new = rows.sample(int(np.clip(wanted, 0, len(rows))), random_state=trials.rng)
-        self.rows = pd.concat([self.rows, new])
+        self.met: dict[Draft, set[int]] = defaultdict(set)
+        self.keys = row_keys(trials.train).to_numpy()
+        self.labels = trials.train["reference"] if has_labels(trials.train) else None
+        self.shuffled = trials.rng.permutation(len(trials.train))
+        self.rows = self.shuffled[:0]  # the positions in `train` that are in use
+        self.moments = np.zeros((3, len(trials.train)))  # of each row's values: count, sum, squares
 
     @property
     def left(self) -> int:
         return self.trials.left // self.samples
 
-    def run(self, drafts: list[Draft], budget: int) -> list[Draft]:
-        """Score drafts on rows that none of them has as an example, and rank them."""
+    def take_rows(self) -> None:
+        """For a new budget."""
+        wanted = max(self.left // TRIALS_PER_ROW, FEWEST_ROWS, len(self.rows))
+        self.rows = self.shuffled[:wanted]
+
+    def run(self, drafts: list[Draft], budget: int, merit: Merit | None = None) -> list[Draft]:
+        """Score drafts on the same rows, as far as each may meet them, and rank them."""
         budget = min(budget, self.left)
-        field = dict(list({self.writer.write(draft): draft for draft in drafts}.items())[:budget])
-        if not field:
-            return []
-        shown = {example.input for draft in field.values() for example in draft.examples}
-        rows, outputs = self.rows[~self.rows["input"].isin(shown)], self.trials.outputs
-        weights, count = row_weights(outputs, rows["row"]), budget // len(field)
-        if self.greedy:  # a second output says nothing new
-            met = outputs[outputs["prompt"].isin(field)].groupby("row")["prompt"].nunique()
-            unmet = 1 - met.reindex(rows["row"], fill_value=0).to_numpy() / len(field)
-            weights = weights * unmet**2
-            count = min(count, int(np.count_nonzero(weights)))
-        if count and len(rows):
-            self.trials.score(list(field), self.choose(rows, weights, count), self.samples)
-            self.drafts = field | self.drafts
-            targets = ["value", *self.goal.names]
-            self.estimates = Estimates(self.distinct_outputs(), self.drafts, targets, self.greedy)
-        return self.rank([draft for text, draft in field.items() if text in self.drafts])
+        drafts = list(dict.fromkeys(drafts))[: max(budget, 0)]
+        order = self.draw_rows().tolist()
+        pairs = [
+            (draft, turn, position)
+            for draft in drafts
+            for turn, position in self.rows_for(draft, order, budget // len(drafts))
+        ]
+        if pairs:
+            self.score(*map(list, zip(*pairs, strict=True)))
+        return self.rank([draft for draft in drafts if self.estimates.count(draft)], merit)
 
-    def choose(self, rows: pd.DataFrame, weights: np.ndarray, count: int) -> list[int]:
-        """Rows, drawn by weight. Labels take turns, or a prompt could win by favouring one."""
-        rng, chances, useful = (
-            self.trials.rng,
-            weights / weights.sum(),
-            int(np.count_nonzero(weights)),
-        )
-        if count > useful or not has_labels(self.rows):
-            return list(rng.choice(rows.index, count, replace=count > useful, p=chances))
-        labels = rows["reference"][rng.choice(rows.index, useful, replace=False, p=chances)]
-        turns = labels.groupby(labels).cumcount() / labels.map(labels.value_counts())
-        return list(turns.sort_values(kind="stable").index[:count])
+    def rows_for(self, draft: Draft, order: list[int], count: int) -> list[tuple[int, int]]:
+        """Never a row that it shows, and on a greedy model never one that it has met."""
+        shown = {example.key for example in draft.examples}
+        met = self.met[draft] if self.is_greedy else set()
+        passes = 1 if self.is_greedy else count // max(len(order) - len(shown), 1) + 1
+        chosen: list[tuple[int, int]] = []
+        for turn in range(passes * len(order)):
+            position = order[turn % len(order)]
+            if len(chosen) == count:
+                break
+            if position not in met and self.keys[position] not in shown:
+                chosen.append((turn, position))
+        return chosen
 
-    def distinct_outputs(self) -> pd.DataFrame:
-        outputs = self.trials.outputs
-        return outputs.drop_duplicates(["prompt", "row"]) if self.greedy else outputs
+    def score(self, drafts: list[Draft], turns: list[int], positions: list[int]) -> None:
+        prompts = [self.writer.write(draft) for draft in drafts]
+        scored = self.trials.score_pairs(prompts, positions, turns, self.samples)
+        targets = scored[["value", *self.goal.names]].to_numpy(float)
+        values = targets.reshape(len(drafts), self.samples, -1).mean(1)
+        self.drafts |= zip(prompts, drafts, strict=True)
+        for draft, position in zip(drafts, positions, strict=True):
+            self.met[draft].add(position)
+        for power, totals in enumerate(self.moments):
+            np.add.at(totals, positions, values[:, 0] ** power)
+        noises = None if self.is_greedy else np.array(turns)
+        self.estimates.add(drafts, positions, noises, values)
 
-    def utility(self, predicted: np.ndarray) -> np.ndarray:
-        """The value, less a penalty for the floors. Estimates are too rough to put those first.
+    def draw_rows(self) -> np.ndarray:
+        """All rows in use, in a random order that favours those on which drafts have differed.
+
+        A row that all pass, or all fail, says little. Labels take turns, or a prompt could win by
+        favouring one.
+        """
+        counts, sums, squares = self.moments[:, self.rows]
+        spreads = (squares - sums**2 / counts.clip(min=1)).clip(min=0)
+        usual = max(spreads.sum() / max(counts.sum(), 1), 1e-6)
+        variances = (spreads + PRIOR_TRIALS * usual) / (counts + PRIOR_TRIALS)
+        order = self.rows[np.argsort(-np.log(variances) - self.trials.rng.gumbel(size=len(counts)))]
+        if self.labels is None:
+            return np.asarray(order)
+        labels = self.labels.iloc[order]
+        progress = labels.groupby(labels).cumcount() / labels.map(labels.value_counts())
+        return np.asarray(order[np.argsort(progress.to_numpy(), kind="stable")])
+
+    def utility(self, drafts: list[Draft], predicted: np.ndarray) -> np.ndarray:
+        """The value, less penalties for tokens and floors, which rough estimates cannot put first.
 
         Half of the value is guessed from the mean rewards, which are less noisy than their product.
         """
-        level, means = self.estimates.level, predicted[:, 1:]
+        level = self.estimates.level
+        noise = self.estimates.noise
+        means = predicted[:, 1:]
         usual, *guesses = self.goal.guess(np.vstack([level[1:], means]), self.samples)
         ratio = min(level[0] / usual, 1) if min(level[0], usual) > 0 else 1
         values = (predicted[:, 0] + ratio * np.array(guesses)) / 2
-        floors = self.goal.floor_values()
-        aims = np.minimum(floors + MARGIN * self.estimates.noise[1:], 1)
-        gaps = (aims - means)[:, floors > 0].clip(min=0).sum(1)
-        return np.asarray(values - 4 * (abs(level[0]) + self.estimates.noise[0]) * gaps)
 
-    def rank(self, drafts: list[Draft]) -> list[Draft]:
-        """Those that open too many outputs with one added word come last."""
+        floors = self.goal.floor_values()
+        aims = np.minimum(floors + FLOOR_MARGIN * noise[1:], 1)
+        shortfall = (aims - means)[:, floors > 0].clip(min=0).sum(1)
+        value_scale = abs(level[0]) + noise[0]
+        price = TOKEN_PRICE * noise[0] * np.log2(1 + self.tokens(drafts))
+        return np.asarray(values - price - FLOOR_PENALTY * value_scale * shortfall)
+
+    def tokens(self, drafts: list[Draft]) -> np.ndarray:
+        return np.array([self.writer.tokens(draft) for draft in drafts])
+
+    def rank(self, drafts: list[Draft], merit: Merit | None = None) -> list[Draft]:
+        """By default by utility. Those that open too many outputs with one added word come last."""
         if not drafts:
             return []
-        utilities = self.utility(self.estimates.predict(drafts))
-        return [drafts[i] for i in np.lexsort([-utilities, np.array(self.stock_openers(drafts))])]
+        merits = (merit or self.utility)(drafts, self.estimates.predict(drafts))
+        return [drafts[i] for i in np.lexsort([-merits, np.array(self.stock_openers(drafts))])]
 
     def stock_openers(self, drafts: list[Draft]) -> list[bool]:
-        if (most := self.max_opening) is None:
+        if self.max_opening is None:
             return [False] * len(drafts)
         groups = self.trials.outputs.groupby("prompt")
-        tables = (groups.get_group(self.writer.write(draft)) for draft in drafts)
+        tables = (groups.get_group(str(self.writer.write(draft))) for draft in drafts)
         # One of a few outputs is no habit.
-        return [stock_openings(table).mean() > most + 1 / len(table) for table in tables]
+        return [
+            stock_openings(table).mean() > self.max_opening + 1 / len(table) for table in tables
+        ]
 
-    def best(self) -> list[Draft]:
-        """Of those that have met enough rows, the best first."""
-        counts = self.distinct_outputs()["prompt"].value_counts(sort=False)
-        enough = min(counts.quantile(0.9) / 2, PROVEN * self.samples)
-        return self.rank([self.drafts[text] for text in counts.index[counts > enough]])
+    def proven(self) -> list[Draft]:
+        """Those that have met enough rows, the best first."""
+        if not self.drafts:
+            return []
+        enough = min(float(np.quantile(self.estimates.counts, 0.9)) / 2, PROVEN)
+        drafts = self.estimates.numbers
+        return self.rank([draft for draft in drafts if self.estimates.count(draft) > enough])
 
-    def front(self, ranked: list[Draft], count: int) -> list[Draft]:
-        """The first, and those that add most to the hypervolume, up to `count` in all."""
-        stock = self.stock_openers(ranked)
-        allowed = [draft for draft, bad in zip(ranked, stock, strict=True) if not bad] or ranked
-        best = allowed[0]  # with fewer examples it costs less
-        allowed += [best._replace(examples=best.examples[n:]) for n in range(1, len(best.examples))]
-        means = self.estimates.predict(allowed)[:, 1:].clip(0, 1)
-        chosen, origin = [0], np.zeros(means.shape[1])
+    def points(self, drafts: list[Draft], predicted: np.ndarray, best: Draft) -> np.ndarray:
+        """`[drafts, rewards + 1]`: their mean rewards, and a cheapness that is ½ for the `best`."""
+        cheapness = 1 - self.tokens(drafts) / (2 * self.writer.tokens(best) + 1)
+        return np.column_stack([predicted[:, 1:], cheapness]).clip(LEAST_REWARD, 1)
 
-        def volume_with(other: int) -> float:
-            return float(moocore.hypervolume(means[[*chosen, other]], ref=origin, maximise=True))
+    def front(self, first: list[Draft], count: int = FRONT_SIZE) -> list[Draft]:
+        """Those, and the drafts that add most to their hypervolume, up to `count` in all."""
+        others = [draft for draft in self.estimates.numbers if draft not in first]
+        others = [d for d, bad in zip(others, self.stock_openers(others), strict=True) if not bad]
+        drafts = [*first, *others]
+        points = self.points(drafts, self.cautious(drafts), first[0])
+        return [drafts[place] for place in widen_front(points, list(range(len(first))), count)]
 
-        for _ in range(count - 1):
-            chosen.append(max(range(len(allowed)), key=volume_with))
-        return [allowed[i] for i in dict.fromkeys(chosen)]
+    def cautious(self, drafts: list[Draft]) -> np.ndarray:
+        """Their estimates, lowered for those that have met few rows, of which some are lucky."""
+        counts = np.array([self.estimates.count(draft) for draft in drafts])
+        errors = self.estimates.noise / np.sqrt(counts[:, None] + PROVEN)
+        return np.asarray(self.estimates.predict(drafts) - errors / 2)
+
+    def gain_over(self, front: list[Draft]) -> Merit:
+        """The merit of adding to a front's hypervolume. Its own box settles a tie."""
+
+        def merit(drafts: list[Draft], predicted: np.ndarray) -> np.ndarray:
+            known = self.points(front, self.estimates.predict(front), front[0])
+            points = self.points(drafts, predicted, front[0])
+            volume = moocore.Hypervolume(np.zeros(known.shape[1]), maximise=True)
+            volumes = np.array([volume(np.vstack([known, point])) for point in points])
+            return np.asarray(volumes + points.prod(1) / 100)
+
+        return merit
+
+    def some_rows(self, count: int) -> pd.DataFrame:
+        return self.trials.train.iloc[self.draw_rows()[:count]]

@@ -1,58 +1,149 @@
-"""New instructions, written by a model from the cases that a prompt fails (Agrawal et al. 2025)."""
+"""New instructions: written by a model from a prompt's failures, or edited by a masked model."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from morl_lib.models.hf import HFModel
-from morl_lib.models.protocol import Model, as_model
+from morl_lib.data.rows import references_of
+from morl_lib.models import ledger
+from morl_lib.models.hf import MASK, HFModel, as_model
+from morl_lib.models.portable import fill_fields, tidy_output
+from morl_lib.models.pretrained import whole_words
+from morl_lib.models.protocol import Model, Request
+from morl_lib.prompt import Prompt
+from morl_lib.rewards import PromptLength
+from morl_lib.rewards.builtin import each
+from morl_lib.task import FEEDBACK, Task
 
 REWRITES = 4  # in one round
 CASES = 3  # shown for each
-SHOWN = 300  # characters of each text
+WORST = 12  # failures that those are drawn from
+GOOD_ENOUGH = 0.9  # of the highest that a reward has been, above which an output is no failure
+REWRITE_TOKENS = 400
 REQUEST = """\
 An assistant was given this instruction:
+```
 {instruction}
-
+```
+{examples}
 It did badly on these cases:
 
 {cases}
 
-Write a better instruction for the same task, in one sentence. Reply with the instruction alone."""
+Work out what the task is and what went wrong. Then write a better instruction for it, with any \
+rule or fact that the cases teach. Reply with the new instruction alone."""
+
+EDIT_ROWS = 8  # that a masked model reads for one edit
+EDIT_WORDS = 12  # that it proposes
 
 
 def as_rewriter(given: Any) -> Model:
-    return (
-        HFModel(given, temperature=0.7, max_new_tokens=60)
-        if isinstance(given, str)
-        else as_model(given)
-    )
+    model = HFModel(given, temperature=0.7) if isinstance(given, str) else as_model(given)
+    return model.as_helper(REWRITE_TOKENS)
+
+
+def failures(
+    task: Task, prompt: Prompt, outputs: pd.DataFrame, train: pd.DataFrame
+) -> pd.DataFrame:
+    """A prompt's worst outputs, with all the columns of their rows.
+
+    An output fails if it is no reference, and falls short on a reward that outputs can change.
+    """
+    names = [name for name, r in task.rewards.items() if not isinstance(r, PromptLength)]
+    own = outputs[outputs["prompt"] == str(prompt)].sort_values("value", kind="stable")
+    own = own.drop_duplicates("position").reset_index(drop=True)
+    rows = train.iloc[own["position"]].reset_index(drop=True)
+    own = own.combine_first(rows)
+    is_short = (own[names] < GOOD_ENOUGH * outputs[names].max()) | (own[names] == 0)
+    answers = zip(own["output"], references_of(rows) or [[]] * len(own), strict=True)
+    is_wrong = [output not in map(str.strip, each(right)) for output, right in answers]
+    return own[is_short.any(axis=1) & np.array(is_wrong, bool)][:WORST]
 
 
 def rewrite(
-    rewriter: Model, instruction: str, failures: pd.DataFrame, names: list[str], seed: int
+    rewriter: Model, task: Task, prompt: Prompt, failed: pd.DataFrame, seed: int
 ) -> list[str]:
-    """Each is written from a few of the `failures`, with their rewards."""
+    """As GEPA does (Agrawal et al. 2025). Each is written from a few of the failures."""
     requests = []
-    for number in range(REWRITES):
-        rows = failures.sample(min(CASES, len(failures)), random_state=seed + number)
-        cases = "\n\n".join(case(row, names) for row in rows.to_dict("records"))
-        requests.append(REQUEST.format(instruction=instruction, cases=cases))
-    seeds = [seed + number for number in range(REWRITES)]
-    replies = rewriter.reply(requests, requests, seeds, None)["output"]
-    return list(dict.fromkeys(filter(None, map(instruction_in, replies))))
+    for number in range(seed, seed + REWRITES):
+        rows = failed.sample(min(CASES, len(failed)), random_state=number).to_dict("records")
+        for count in range(len(rows), 0, -1):  # as many as fit the rewriter's context
+            request = Request(rewriter.escape(reflection(task, prompt, rows[:count])), seed=number)
+            with suppress(ValueError):
+                rewriter.check_length([request], ["a request"])
+                requests.append(request)
+                break
+    replies = ledger.current().ask("rewriter", rewriter, requests) if requests else []
+    instructions = [instruction_in(reply.output) for reply in replies if not reply.cut_off]
+    return list(dict.fromkeys(filter(None, instructions)))
 
 
-def case(row: dict[Any, Any], names: list[str]) -> str:
-    lines = [f"Input: {row['input'][:SHOWN]}", f"Its output: {row['output'][:SHOWN]}"]
-    if "reference" in row:
-        lines.append(f"The right output: {row['reference'][:SHOWN]}")
-    scores = ", ".join(f"{name} {row[name]:.2f}" for name in names)
-    return "\n".join([*lines, f"Scores from 0 to 1: {scores}"])
+def reflection(task: Task, prompt: Prompt, rows: list[dict[Any, Any]]) -> str:
+    question = task.template.replace("{prompt}", "").strip()
+    shown = [f"{fill_fields(question, e)}\nAnswer: {e['output']}" for e in prompt.examples]
+    examples = (
+        "\n\n".join(["These examples follow it, and will stay:", *shown]) + "\n" if shown else ""
+    )
+    if system := getattr(task.model, "system", None):
+        examples = f"This system message comes before it, and will stay:\n{system}\n\n{examples}"
+    cases = []
+    for number, row in enumerate(rows, 1):
+        fields = {name: row[name] for name in ["input", *task.columns]}
+        lines = [f"Case {number}", fill_fields(question, fields), f"Its output: {row['output']}"]
+        if "reference" in row:
+            lines.append(f"The right output: {row['reference']}")
+        scores = ", ".join(f"{name} {row[name]:.2f}" for name in task.rewards)
+        lines.append(f"Scores from 0 to 1: {scores}")
+        if isinstance(row.get(FEEDBACK), str) and row[FEEDBACK]:
+            lines.append(f"Feedback:\n{row[FEEDBACK]}")
+        cases.append("\n".join(lines))
+    return REQUEST.format(
+        instruction=prompt.instruction, examples=examples, cases="\n\n".join(cases)
+    )
 
 
 def instruction_in(reply: str) -> str:
-    """Its first paragraph, after any line such as "Here it is:", and out of any quotes."""
-    paragraphs = [text.strip() for text in reply.split("\n\n") if text.strip()] or [""]
-    text = paragraphs[1] if len(paragraphs) > 1 and paragraphs[0].endswith(":") else paragraphs[0]
-    return text[1:-1] if text.count('"') == 2 and text[0] == text[-1] == '"' else text
+    """All of it, but for a line such as "Here it is:" and any quotes or fence around the rest."""
+    text = re.sub(r"(?i)\A(sure|certainly|okay|here)\b[^\n]*:\s*\n", "", tidy_output(reply)).strip()
+    wrapped = re.fullmatch(r'(?s)```\w*\n((?:(?!```).)*)```|"([^"]*)"', text)
+    return (wrapped[1] or wrapped[2] or "").strip() if wrapped else text
+
+
+def edit(
+    task: Task,
+    instruction: str,
+    rows: pd.DataFrame,
+    words: dict[str, str],
+    most_tokens: int,
+    seed: int,
+) -> list[str]:
+    """Instructions that differ by a word, which the task's masked model proposes.
+
+    It reads rows with their labels' `words` in the answer's place, and a mask in the instruction.
+    """
+    model = task.local_model
+    assert model is not None
+    rng = np.random.default_rng(seed)
+    tokenizer = model.tokenizer()
+    old = instruction.split()
+    has_room = len(model.bare_tokens([f" {instruction}"])[0]) < most_tokens
+    replaced = 0 if not old or (has_room and rng.random() < 0.5) else 1
+    place = int(rng.integers(len(old) + 1 - replaced))
+
+    def with_word(word: str, escape: Any = str) -> str:
+        return " ".join([*map(escape, old[:place]), word, *map(escape, old[place + replaced :])])
+
+    template = task.template.replace(tokenizer.mask_token, MASK).replace(MASK, "{ answer}")
+    requests = []
+    for row in rows.to_dict("records"):
+        fields = {name: row[name] for name in ["input", *task.columns]}
+        fields[" answer"] = words[row["reference"].strip()].strip()
+        pieces = [fill_fields(piece, fields, model.escape) for piece in template.split("{prompt}")]
+        requests.append(Request(with_word(MASK, model.escape).join(pieces)))
+    allowed = whole_words(tokenizer)
+    logs = model.at_masks(model.prefixes(requests), allowed).mean(0).numpy(force=True)
+    drawn = np.argsort(-(logs + rng.gumbel(size=len(logs))))[:EDIT_WORDS]
+    return [with_word(tokenizer.decode([allowed[place]]).strip()) for place in drawn]

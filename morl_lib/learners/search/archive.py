@@ -1,22 +1,19 @@
 """The rewards of every output that a search has scored, and what they say about prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-import moocore
 import numpy as np
 import pandas as pd
-import torch
 
-from morl_lib.goal import is_separable
-from morl_lib.learners.job import Job
-from morl_lib.learners.search.effects import Effects, Fit
-from morl_lib.learners.search.pool import Pool
-from morl_lib.methods import hvi
+from morl_lib.goal import Goal, is_separable
+from morl_lib.learners.racing import widen_front
+from morl_lib.learners.search.effects import Effects, Fit, TokenPool
+from morl_lib.task import Task
 
 
-class Beliefs(NamedTuple):
+class Posterior(NamedTuple):
     effects: Effects
     rewards: Fit
     ratio: float  # of prompts' values to the guesses from their mean rewards
@@ -31,9 +28,13 @@ class Archive:
     A prompt's value is guessed from those means, and a second regression corrects the guess.
     """
 
-    def __init__(self, job: Job, samples: int, pool: Pool) -> None:
-        self.job, self.goal, self.samples, self.pool = job, job.goal, samples, pool
-        self.scored, self.noises = pd.DataFrame(), np.empty(0, int)
+    def __init__(self, task: Task, goal: Goal, samples: int, pool: TokenPool) -> None:
+        self.task = task
+        self.goal = goal
+        self.samples = samples
+        self.pool = pool
+        self.scored = pd.DataFrame()
+        self.noises = np.empty(0, int)
         self.values = np.empty(0)  # of each trial, under the method
         self.written = pd.DataFrame()  # the outputs that may become targets, with their texts
 
@@ -42,9 +43,7 @@ class Archive:
         # An input that comes up again has other noise, even in the same rung.
         turn = scored.groupby(["prompt", "row"]).cumcount()
         self.noises = np.append(self.noises, len(self.scored) + turn)
-        draws = scored.groupby([turn, "row"]).ngroup().to_numpy()[:: self.samples]
-        values = self.goal.values(self.job.task.tensor(scored, self.samples), draws)
-        self.values = np.append(self.values, values.numpy())
+        self.values = np.append(self.values, scored["value"].to_numpy()[:: self.samples])
         rewards = scored[["prompt", "row", *self.goal.names]]
         self.scored = pd.concat([self.scored, rewards], ignore_index=True)
         self.written = pd.concat([self.written, scored[scored["output"] != ""]], ignore_index=True)
@@ -52,33 +51,34 @@ class Archive:
             self.written = self.best_outputs().sort_index()
         self.admit(self.pool.words.within(scored["prompt"].unique()))
 
-    def admit(self, tokens: Sequence[int], most: int | None = None) -> None:
+    def admit(self, tokens: Iterable[int], most: int | None = None) -> None:
         self.pool.admit(tokens, most)
-        vars(self).pop("beliefs", None)
+        vars(self).pop("posterior", None)
 
     @cached_property
-    def beliefs(self) -> Beliefs:
+    def posterior(self) -> Posterior:
         trials = self.scored[["prompt", "row"]].assign(noise=self.noises)[:: self.samples]
         effects = Effects(trials, self.pool)
-        rewards = self.job.task.tensor(self.scored, self.samples)
-        fit, values = effects.fit(rewards.mean(1).numpy()), self.values
+        rewards = self.task.tensor(self.scored, self.samples)
+        fit = effects.fit(rewards.mean(1).numpy())
+        values = self.values
         guesses = self.goal.guess(effects.predict(fit), self.samples)[effects.which]
         positive = all(side.any() and side.min() >= 0 for side in (values, guesses))
         ratio = values.sum() / guesses.sum() if positive else 1.0
-        return Beliefs(effects, fit, ratio, effects.fit((values - ratio * guesses)[:, None]))
+        return Posterior(effects, fit, ratio, effects.fit((values - ratio * guesses)[:, None]))
 
     def estimate(self, prompts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """Each prompt's value `[prompts]` and mean rewards `[prompts, objectives]`."""
-        effects, rewards, ratio, missed = self.beliefs
+        effects, rewards, ratio, missed = self.posterior
         means = effects.predict(rewards, prompts).clip(0, 1)
         guesses = self.goal.guess(means, self.samples)
         return ratio * guesses + effects.predict(missed, prompts)[:, 0], means
 
     def prompts(self) -> list[str]:
-        return list(self.scored["prompt"].unique())
+        return list(self.scored["prompt"].unique()) if len(self.scored) else []
 
     def ranked(self, prompts: list[str]) -> list[str]:
-        return [prompts[i] for i in self.goal.order(*self.estimate(prompts))]
+        return [prompts[i] for i in self.goal.order(*self.estimate(prompts))] if prompts else []
 
     def has_met_floors(self, prompt: str) -> bool:
         rewards = self.scored.loc[self.scored["prompt"] == prompt, self.goal.names]
@@ -88,15 +88,7 @@ class Archive:
         """Add the prompts that most raise the hypervolume of `chosen`, up to `count` in all."""
         prompts = self.prompts()
         _, means = self.estimate(prompts)
-        members = list(map(prompts.index, chosen))
-        front = np.flatnonzero(moocore.is_nondominated(means, maximise=True)).tolist()
-
-        def volume_with(other: int) -> float:
-            return hvi(torch.from_numpy(means[[*members, other]])[None]).item()
-
-        while len(members) < count and (others := [i for i in front if i not in members]):
-            members.append(max(others, key=volume_with))
-        return [prompts[i] for i in members]
+        return [prompts[i] for i in widen_front(means, list(map(prompts.index, chosen)), count)]
 
     def best_outputs(self) -> pd.DataFrame:
         """Each input's best output so far, best first."""

@@ -1,19 +1,59 @@
 """Bayesian linear regression of a trial's scores on its prompt's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import scipy  # which imports `sparse` on first use
 
-from morl_lib.learners.search.pool import Pool
+from morl_lib.learners.search.scout import Embeddings
+from morl_lib.learners.words import Words
 
+REPEATS = 0.5  # a token that is used n times has n to this power times its effect
+KINSHIP = 0.75  # how much of a token's effect its embedding is expected to explain
 # How much effects are expected to vary, against the noise of one trial.
 TOKEN_SPREADS = np.geomspace(0.04, 4, 14)  # cross-validation picks one for each target
 PROMPT_SPREAD = 0.1  # of what a prompt adds to its tokens' effects, unless theirs is more
 MANY = 20_000  # trials, beyond which it pays to find the draws that are alike
+
+
+class TokenPool:
+    """The few hundred tokens that a search builds its prompts from."""
+
+    def __init__(self, words: Words, embeddings: Embeddings | None) -> None:
+        self.words = words
+        self.embeddings = embeddings
+        self.places: dict[int, int] = {}
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self.places)
+
+    def admit(self, tokens: Iterable[int], most: int | None = None) -> None:
+        """Let in those that are new, or the first `most` of them."""
+        for token in islice((token for token in tokens if token not in self.places), most):
+            self.places[token] = len(self.places)
+
+    def uses(self, prompts: Sequence[str]) -> Any:
+        """A sparse matrix `[prompts, pool]` of how much each prompt uses each token."""
+        tokens = list(map(self.words.tokens, prompts))
+        rows = np.arange(len(prompts)).repeat(list(map(len, tokens)))
+        places = np.array([self.places.get(token, -1) for token in chain(*tokens)], dtype=int)
+        cells = np.stack([rows, places])[:, places >= 0]
+        shape = len(prompts), len(self.places)
+        counts = scipy.sparse.csr_array((np.ones(cells.shape[1]), cells), shape)  # repeats add up
+        return counts.power(REPEATS)
+
+    def likeness(self) -> np.ndarray:
+        """The expected correlation `[pool, pool]` of effects: like tokens act alike."""
+        alone = np.eye(len(self.places))
+        if self.embeddings is None:
+            return alone
+        directions = self.embeddings.direction(self.tokens).cpu().double().numpy()
+        return np.asarray((1 - KINSHIP) * alone + KINSHIP * directions @ directions.T)
 
 
 class Fit(NamedTuple):
@@ -45,7 +85,7 @@ class Effects:
     count, so that no token is credited with an easy input or a lucky seed.
     """
 
-    def __init__(self, trials: pd.DataFrame, pool: Pool) -> None:
+    def __init__(self, trials: pd.DataFrame, pool: TokenPool) -> None:
         self.pool = pool
         self.which, self.prompts = trials["prompt"].factorize()
         self.rows = trials["row"].factorize()[0]
@@ -78,7 +118,8 @@ class Effects:
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         """The weighted XᵀX of `uses`, centred within each draw."""
-        uses, draws = self.uses[self.typical], self.typical_draws
+        uses = self.uses[self.typical]
+        draws = self.typical_draws
         weighted = scipy.sparse.diags_array(weights[self.typical] * self.copies) @ uses
         sums = (one_hot(draws).T @ weighted).toarray()
         means = sums / np.bincount(draws, self.weights[self.typical] * self.copies)[:, None]
@@ -87,7 +128,8 @@ class Effects:
     @cached_property
     def prompt_gram(self) -> Any:
         """The same, unweighted, for a column of each prompt's own."""
-        entries, draws = one_hot(self.which[self.typical]), self.typical_draws
+        entries = one_hot(self.which[self.typical])
+        draws = self.typical_draws
         counted = scipy.sparse.diags_array(self.copies) @ entries
         met = one_hot(draws).T @ counted
         return entries.T @ counted - (met.T / np.bincount(draws, self.copies)) @ met
@@ -132,7 +174,7 @@ class Effects:
         own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()
         return np.asarray(fit.level + self.pool.uses(prompts) @ fit.tokens + own)
 
-    def sample_posterior(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
+    def sample_error(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
         """A draw from the posterior of the error in `fit.tokens`."""
         return np.asarray(self.whole.axes @ rng.normal(scale=fit.errors))
 

@@ -1,174 +1,160 @@
-"""Rounds of proposals and races, and then a check of the finalists on fresh inputs."""
+"""Searches for a prompt of a few tokens, in rounds of proposals and races."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import ClassVar, Self
 
 import numpy as np
-import pandas as pd
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from morl_lib.data import cross
-from morl_lib.goal import Goal, Method
-from morl_lib.learners.job import Batch, Job, Make, Move, Plan, Record, State
-from morl_lib.learners.order import InputOrder
-from morl_lib.learners.search.options import RUNGS, Options
+from morl_lib.base import limits
+from morl_lib.goal import Goal
+from morl_lib.learners.protocol import Job
+from morl_lib.learners.racing import successive_halving
+from morl_lib.learners.search.archive import Archive
+from morl_lib.learners.search.effects import TokenPool
 from morl_lib.learners.search.proposer import Proposer, distinct
-from morl_lib.task import CHUNK
+from morl_lib.learners.search.scout import Embeddings, Likelihood, Scout
+from morl_lib.learners.shortlist import Shortlist
+from morl_lib.learners.trials import Trials, TrialsLearner
+from morl_lib.learners.words import Words
+from morl_lib.models.pretrained import load_tokenizer
 
+# A race has three rungs. Each has a quarter of the prompts of the last, on twice the inputs.
+RUNG_SHARES = [4 / 7, 2 / 7, 1 / 7]
+KEPT = 1 / 4
 SMALLEST_RACE = 4  # trials for each candidate
 LEADERS = 6
+LAST_ROUNDS = 1 / 7  # the share that only races the best so far, as a new prompt could not catch up
+RANDOM_POOL = 256  # tokens to start from, if there is no shortlist
 
 
-class Search(Options):
+class Search(TrialsLearner):
     """The learner, which takes the options in `docs/parameters.md`."""
 
     name: ClassVar[str] = "search"
+    balances_labels: ClassVar[bool] = False
 
-    def for_goal(self, goal: Goal) -> Self:
-        goal.check_one_number(self.name)
+    prompt_length: int = Field(5, ge=1, le=limits.PROMPT_TOKENS)
+    whole_words: bool = False
+    tokenizer: str = "distilbert/distilgpt2"
+    shortlist: Shortlist | None = Shortlist()
+
+    rounds: PositiveInt = 32
+    candidates: int = Field(64, ge=16)
+    samples: PositiveInt | None = None
+    scouts: NonNegativeInt = 4
+    gradient_steps: NonNegativeInt = 40
+    auditions: NonNegativeInt = 768
+
+    finalists: PositiveInt = 6
+    validation_inputs: PositiveInt = 100
+
+    def suited(self, goal: Goal, instructions: list[str]) -> Self:
+        super().suited(goal, instructions)
         return self.model_copy(update={"samples": self.samples or goal.samples})
 
-    def for_method(self, method: Method) -> Self:
-        """The same, as version 0.1 asked for it."""
-        name = method if isinstance(method, str) else "product"
-        return self.for_goal(Goal(["any"], name, "product", {}))
+    def smallest_race(self) -> int:
+        return SMALLEST_RACE * self.candidates * (self.samples or 1)
 
-    def room(self) -> str:
-        return " a" * 2 * self.prompt_length
-
-    def leaders(self, history: pd.DataFrame) -> pd.DataFrame:
-        """A rung is recorded under its first prompt, which led after the rung before."""
-        return history.assign(prompt=history["prompt"].shift(-1)).query("split == 'train'")
-
-    def plan(self, max_samples: int, validation_rows: int, starting_prompts: int = 0) -> Plan:
-        """Give validation up to an eighth of the outputs, and share the rest among the rounds."""
+    def check_budget(self, max_samples: int, starting_prompts: int) -> None:
         if starting_prompts > self.candidates:
             raise ValueError(
                 f"{starting_prompts} starting prompts do not fit a race of {self.candidates}. "
                 "Give fewer, or raise `candidates`."
             )
-        checks, smallest_race = self.finalists + starting_prompts, self.smallest_race()
-        if max_samples < (least := smallest_race + checks):
+        least = self.smallest_race() + self.finalists + starting_prompts
+        if max_samples < least:
             raise ValueError(
                 f"max_samples={max_samples} is too small for one race of {self.candidates} "
                 f"candidates and its validation. Give at least {least}."
             )
-        per_check = max(min(max_samples // 8, max_samples - smallest_race) // checks, 1)
-        rows = min(validation_rows, self.validation_inputs, per_check // self.trial_outputs or 1)
-        racing = max_samples - checks * rows * (per_check // rows)
-        rounds = min(self.rounds, racing // smallest_race)
-        return Plan(rounds, racing // rounds, self.finalists, rows, per_check // rows)
 
-    def extend(self, plan: Plan, outputs: int) -> Plan:
-        count = min(self.finalists, plan.validations_within(outputs // 4))
-        racing = max(outputs - count * plan.validation_outputs, 0)
-        rounds = min(self.rounds, racing // self.smallest_race())
-        each = racing // (rounds or 1)
-        return plan._replace(steps=rounds, step_outputs=each, validations=count, after=plan.last)
+    def reserve(self, job: Job, outputs: int) -> int:
+        return max(super().reserve(job, outputs), self.finalists + len(job.starting_prompts))
 
-    def smallest_race(self) -> int:
-        return SMALLEST_RACE * self.candidates * self.trial_outputs
+    def most_validation_rows(self) -> int:
+        return self.validation_inputs
 
-    def learn(self, job: Job, state: State | None, entries: Sequence[Record]) -> "Searcher":
-        if state is None:
-            return Searcher(self, job)
-        rungs = [scored for scored, row in entries if row["split"] == "train"]
-        return Searcher(self, job, state["pool"]).restore(state, rungs)
+    def longest_prompt(self) -> str:
+        return " a" * 2 * self.prompt_length
 
-
-@dataclass
-class Standings:
-    """Lists of prompts are best first, and are replaced, never changed in place."""
-
-    leaders: list[str]
-    validated: list[str]
-    survivors: list[str]  # all that have reached a last rung
-    field: list[str]  # those still in the race; after the last, the finalists still to validate
-    left: int = 0  # outputs for the rest of the race
+    def function_for(self, job: Job) -> "Searcher":
+        return Searcher(self, job)
 
 
 class Searcher:
-    def __init__(self, options: Search, job: Job, pool: Sequence[int] = ()) -> None:
-        self.options, self.job, self.samples = options, job, options.trial_outputs
-        self.order = InputOrder(job.train, job.seed)
-        self.proposer = Proposer(options, job, self.order.rng, pool)
-        self.archive = self.proposer.archive
-        self.now = Standings(job.starting_prompts, job.starting_prompts, [], [])
+    """A function of `Trials`. It keeps its archive, so a raised budget goes on from that."""
 
-    def spend(self, plan: Plan, make: Make) -> None:
-        self.job.validate_starts(plan, make)
+    def __init__(self, options: Search, job: Job) -> None:
+        self.options = options
+        self.job = job
+        self.samples = options.samples or 1
+        model = job.task.local_model
+        vocabulary = model.pinned() if model else options.tokenizer
+        self.words = Words(vocabulary, options.prompt_length, options.whole_words)
+        self.scout = None
+        embeddings = None
+        if model and not (model.labels or job.task.columns):  # a scout reads plain text
+            likelihood = Likelihood(model, job.task.template, self.words)
+            embeddings = Embeddings(likelihood)
+            self.scout = Scout(embeddings, options.auditions, options.gradient_steps)
+        self.archive = Archive(job.task, job.goal, self.samples, TokenPool(self.words, embeddings))
+        self.leaders = list(map(str, job.starting_prompts))
+        self.survivors: list[str] = []  # all that have reached a last rung, the best first
+
+    def __call__(self, trials: Trials) -> list[str]:
+        self.trials = trials
+        options = self.options
+        archive = self.archive
+        if not archive.pool.tokens:
+            archive.admit(trials.remember(self.shortlisted))
+        if not archive.pool.tokens:
+            archive.admit(trials.rng.permutation(self.words.allowed).tolist(), RANDOM_POOL)
+        proposer = Proposer(archive, self.scout, trials)
+
+        rounds = int(np.clip(trials.left // options.smallest_race(), 1, options.rounds))
         # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
-        scouts = np.ceil(1 + np.linspace(0, plan.steps / 2, self.options.scouts + 1)[1:])
-        for step in range(plan.after + 1, plan.last + 1):
-            scouting = step - plan.after in scouts
-            make(Move(partial(self.enter, step, plan, scouting), slow=scouting))
-            # Until the end, only a starting prompt or an earlier plan's result is validated.
-            leading = not (plan.after or (step == 1 and self.job.starting_prompts))
-            for rungs_left in range(RUNGS, 0, -1):
-                make(Move(partial(self.race, step, rungs_left, leading), plan.step_outputs > CHUNK))
-        make(Move(partial(self.pick_finalists, plan.validations)))
-        for _ in range(plan.validations):
-            make(Move(partial(self.validate, plan), plan.validation_outputs > CHUNK))
+        scouting = np.ceil(np.linspace(0, rounds / 2, options.scouts + 1)[1:])
+        for done in range(rounds):
+            if rounds - done <= int(rounds * LAST_ROUNDS):
+                candidates = archive.ranked(archive.prompts())[: options.candidates // 2]
+            else:
+                candidates = proposer.propose(self.leaders, options.candidates, done in scouting)
+            self.unspent = trials.left // (rounds - done) // self.samples
+            last_rung = successive_halving(candidates, RUNG_SHARES, KEPT, self.rung)
+            self.survivors = archive.ranked(distinct(self.survivors, last_rung))
+            self.leaders = self.survivors[:LEADERS]
+        return self.finalists() or candidates[:1]
 
-    def enter(self, step: int, plan: Plan, scouting: bool) -> None:
-        if step > plan.last - plan.steps // 7:  # too late for newcomers
-            field = self.archive.ranked(self.archive.prompts())[: self.options.candidates // 2]
-        else:
-            field = self.proposer.propose(self.now.leaders, scouting)
-        self.now.field, self.now.left = field, plan.step_outputs
+    def shortlisted(self) -> list[int]:
+        job = self.job
+        if not self.options.shortlist:
+            return []
+        tokenizer = load_tokenizer(self.options.tokenizer)
+        ids = self.options.shortlist.build(
+            job.task, job.train, tokenizer, job.max_samples, job.folder
+        )
+        return self.words.among([tokenizer.decode(ids)])
 
-    def race(self, step: int, rungs_left: int, leading: bool) -> Batch:
-        now, entrants = self.now, self.now.field
-        scored = self.rung(entrants, now.left * 2 ** (rungs_left - 1) // (2**rungs_left - 1))
-        self.archive.add(scored)
-        now.left -= len(scored)
-        now.field = self.archive.ranked(entrants)[: -(-len(entrants) // 4)]
-        if rungs_left == 1:
-            now.survivors = self.archive.ranked(distinct(now.survivors, entrants))
-            now.leaders = now.survivors[:LEADERS]
-        return Batch("train", step, scored, leader=now.field[0] if leading else None)
+    def rung(self, candidates: list[str], share: float) -> list[str]:
+        """Score every prompt on the same inputs. What a rung cannot spend goes to later ones."""
+        later_shares = sum(other for other in RUNG_SHARES if other <= share)
+        budget = min(int(self.unspent * share / later_shares), self.trials.left // self.samples)
+        candidates = candidates[:budget]
+        if not candidates:
+            return []
+        rows = budget // len(candidates)
+        self.trials.score(candidates, rows, self.samples)
+        self.archive.add(self.trials.latest)
+        self.unspent -= rows * len(candidates)
+        return self.archive.ranked(candidates)
 
-    def pick_finalists(self, count: int) -> None:
+    def finalists(self) -> list[str]:
         """Half are the best for the goal, and half serve other trade-offs."""
-        # An estimate near a floor may be on its wrong side, so one has met them all in fact.
-        proven = list(islice(filter(self.archive.has_met_floors, self.now.survivors), 1))
-        best = distinct(proven, self.now.survivors)[: (count + 1) // 2]
-        finalists = self.archive.widen(best, count)
-        self.now.field = [prompt for prompt in finalists if prompt not in self.now.validated]
-
-    def validate(self, plan: Plan) -> Batch | None:
-        if not self.now.field:
-            return None
-        *self.now.field, prompt = self.now.field  # the best goes last, since a tie goes to the last
-        self.now.validated = [*self.now.validated, prompt]
-        return Batch("validation", plan.last, self.job.validate(prompt, plan))
-
-    def rung(self, field: list[str], outputs: int) -> pd.DataFrame:
-        """Score every prompt on the same inputs, under the same noise."""
-        count = outputs // (len(field) * self.samples)
-        inputs = self.job.train.iloc[[self.order.next() for _ in range(count)]]
-        # An input may come up twice, and its noise goes by `row`.
-        pairs = cross(field, inputs.assign(row=range(count)))
-        scored = self.job.task.sample(pairs, self.samples, int(self.order.rng.integers(2**62)))
-        return scored.assign(row=inputs["row"].to_numpy()[scored["row"]])
-
-    def state(self) -> State:
-        """All but the archive, whose outputs the run saves anyway."""
-        scout = self.proposer.scout
-        return {
-            "standings": dict(vars(self.now)),
-            "turns": self.order.state(),
-            "pool": self.proposer.pool.tokens,
-            "heard": sorted(scout.heard) if scout else [],
-        }
-
-    def restore(self, state: State, rungs: list[pd.DataFrame]) -> Self:
-        self.now = Standings(**state["standings"])
-        self.order.restore(state["turns"])
-        if self.proposer.scout:
-            self.proposer.scout.heard = set(state["heard"])
-        for scored in rungs:
-            self.archive.add(scored.drop(columns=["split", "step"]))
-        return self
+        count = self.options.finalists
+        if not self.survivors:
+            return []
+        # Keep one finalist whose measured means meet the floors.
+        proven = list(islice(filter(self.archive.has_met_floors, self.survivors), 1))
+        best = distinct(proven, self.survivors)[: (count + 1) // 2]
+        return self.archive.widen(best, count)

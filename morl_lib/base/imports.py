@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BeforeValidator
 
+from morl_lib.base.describe import CODE, describe
 from morl_lib.base.settings import Settings, check_choice
 
 
@@ -16,7 +17,8 @@ class Function(Settings):
     path: str
 
     def resolve(self) -> Callable[..., Any]:
-        if not callable(function := imported(self.path)):
+        function = imported(self.path)
+        if not callable(function):
             raise ValueError(f"{self.path!r} is {function!r:.80}, not a function.")
         return function
 
@@ -26,8 +28,14 @@ class Function(Settings):
         return self.resolve()
 
     @property
-    def stands_for(self) -> str | None:
-        return getattr(self.resolve(), "stands_for", None)
+    def greedy(self) -> bool:
+        return bool(getattr(self.resolve(), "greedy", False))
+
+    def describe(self) -> Any:
+        described = describe(self.resolve())
+        return super().describe() | {
+            k: described[k] for k in ("stands_for", CODE) if k in described
+        }
 
     def __call__(self, *texts: Any, **extras: Any) -> Any:
         return self.resolve()(*texts, **extras)

@@ -1,0 +1,100 @@
+"""Which of the validated prompts is a run's result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from morl_lib.goal import Goal
+from morl_lib.prompt import Prompt
+from morl_lib.task import CUT_OFF, TOKENS
+
+Key = tuple[int, str]  # the step at which a prompt was validated, and its text
+
+
+@dataclass(frozen=True)
+class Candidate:
+    prompt: Prompt
+    step: int
+    rewards: Tensor
+    """`[rows, samples, objectives]`, on the first so many validation rows."""
+    tokens: np.ndarray
+    """That the model read for each output."""
+    cut_off: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return len(self.rewards)
+
+
+class Choice:
+    """Only prompts that have met as many validation rows as any other compete."""
+
+    def __init__(self, goal: Goal, labels: np.ndarray | None = None) -> None:
+        """`labels` are the validation rows', if the method is to balance them."""
+        self.goal = goal
+        self.labels = labels
+        self.candidates: dict[Key, Candidate] = {}
+
+    def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Candidate:
+        """A prompt's outputs on its next rows."""
+        rewards = torch.tensor(scored[self.goal.names].to_numpy())
+        rewards = rewards.reshape(scored["row"].nunique(), -1, len(self.goal.names))
+        details = scored.reindex(columns=[TOKENS, CUT_OFF]).to_numpy(float)
+        if known := self.candidates.get((step, str(prompt))):
+            rewards = torch.cat([known.rewards, rewards])
+            details = np.vstack([np.column_stack([known.tokens, known.cut_off]), details])
+        candidate = Candidate(prompt, step, rewards, *details.T)
+        self.candidates[step, str(prompt)] = candidate
+        return candidate
+
+    def rows(self, step: int, prompt: str) -> int:
+        known = self.candidates.get((step, str(prompt)))
+        return known.rows if known else 0
+
+    def complete(self) -> list[Candidate]:
+        most = max((candidate.rows for candidate in self.candidates.values()), default=0)
+        return [candidate for candidate in self.candidates.values() if candidate.rows == most]
+
+    def best(self, among: list[Candidate] | None = None) -> Candidate | None:
+        """By default, of those with fixed examples.
+
+        A tie goes to the later, unless the earlier is a starting prompt.
+        """
+        if among is None:
+            among = [candidate for candidate in self.complete() if not candidate.prompt.nearest]
+        best = None
+        for candidate in among:
+            if best is None:
+                best = candidate
+                continue
+            labels = None if self.labels is None else self.labels[: best.rows]
+            new, old = self.goal.ranks(torch.stack([candidate.rewards, best.rewards]), labels)
+            if new > old or (new == old and best.step > 0):
+                best = candidate
+        return best
+
+    def ranked(self) -> list[Candidate]:
+        """The complete ones, the best first. Nearest examples must do better than fixed ones."""
+        left = sorted(self.complete(), key=lambda candidate: not candidate.prompt.nearest)
+        ranked = []
+        while best := self.best(left):
+            ranked.append(best)
+            left = [candidate for candidate in left if candidate is not best]
+        return ranked
+
+    def meets_floors(self, candidate: Candidate) -> bool:
+        return not self.goal.shortfall(candidate.rewards.mean((0, 1)).numpy())
+
+    def summary(self, candidate: Candidate) -> dict[str, Any]:
+        """What a result keeps of it, beside its outputs."""
+        tokens = candidate.tokens.mean()
+        return candidate.prompt.saved() | {
+            "step": candidate.step,
+            "outputs": len(candidate.tokens),
+            "tokens": None if np.isnan(tokens) else float(tokens),
+            "cut_off": float(np.nan_to_num(candidate.cut_off).mean()),
+        }

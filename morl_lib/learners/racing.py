@@ -1,0 +1,42 @@
+"""What `search` and `compose` share: successive halving, and the choice of a front."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import moocore
+import numpy as np
+
+T = TypeVar("T")
+B = TypeVar("B", int, float)
+
+
+def successive_halving(
+    candidates: list[T], budgets: Sequence[B], kept: float, rung: Callable[[list[T], B], list[T]]
+) -> list[T]:
+    """The last rung's candidates, best first.
+
+    `rung(candidates, budget)` scores and ranks them, and the share `kept` goes on.
+    """
+    for budget in budgets[:-1]:
+        ranked = rung(candidates, budget)
+        candidates = ranked[: math.ceil(len(ranked) * kept)]
+    return rung(candidates, budgets[-1])
+
+
+def widen_front(points: np.ndarray, chosen: list[int], count: int) -> list[int]:
+    """Add to `chosen` the `points` that most raise its hypervolume, up to `count` in all."""
+    origin = np.zeros(points.shape[1])
+    chosen = list(chosen)
+    if points.shape[1] == 1:
+        return chosen
+
+    def volume_with(other: int) -> float:
+        return float(moocore.hypervolume(points[[*chosen, other]], ref=origin, maximise=True))
+
+    front = np.flatnonzero(moocore.is_nondominated(points, maximise=True)).tolist()
+    others = [place for place in front if place not in chosen]
+    while others and len(chosen) < count:
+        chosen.append(max(others, key=volume_with))
+        others.remove(chosen[-1])
+    return chosen

@@ -1,0 +1,121 @@
+"""Scores a learner's finalists and the starting prompts on validation rows."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from morl_lib.data.rows import cross
+from morl_lib.learners.choice import Candidate
+from morl_lib.learners.protocol import Batch, Job, Log
+from morl_lib.prompt import as_prompt
+from morl_lib.task import CHUNK
+
+MOST_SAMPLES = 16  # for one prompt and row
+FIRST_STAGE = 8  # rows that every prompt meets before any can be dropped
+PLAINLY = 2  # standard errors by which a prompt must trail to be dropped
+
+
+class Entry(NamedTuple):
+    prompt: str
+    step: int
+
+
+class Validation:
+    """Every prompt meets the same rows in the same order, until its share of outputs is spent.
+
+    If it is a `race`, a prompt stops once it has plainly lost, and leaves its share to the others.
+    What the log already holds is not drawn again.
+    """
+
+    def __init__(self, job: Job, log: Log, race: bool, most_rows: int | None = None) -> None:
+        self.job = job
+        self.log = log
+        self.race = race
+        self.most_rows = min(len(job.validation), most_rows or len(job.validation))
+        self.samples = 0
+        self.survivors: list[Entry] = []  # of the last call
+
+    def run(self, entries: list[Entry], outputs: int) -> None:
+        """The first call settles the rows and samples, so that later prompts compare with its."""
+        if not self.samples:
+            self.samples = self.samples_for(max(outputs // len(entries), 1))
+        paid = list(self.survivors)
+        left = [*paid, *entries]
+        done = 0
+        while new := [entry for entry in left if entry not in paid]:
+            rows = min(self.most_rows - done, max(outputs // (len(new) * self.samples), not done))
+            if not rows:
+                self.most_rows = done
+                break
+            is_staged = self.race or self.job.max_cost is not None
+            if is_staged:
+                rows = min(rows, self.stage_rows(done))
+            for group in [new] if is_staged else [[entry] for entry in new]:
+                self.draw(group, done, done + rows)
+            outputs -= len(new) * rows * self.samples
+            done += rows
+            if self.race and done < self.most_rows:
+                left = self.contenders(left, done)
+        self.survivors = list(dict.fromkeys([*paid, *left]))
+
+    def samples_for(self, outputs: int) -> int:
+        """As many rows as one prompt's `outputs` allow, and then more samples, if they differ."""
+        least = self.job.goal.choice_samples
+        is_frugal = self.job.task.model.is_greedy() or self.job.max_cost is not None
+        most = least if is_frugal else max(least, MOST_SAMPLES)
+        rows = min(self.most_rows, max(outputs // least, 1))
+        return min(outputs // rows, most)
+
+    def stage_rows(self, done: int) -> int:
+        """Under a cap on cost they start from one row, since any stage may be the last."""
+        if self.job.max_cost is None:
+            return max(done, FIRST_STAGE)
+        return int(np.clip(done, 1, FIRST_STAGE))
+
+    def outputs_of_one(self) -> int:
+        """Once the first call has settled that."""
+        return self.most_rows * self.samples
+
+    def draw(self, entries: list[Entry], start: int, end: int) -> None:
+        missing = [e for e in entries if self.log.choice.rows(e.step, e.prompt) < end]
+        if not missing:
+            return
+        size = (end - start) * self.samples
+        if len(missing) * size > CHUNK:
+            self.log.save()
+        pairs = cross([entry.prompt for entry in missing], self.job.validation[start:end])
+        with self.log.ledger.limited(self.job.max_cost):
+            scored = self.job.validate(pairs, self.samples)
+        parts = [scored[first : first + size] for first in range(0, len(scored), size)]
+        batches = zip(missing, parts, strict=True)
+        self.log.add(*(Batch("validation", e.step, part, e.prompt) for e, part in batches))
+
+    def contenders(self, entries: list[Entry], rows: int) -> list[Entry]:
+        """All but those that a prompt of no more tokens plainly beats, on the first `rows`."""
+        if rows < FIRST_STAGE:
+            return entries
+        candidates = [self.log.choice.candidates[e.step, str(e.prompt)] for e in entries]
+        rewards = torch.stack([candidate.rewards[:rows] for candidate in candidates])
+        values = self.job.goal.choice_values(rewards).numpy()
+        means = rewards.mean((1, 2)).numpy()
+        costs = [cost(candidate, rows) for candidate in candidates]
+        fixed = [place for place, e in enumerate(entries) if not as_prompt(e.prompt).nearest]
+        best_fixed = max(fixed, key=lambda place: values[place].mean())
+
+        def beats(rival: int, place: int) -> bool:
+            gaps = values[rival] - values[place]
+            is_plain = gaps.mean() > PLAINLY * gaps.std(ddof=1) / math.sqrt(rows)
+            is_no_trade_off = (means[rival] >= means[place]).all() and costs[rival] <= costs[place]
+            return bool(is_plain and is_no_trade_off)
+
+        places = range(len(entries))
+        lost = {place for place in places if any(beats(rival, place) for rival in places)}
+        return [entries[place] for place in places if place not in lost - {best_fixed}]
+
+
+def cost(candidate: Candidate, rows: int) -> float:
+    """No prompt at all is only a baseline, so being cheap does not keep it in the race."""
+    outputs = rows * candidate.rewards.shape[1]
+    return float(candidate.tokens[:outputs].mean()) if candidate.prompt else math.inf
