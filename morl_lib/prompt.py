@@ -1,7 +1,6 @@
 """A prompt that knows its parts: its instruction, its examples and their layout."""
 
 import json
-import textwrap
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from os import PathLike
@@ -16,6 +15,9 @@ from morl_lib.show.text import quote
 
 Example = dict[str, Any]  # a row's fields in the template, and its `output`
 Layout = Literal["message", "turns", "raw"]
+
+MOST_QUOTED = 2  # examples in a prompt's summary
+OPENING = 20  # characters of each
 
 
 class Parts(NamedTuple):
@@ -167,8 +169,14 @@ class Prompt(str):
         if inputs:
             summary += {"turns": ", as turns", "raw": ", as plain text"}.get(self.parts.layout, "")
             summary += ", instruction repeated" * self.parts.repeated
-            openings = [textwrap.shorten(e["input"], 24, placeholder="…") for e in self.examples]
-            summary += ": " * bool(openings) + " ".join(map(quote, openings))
+            openings = [
+                quote(example["input"][:OPENING]) for example in self.examples[:MOST_QUOTED]
+            ]
+            summary += (
+                ": " * bool(openings)
+                + " ".join(openings)
+                + " …" * (len(self.examples) > MOST_QUOTED)
+            )
         return summary
 
 

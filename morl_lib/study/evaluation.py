@@ -191,7 +191,9 @@ def scored_elsewhere(
 def audit(study: Study, row: Row, test: pd.DataFrame) -> pd.DataFrame:
     """A row for each output: its signs of gaming, its perplexity, and any second opinions."""
     reader = study.profile.evaluation.fluency
-    table = pd.concat([test[["row"]], signs(test), surprise(reader, test["output"])], axis=1)
+    texts = test["output"].drop_duplicates()
+    fluency = surprise(reader, texts).set_axis(texts).loc[test["output"]].set_axis(test.index)
+    table = pd.concat([test[["row"]], signs(test), fluency], axis=1)
     whole = test[["row", "prompt", "output"]].merge(held_out(study, row.task), on="row", how="left")
     for name, reward in study.settings(row).second_opinions.items():
         table[SECOND + name] = replace(study.scorer(row), rewards={name: reward}).reward(
