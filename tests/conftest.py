@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from servers import Server
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,3 +20,14 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MORL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts a `Server`."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    servers = []
+    yield lambda answer: servers.append(Server(answer)) or servers[-1]
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -70,7 +70,7 @@ def result_in(out):
 def saved_rows(out):
     """The history in the last checkpoint."""
     saved = [Checkpoints(folder).load() for folder in out.glob("*/*/seed0")]
-    return [row for _, entries in filter(None, saved) for _, row in entries]
+    return [row for _, rows in filter(None, saved) for row in rows]
 
 
 def torment(folder, learner, kills, profile="tiny", overrides=SMALL):

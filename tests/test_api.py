@@ -112,8 +112,7 @@ def test_a_seed_fixes_a_run(learn, tiny):
 
 def test_a_finished_run_is_returned_and_never_overwritten(learn, tmp_path):
     first = learn(out=tmp_path)
-    with pytest.warns(UserWarning, match="by name alone"):
-        assert learn(out=tmp_path).seconds == first.seconds
+    assert learn(out=tmp_path).seconds == first.seconds
     with pytest.raises(FileExistsError, match="method: saved 'product', now 'hvi'"):
         learn(out=tmp_path, method="hvi")
     assert load_run(tmp_path).seconds == first.seconds
@@ -178,9 +177,9 @@ def test_a_bad_reward_is_named_with_its_output(value):
 
 def test_wrong_counts_are_named():
     with pytest.raises(ValueError, match=r"'mine' must return one number for each of 16"):
-        score(["p"], ["a"], model=echo, rewards={"mine": lambda *_: [0.5]})
+        score(["p"], ["a"], model=echo, rewards={"mine": lambda *_: [0.5]}, samples=16)
     with pytest.raises(ValueError, match="returned 1 outputs for 16 texts"):
-        score(["p"], ["a"], model=lambda texts: ["one"], rewards={"a": has("a")})
+        score(["p"], ["a"], model=lambda texts: ["one"], rewards={"a": has("a")}, samples=16)
 
 
 @pytest.mark.parametrize("method", ["average", "product", "hvi", "mgda"])

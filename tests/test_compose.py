@@ -9,7 +9,7 @@ from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import Compose, HFModel, Search, compare, optimize, rewards, score
 from morl_lib.data import as_table, split
-from morl_lib.learners.compose.drafts import example_form
+from morl_lib.prompt import example_form
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -56,7 +56,7 @@ def test_it_finds_the_examples_that_cover_most_inputs(seed):
     assert all(shown.upper() == output for shown, output in examples.items())
     assert result.best_prompt.startswith("Shout.\nInput: ")
     assert result.samples_used <= 1500
-    assert result.history.query("split == 'validation'")["prompt"].tolist()[:2] == ["Shout.", ""]
+    assert result.history.query("split == 'validation'")["prompt"].isin(["Shout.", ""]).sum() == 2
 
 
 @pytest.mark.parametrize(("rows", "budget"), [(8, 24), (8, 400), (9, 60), (40, 100)])
@@ -191,15 +191,50 @@ def test_a_rewriter_sees_the_failures_and_is_not_asked_twice(tmp_path):
             out=out,
         )
 
+    rewriter.stands_for = "a rewriter"
     asked = []
     alone = learn(None, None)
     assert alone.best_prompt == "Use capitals."
-    assert re.search(r"(?s)Shout\..*Input: (\w+)\nIts output: unsure\nThe right output: ", asked[0])
+    assert re.search(r"(?s)Shout\..*Input: \w+\nOutput:\nIts output: unsure\nThe right", asked[0])
     count = len(asked)
     while (result := learn(2, tmp_path)).stop_reason != "max_samples":
         pass
     assert_same(result, alone)
     assert len(asked) == 2 * count
+
+
+def test_a_rewriter_sees_whole_rows_and_feedback_and_only_real_failures():
+    def right(outputs, inputs, references):
+        return [(float(a == b), f"wanted {b}") for a, b in zip(outputs, references, strict=True)]
+
+    def rewriter(requests):
+        asked.extend(requests)
+        return ["Be loud.\n\nRule: always."] * len(requests)
+
+    def model(texts):
+        return ["yes" if "always" in text or "plan: even" in text else "no" for text in texts]
+
+    asked = []
+    plans = ["even", "odd"] * 20
+    rows = {
+        "input": [f"{'long ' * 100}end{i}" for i in range(40)],
+        "plan": plans,
+        "reference": ["yes"] * 40,
+    }
+    goals = {"right": right, "cheap": rewards.prompt_length(most=1)}
+    learner = Compose(examples=0, rewriter=rewriter, instruction="Say it now please.")
+    task = {"model": model, "rewards": goals, "template": "{prompt} plan: {plan} {input}"}
+    result = optimize(
+        rows, **task, learner=learner, instruction="Or say this now.", max_samples=400
+    )
+    assert result.best_prompt == "Be loud.\n\nRule: always."
+    assert {"Say it now please.", "Or say this now."} < set(
+        result.outputs.query("split == 'train'")["prompt"]
+    )
+    assert all(
+        f"plan: odd {'long ' * 100}end" in text and "right: wanted yes" in text for text in asked
+    )
+    assert not any("plan: even" in text for text in asked)
 
 
 def test_it_resumes_and_takes_a_raised_budget(tmp_path):
@@ -293,7 +328,8 @@ def test_compare_gives_scores_paired_intervals_an_audit_and_outputs():
 
     task = {"model": model, "rewards": {"right": rewards.exact()}, "samples": 2}
     evidence = compare(["<b>:", ""], LABELLED[10:30], **task)
-    assert evidence.scores.equals(score(["<b>:", ""], LABELLED[10:30], **task))
+    assert evidence.scores["right"].tolist() == [1, 0.25]
+    assert score(["", "<b>:"], LABELLED[10:30], **task)["right"].tolist() == [0.25, 1]
     gain = evidence.gains.set_index("measure").loc["right"]
     margin = 2.093 * (0.75 * 0.25 / 19) ** 0.5  # t for 20 inputs, however many outputs each has
     assert gain[["gain", "low", "high"]].tolist() == pytest.approx(

@@ -1,148 +1,256 @@
-"""The manual's recipe for an OpenAI-compatible endpoint, against servers on loopback."""
+"""A hosted model, against stand-in servers on loopback: its faults, its cost and its key."""
 
 import json
-import re
-import socket
-import subprocess
+import runpy
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+from collections import Counter
 
 import pytest
-from conftest import ROOT
-from toys import INPUTS
+from servers import refuses, says
+from toys import has
 
-from morl_lib import Search, optimize, rewards
+from morl_lib import SQL, Compose, Endpoint, Search, compare, load_run, optimize, rewards
+from morl_lib.study.evaluation import evaluate
+from morl_lib.study.study import Study
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KEY = "sk-only-for-this-test"
+PRICE = (5, 50)  # so that every reply costs $0.001
+ROWS = [{"input": f"word{i}", "plan": "ab"[i % 2], "reference": f"WORD{i}"} for i in range(40)]
+TASK = {"template": "{prompt}\nPlan: {plan}\n{input}", "rewards": {"right": rewards.exact()}}
 
 
-@pytest.fixture
-def endpoint(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    page, names = (ROOT / "docs" / "your-task.md").read_text(encoding="utf-8"), {}
-    [recipe] = [
-        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "OpenAI(" in code
+def imitate(request):
+    """It shouts once it has been shown an example."""
+    word = request["text"].split()[-1]
+    return word.upper() if len(request.get("messages", [])) > 2 else word
+
+
+def outputs(model, texts, **task):
+    task = {"rewards": {"a": has("a")}, "template": "{prompt}{input}"} | task
+    return compare([""], texts, model=model, **task).outputs["output"].tolist()
+
+
+def learn(model, **options):
+    return optimize(
+        ROWS, **TASK | {"instruction": "Shout.", "max_samples": 200} | options, model=model
+    )
+
+
+def test_limits_errors_time_outs_and_empty_answers_are_retried_and_order_is_kept(serve):
+    def answer(request):
+        text = request["text"]
+        tries[text] += 1
+        if tries[text] == 1 and text == "slow":
+            time.sleep(0.6)
+        faults = {"429": refuses("Slow down", 429), "500": refuses("", 500), "none": (200, {})}
+        return faults[text] if tries[text] < 3 and text in faults else text.upper()
+
+    tries = Counter()
+    texts = ["slow", "429", "500", "none", "a"]
+    assert outputs(Endpoint("m", serve(answer).url, timeout=0.3), texts) == list(
+        map(str.upper, texts)
+    )
+    assert [tries[text] for text in texts[1:4]] == [3, 3, 3]
+
+
+def test_as_many_requests_are_in_flight_as_concurrency_allows(serve):
+    def answer(request):
+        with lock:
+            flying.append(flying[-1] + 1)
+        barrier.wait(10)
+        with lock:
+            flying.append(flying[-1] - 1)
+        return "a"
+
+    flying, lock, barrier = [0], threading.Lock(), threading.Barrier(4)
+    outputs(Endpoint("m", serve(answer).url, concurrency=4, retries=0), list("abcdefghijkl"))
+    assert max(flying) == 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "why"),
+    [
+        (refuses("It was filtered", code="content_filter"), "content filter"),
+        (refuses("Too much", code="context_length_exceeded"), "too long"),
+        (refuses("Too much", type="exceed_context_size_error"), "too long"),
+        (says(None, refusal="I cannot."), "refuses it"),
+        (says("Par", "content_filter"), "refuses it"),
+    ],
+)
+def test_a_text_that_is_refused_counts_as_blank(serve, answer, why):
+    server = serve(lambda request: answer if request["text"] == "bad" else "fine")
+    with pytest.warns(UserWarning, match=why):
+        assert outputs(Endpoint("m", server.url), ["bad", "a"]) == ["", "fine"]
+
+
+def test_reasoning_is_left_out_and_cut_off_replies_are_told(serve):
+    replies = {
+        "a": "<think>Hm.\nNo.</think>\n Oslo",
+        "b": "Hm.</think>Oslo",
+        "c": says("Oslo", reasoning_content="Hm."),
+        "d": says("<think>Hm", "length"),
+    }
+    model = Endpoint("m", serve(lambda request: replies[request["text"]]).url)
+    with pytest.warns(UserWarning, match="25% of the outputs of prompt 1 were cut off"):
+        assert outputs(model, list(replies), stop="line") == ["Oslo"] * 3 + [""]
+
+
+def test_the_other_name_for_the_limit_is_tried_and_options_are_passed_on(serve):
+    message = "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+    server = serve(lambda r: refuses(message) if "max_tokens" in r else "fine")
+    model = Endpoint("m", server.url, max_tokens=9, options={"top_k": 3})
+    assert outputs(model, ["a"]) == ["fine"]
+    sent = server.requests[-1]
+    assert (sent["max_completion_tokens"], sent["top_k"], "temperature" in sent) == (9, 3, False)
+
+
+def test_plain_completions_get_the_filled_template(serve):
+    server = serve(lambda request: ' Thou art." And')
+    task = {"template": '{prompt} "{input}" "', "stop": "sentence"}
+    assert outputs(Endpoint("m", server.url, chat=False), ["You are."], **task) == ["Thou art."]
+    assert (server.requests[0]["path"], server.requests[0]["text"]) == (
+        "/v1/completions",
+        ' "You are." "',
+    )
+
+
+def test_replies_that_are_all_blank_stop_the_run_early(serve):
+    server = serve(lambda request: says(None, "length"))
+    with pytest.raises(RuntimeError, match=r"blank replies.*max_tokens"):
+        learn(Endpoint("m", server.url), max_samples=12_000)
+    assert len(server.requests) < 60
+
+
+def test_examples_are_turns_and_the_export_sends_what_the_run_scored(serve, tmp_path):
+    server = serve(imitate)
+    model = Endpoint("m", server.url, temperature=0, system="Be brief.")
+    result = learn(model, out=tmp_path / "run")
+    sent = [request["messages"] for request in server.requests]
+    assert len(sent) == len(set(map(str, sent))) == result.usage.loc["model", "requests"]
+
+    prompt = load_run(tmp_path / "run").choose()
+    [example] = prompt.examples
+    row = result.checks[0].iloc[0]
+    plan = ROWS[row["row"]]["plan"]
+    messages = prompt.messages(row["input"], plan=plan)
+    assert [tuple(message.values()) for message in messages] == [
+        ("system", "Be brief.\n\nShout."),
+        ("user", f"Plan: {example['plan']}\n{example['input']}"),
+        ("assistant", example["input"].upper()),
+        ("user", f"Plan: {plan}\n{row['input']}"),
     ]
-    exec(recipe, names)
-    return names["endpoint"]
+    assert messages in sent
+    assert json.loads(prompt.export(tmp_path / "p.json"))[:-1] == messages[:-1]
+    assert "morl_lib" not in prompt.export(tmp_path / "p.py")
+    generate = runpy.run_path(str(tmp_path / "p.py"))["generate"]
+    assert generate(row["input"], plan=plan) == row["output"]
+    assert server.requests[-1] in server.requests[:-1]
+    assert compare([prompt, str(prompt)], ROWS, **TASK, model=model).scores["right"].tolist() == [
+        1,
+        0,
+    ]
 
 
-@pytest.fixture
-def served(tiny, tmp_path):
-    """The address of `transformers serve`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
-    command = [Path(sys.executable).with_name("transformers"), "serve", tiny("chat")]
-    command += ["--host", address[0], "--port", str(address[1]), "--device", "cpu"]
-    log, deadline = tmp_path / "server.log", time.monotonic() + 180
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
-        try:
-            while not is_listening(address):
-                assert server.poll() is None, log.read_text()
-                assert time.monotonic() < deadline, log.read_text()
-                time.sleep(0.2)
-            yield "http://{}:{}/v1".format(*address)
-        finally:
-            server.kill()
-
-
-def is_listening(address):
-    with socket.socket() as client:
-        return client.connect_ex(address) == 0
-
-
-def test_a_search_runs_on_a_real_server_and_saves_no_key(endpoint, served, tiny, tmp_path):
-    model = endpoint(tiny("chat"), served, max_tokens=4)
-    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=2)
-    options = {"rewards": {"short": rewards.length(3)}, "learner": learner, "max_samples": 72}
-    result = optimize(INPUTS, model=model, **options, out=tmp_path / "run")
-    assert result.outputs["output"].nunique() > 1
-    assert result.stop_reason == "max_samples"
-    assert not any(KEY.encode() in file.read_bytes() for file in (tmp_path / "run").rglob("*.*"))
-
-
-@pytest.fixture
-def serve():
-    """Starts a server that answers each request with `answer(request)`: a status and a body."""
-    servers = []
-
-    def start(answer):
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                status, body = answer(request | {"text": request["messages"][0]["content"]})
-                self.send_response(status if KEY in self.headers["Authorization"] else 401)
-                self.send_header("Content-Type", "application/json")
-                self.end_headers()
-                self.wfile.write(json.dumps(body).encode())
-
-        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        return f"http://127.0.0.1:{server.server_port}/v1"
-
-    yield start
-    for server in servers:
-        server.shutdown()
-        server.server_close()
-
-
-def says(content, finish_reason="stop"):
-    return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}
-
-
-def test_the_recipe_retries_keeps_order_and_bounds_its_requests(endpoint, serve):
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_reply_is_paid_for_twice_after_a_failure(serve, tmp_path, temperature):
     def answer(request):
-        busy.append(text := request["text"])
-        counts.append(len(busy))
-        time.sleep(0.05)
-        busy.remove(text)
-        if text == "again" and not refused:
-            refused.append(text)
-            return 429, {}
-        return {"null": says(None), "none": (200, {"choices": []})}.get(text, says(text.upper()))
+        with lock:
+            if len(server.requests) in (7, 90):
+                return refuses(f"Incorrect API key: {KEY}", 401)
+            paid.append(1)
+        return imitate(request)
 
-    busy, counts, refused = [], [], []
-    outputs = endpoint("any", serve(answer), workers=3)(["again", "null", "none", *"aabcdef"])
-    assert outputs == ["AGAIN", "", "", *"AABCDEF"]
-    assert refused == ["again"]
-    assert max(counts) <= 3
+    paid, lock = [], threading.Lock()
+    server = serve(answer)
+    address = server.url.replace("//", "//me:hunter2@")
+    options = {"extra_headers": {"api-key": KEY}}
+    model = Endpoint(
+        "m", address, api_key=KEY, temperature=temperature, concurrency=1, options=options
+    )
+    for _ in range(2):
+        with pytest.raises(ConnectionError, match="Incorrect API key: …"):
+            learn(model, out=tmp_path)
+    result = learn(model, out=tmp_path)
+    assert len(paid) == result.usage.loc["model", "requests"] <= result.samples_used
+    result.export(tmp_path / "prompt.py")
+    saved = b"".join(file.read_bytes() for file in tmp_path.rglob("*.*")) + repr(model).encode()
+    assert KEY.encode() not in saved
+    assert b"hunter2" not in saved
 
 
-def test_a_filtered_text_is_blank_and_the_other_name_for_the_limit_is_tried(endpoint, serve):
+@pytest.mark.parametrize("kind", ["compose", "search", "sql", "function"])
+def test_max_cost_holds_and_the_run_ends_on_a_validated_result(serve, tiny, tmp_path, kind):
+    def greedy_for_outputs(trials):
+        trials.score(["a"], 2)
+        trials.score(["b", "c"], 2000)
+        return ["b"]
+
+    learner = {
+        "compose": Compose(),
+        "search": Search(tokenizer=tiny("causal"), candidates=16, shortlist=None),
+        "sql": SQL(policy=tiny("causal"), hidden_size=8, prompts=4, shortlist=None, replay=0),
+        "function": greedy_for_outputs,
+    }[kind]
+    server = serve(imitate)
+    model = Endpoint("m", server.url, price=PRICE, concurrency=16)
+    options = {"learner": learner, "max_samples": 12_000, "out": tmp_path}
+    result = learn(model, **options, max_cost=0.2)
+    assert 150 < len(server.requests) <= 200
+    assert result.usage["cost"].sum() == pytest.approx(len(server.requests) / 1000)
+    assert result.best_prompt in set(result.front["prompt"])
+    assert learn(model, **options, max_cost=0.2).seconds == result.seconds
+    if kind == "compose":
+        assert result.front["right"][0] == 1
+        more = learn(model, **options, max_cost=0.3)
+        assert 250 < len(server.requests) <= 300
+        assert more.front["right"][0] == 1
+
+
+def test_max_cost_needs_a_price(serve):
+    with pytest.raises(ValueError, match="needs the price of m"):
+        learn(Endpoint("m", serve(imitate).url), max_cost=1)
+
+
+def test_a_judge_is_asked_each_text_once_and_an_unreadable_verdict_is_counted(serve):
     def answer(request):
-        if "max_tokens" in request:
-            return 400, {"error": {"message": "Unsupported parameter: 'max_tokens'"}}
-        if request["text"] == "rude":
-            return 400, {"error": {"message": "It was filtered", "code": "content_filter"}}
-        return says(str(request["max_completion_tokens"]))
+        text = request["text"]
+        if "rubric" not in text:
+            return imitate(request)
+        assert "response_format" not in request
+        if "<input>\nword3\n" in text:
+            return "Hard to say."
+        return "Score: 8. Loud." if "just this form" in text else "Well…"
 
-    with pytest.warns(UserWarning, match="'rude' counts as blank: content_filter"):
-        assert endpoint("any", serve(answer))(["rude", "a", "b"]) == ["", "60", "60"]
-
-
-@pytest.fixture
-def learn(tiny, tmp_path):
-    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=2)
-    options = {"rewards": {"short": rewards.length(3)}, "learner": learner, "out": tmp_path}
-    return lambda model, budget: optimize(INPUTS, model=model, max_samples=budget, **options)
-
-
-@pytest.mark.filterwarnings("ignore:The output for")
-def test_replies_that_are_all_null_stop_the_run_early(endpoint, serve, learn):
-    asked = []
-    model = endpoint("any", serve(lambda request: asked.append(1) or says(None, "length")))
-    with pytest.raises(RuntimeError, match=r"only blank replies.*'length'.*max_tokens=60"):
-        learn(model, 12_000)
-    assert len(asked) < 200
+    server = serve(answer)
+    model = Endpoint("m", server.url, price=PRICE, response_format={"type": "json_object"})
+    goals = TASK["rewards"] | {"loud": rewards.judge(model, "Is it loud?")}
+    with pytest.warns(UserWarning, match="verdicts were unreadable"):
+        result = learn(model, rewards=goals)
+    scores = result.outputs.groupby(result.outputs["input"] == "word3")["loud"].unique()
+    assert scores.map(list).to_dict() == {False: [0.8], True: [0]}
+    judged = [request["text"] for request in server.requests if "rubric" in request["text"]]
+    assert len(judged) == len(set(judged)) == result.usage.loc["judge", "requests"]
 
 
-def test_another_model_behind_the_same_function_is_refused(endpoint, serve, learn):
-    address = serve(lambda request: says(request["model"]))
-    first = learn(endpoint("A", address), 72)
-    assert learn(endpoint("A", address, workers=2), 72).seconds == first.seconds
-    with pytest.raises(FileExistsError, match=r"model\.stands_for: saved 'A at .*, now 'B at"):
-        learn(endpoint("B", address), 72)
+def test_a_params_file_names_an_endpoint_in_every_role(serve, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    server = serve(lambda r: "5/10" if "rubric" in r["text"] else "Try harder.")
+    (tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    model = {"kind": "endpoint", "name": "m", "base_url": server.url, "api_key": KEY}
+    task = {"data": "rows.json", "model": model, "template": TASK["template"], "instruction": "Go."}
+    task["rewards"] = {
+        "j": {"kind": "judge", "model": model, "rubric": "Good?"},
+        "e": {"kind": "exact"},
+    }
+    profile = {"tasks": {"own": task}, "runs": [{"learner": "compose"}], "max_samples": 100}
+    profile |= {"compose": {"rewriter": model}, "evaluation": {"fluency": {"name": tiny("causal")}}}
+    (tmp_path / "own.yaml").write_text(json.dumps(profile))
+    study = Study.open(tmp_path / "own.yaml", tmp_path / "out")
+    assert set(study.train(study.grid()[0]).usage.index) == {"model", "judge", "rewriter"}
+    evaluate(study)
+    assert {request["key"] for request in server.requests} == {f"Bearer {KEY}"}
+    assert not any(KEY.encode() in file.read_bytes() for file in study.folder.rglob("*.*"))
+    assert Study.evaluated(study.folder).evaluated_tasks() == ["own"]

@@ -208,6 +208,7 @@ def test_a_learner_that_asks_for_something_else_on_resuming_is_named(change, tmp
             trials.score([prompt], 2) if prompt else trials.remember(int)
         return ["a"]
 
+    mine.stands_for = "a learner whose change cannot be seen"
     calls = ["a", "b", "c", "d"]
     learn(learner=mine, model=Counting(4), out=tmp_path)
     calls = change

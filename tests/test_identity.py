@@ -12,10 +12,10 @@ import torch
 from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import HFModel, Search, load_run, optimize, rewards
-from morl_lib.base.describe import describe, differences
+from morl_lib.base.describe import changes, describe
+from morl_lib.base.imports import Function
 from morl_lib.models import identity
 from morl_lib.profiles import stand_in
-from morl_lib.base.imports import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -35,7 +35,7 @@ class Hub:
             weights.write_bytes(weights.read_bytes()[:-4] + bytes([1, 2, 3, 4]))
         (self.folder / "refs").mkdir(exist_ok=True)
         (self.folder / "refs/main").write_text(snapshot.name)
-        for cached in (identity.download, stand_in.recipe, stand_in.trained_folder):
+        for cached in (identity.download, stand_in.trained):
             cached.cache_clear()  # as in a new process
         return snapshot.name
 
@@ -58,7 +58,7 @@ def as_released(run):
     for path in (run / "result.json", run / "resume/progress.json"):
         saved = json.loads(path.read_bytes())
         for model in saved["provenance"]["models"].values():
-            del model["weights"]
+            del model["weights"], model["token_ids"]
         path.write_text(json.dumps(saved))
 
 
@@ -139,9 +139,9 @@ def declared(meaning):
 )
 def test_two_functions_are_told_apart_and_each_is_known_again(pair):
     (one, other), (again, _) = (map(describe, pair()) for _ in range(2))
-    assert list(differences(one, other))
+    assert list(changes(one, other))
     assert one == again
-    assert not list(differences({"function": one["function"]}, one))  # as older runs have it
+    assert not list(changes({"function": one["function"]}, one))  # as older runs have it
 
 
 def test_a_key_is_neither_saved_nor_compared(tmp_path):
@@ -163,8 +163,8 @@ def test_a_function_in_a_params_file_declares_what_it_stands_for(monkeypatch):
     for meaning in "AB":
         monkeypatch.setattr(echo, "stands_for", meaning, raising=False)
         seen.append(describe(function))
-    assert list(differences(*seen)) == ["stands_for: saved 'A', now 'B'"]
-    assert not list(differences(older, seen[0]))
+    assert list(changes(*seen)) == ["stands_for: saved 'A', now 'B'"]
+    assert changes(older, seen[0]) == [": the function 'toys:echo' has changed, in `stands_for`"]
 
 
 def test_the_same_tensors_in_another_format_are_the_same_model(tiny, tmp_path):

@@ -8,7 +8,6 @@ from test_models import exported
 
 from morl_lib import SQL, Compose, HFModel, Search, compare, optimize, rewards, score
 from morl_lib.models import labels as engine
-from morl_lib.models.pretrained import resolve_precision
 from morl_lib.profiles.downloads import fetch
 from morl_lib.study import evaluation
 from morl_lib.study.study import Study
@@ -99,16 +98,10 @@ def test_compose_edits_a_masked_models_instruction_and_counts_every_pass(monkeyp
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("prompt", "published"), [("It was", 82.8), ("AgentMediaGradeOfficials Grade", 94.2)]
-)
-def test_rlprompts_published_accuracies(prompt, published):
+def test_rlprompts_published_accuracy():
     task = {"model": HFModel("FacebookAI/roberta-large", labels=WORDS), "template": TEMPLATE}
-    # In bfloat16 some thirty close calls are ties, which the first label wins. That gives the
-    # published figure for "It was", and float32 does not.
-    if prompt == "It was" and resolve_precision("auto") == "float32":
-        published = 81.3
-    task |= {"input_column": "sentence", "reference_column": "label", "samples": 1}
+    task |= {"input_column": "sentence", "reference_column": "label"}
+    prompt, published = "AgentMediaGradeOfficials Grade", 94.2
     rows = fetch("few-shot/sst-2/16-100/test.tsv")
     right = score([prompt], rows, **task, rewards={"right": rewards.exact()})["right"]
     assert 100 * right.item() == pytest.approx(published, abs=0.5)

@@ -11,7 +11,7 @@ LAYERS = [
     "api profiles",
     "run",
     "sql learners",
-    "task prompt",
+    "task prompt export",
     "policy rewards",
     "models data goal",
     "losses methods show base",

@@ -127,7 +127,7 @@ def test_the_cache_and_a_studys_scores_mend_themselves(tiny, tmp_path):
     for path in [*files, study.evaluation_path(run) / "scores.parquet"]:
         path.write_bytes(b"")
     cut_short(study.evaluation_path(study.baselines("style")[0]) / "evaluation.json")
-    stand_in.trained_folder.cache_clear()
+    stand_in.trained.cache_clear()
     evaluate(study)
     assert study.saved(run, "scores").equals(scores)
     assert_same(study.train(run, overwrite=True), first)

@@ -13,24 +13,29 @@ from bert_score import BERTScorer, scorer
 from kills import assert_same
 from toys import INPUTS, echo, has
 
-from morl_lib import SQL, HFModel, Search, compare, load_run, optimize, rewards, score
+from morl_lib import SQL, HFModel, Prompt, Search, compare, load_run, optimize, rewards, score
+from morl_lib.data import as_table
 from morl_lib.explore import Explorer
 from morl_lib.learners.words import Words
+from morl_lib.models.protocol import Request
 from morl_lib.policy import Policy
 from morl_lib.profiles.profile import load_profile
-from morl_lib.run.export import as_code
 from morl_lib.task import Task
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def outputs(model, texts, **task):
-    pairs = pd.DataFrame({"prompt": "", "input": texts})
-    return Task(model, {"a": has()}, **task).generate(pairs, list(range(len(texts))))
+    return (
+        Task(model, {"a": has()}, **task)
+        .draw(as_table(texts).assign(prompt=""), [0] * len(texts))["output"]
+        .tolist()
+    )
 
 
 def exported(model, prompt="", **task):
-    exec(as_code(prompt, Task(model, {"a": has()}, **task).describe()), names := {})
+    params = Task(model, {"a": has()}, **task).suited().describe()
+    exec(Prompt(prompt).from_run(params).export(), names := {})
     return names
 
 
@@ -61,7 +66,7 @@ def test_stop_at_a_line_passes_over_blank_ones():
         ["The end.\n", "Input: a\nOutput: b\nInput: c\nOutput:"],
         {"template": "{prompt}{input}"},
     )
-    whole = model.generate(texts, texts, [0, 0], None)
+    whole = [reply.output for reply in model.answer(list(map(Request, texts)), None)]
     assert whole[0].startswith("\n")
     expected = [text.strip().split("\n")[0].strip() for text in whole]
     assert outputs(model, texts, **task, stop="line") == expected
@@ -70,7 +75,7 @@ def test_stop_at_a_line_passes_over_blank_ones():
 
 def test_a_system_message_is_read_and_exported(tiny):
     model = HFModel(tiny("chat"), system="Be kind.", temperature=0, precision="float32")
-    assert model.wrap("Hi") == "<s>system: Be kind.</s>user: Hi</s>reply:\n"
+    assert model.wrap([Request("Hi")], True) == ["<s>system: Be kind.</s>user: Hi</s>reply:\n"]
     assert outputs(model, INPUTS[:2]) == list(map(exported(model)["generate"], INPUTS[:2]))
     with pytest.raises(ValueError, match="no chat template"):
         outputs(HFModel(tiny("causal"), system="Be kind."), ["a"])
@@ -259,7 +264,7 @@ def test_a_reward_gets_the_prompts_and_columns_that_it_asks_for():
     task = {"model": echo, "rewards": {"r": mine}, "template": "{prompt}|{input}|{choices}"}
     score(["p"], data, **task, columns=["choices"], samples=1)
     assert seen == [(["p|q {choices}|x, y"], ["p"], [["x", "y"]])]
-    fill = exported(echo, "p", template=task["template"], columns=["choices"])["fill"]
+    fill = exported(echo, "p", template=task["template"], columns=("choices",))["fill"]
     assert [fill("q {choices}", choices=["x", "y"])] == seen[0][0]
     with pytest.raises(ValueError, match=r"'r' asks for `choices`.*`columns`"):
-        score(["p"], data, **task)
+        score(["p"], data, **task | {"template": "{prompt}|{input}"})

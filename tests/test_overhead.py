@@ -17,7 +17,7 @@ from toys import INPUTS, echo, noisy
 
 from morl_lib import SQL, load_run, optimize
 from morl_lib.learners.search import effects
-from morl_lib.run import outputs, training
+from morl_lib.run import log, outputs, training
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture
 def learn(tiny, monkeypatch):
     """Short runs are treated as long ones are."""
-    monkeypatch.setattr(training, "HELD_BYTES", 100_000)
+    monkeypatch.setattr(log, "HELD_BYTES", 100_000)
     monkeypatch.setattr(outputs, "GROUP_BYTES", 100_000)
     monkeypatch.setattr(outputs, "SMALL_BYTES", 0)
     learner = SQL(

@@ -9,12 +9,13 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from test_models import exported, outputs
 from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, score
 from morl_lib.cli import main
 from morl_lib.learners.words import Words
-from morl_lib.run.export import as_code
+from morl_lib.models.protocol import Request
 from morl_lib.study.study import Study
 from morl_lib.task import Task
 
@@ -97,18 +98,17 @@ def test_exported_code_ignores_a_models_own_penalties(tiny, tmp_path):
     bart.generation_config.update(forced_bos_token_id=0, no_repeat_ngram_size=1, num_beams=2)
     bart.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    task, exported = Task(HFModel(tmp_path, top_k=1, precision="float32"), {"a": has()}), {}
-    exec(as_code("for you", task.describe()), exported)
-    ours = task.generate(pd.DataFrame({"prompt": "for you", "input": INPUTS[:3]}), [0] * 3)
-    assert list(map(exported["generate"], INPUTS[:3])) == ours
+    model = HFModel(tmp_path, top_k=1, precision="float32")
+    ours = outputs(model, INPUTS[:3])
+    assert list(map(exported(model)["generate"], INPUTS[:3])) == ours
     assert all(ours)
 
 
 def test_a_functions_prompt_is_exported_with_its_template(learner):
     options = {"model": echo, "rewards": {"a": has('<b>"{input}\\n')}, "learner": learner}
-    result, exported = optimize(INPUTS, **options, starting_prompts=AWKWARD, max_samples=200), {}
-    exec(result.export(), exported)
-    assert exported["fill"]("{prompt}") == AWKWARD + " {prompt}"
+    result, names = optimize(INPUTS, **options, starting_prompts=AWKWARD, max_samples=200), {}
+    exec(result.export(), names)
+    assert names["fill"]("{prompt}") == AWKWARD + " {prompt}"
     page = result._repr_html_()
     assert "<b>" not in page
     assert all(part in page for part in ("&lt;b&gt;", "mathjax_ignore", "<table", "<img"))
@@ -116,9 +116,9 @@ def test_a_functions_prompt_is_exported_with_its_template(learner):
 
 def test_a_chat_model_reads_its_template_once(tiny):
     model, tokenizer = HFModel(tiny("chat")), Words(tiny("chat"), 1).tokenizer
-    assert tokenizer.decode(model.prefixes(["Hi"])[0]) == "<s>user: Hi</s>reply:\n"
+    assert tokenizer.decode(model.prefixes([Request("Hi")])[0]) == "<s>user: Hi</s>reply:\n"
     with pytest.raises(ValueError, match="no chat template"):
-        HFModel(tiny("causal"), chat=True).prefixes(["Hi"])
+        HFModel(tiny("causal"), chat=True).prefixes([Request("Hi")])
 
 
 def test_long_inputs_are_reported_by_row_before_the_model_loads(tiny, monkeypatch):
@@ -182,6 +182,7 @@ def test_an_interrupt_keeps_the_best_so_far(learner, tmp_path, after):
     assert (result.hypervolume > 0) == (not result.front.empty)
 
 
+@pytest.mark.parametrize("learner", ["sql"], indirect=True)
 def test_an_early_interrupt_keeps_a_validated_starting_prompt(learner):
     def after_two(history):
         if len(history) == 2:
@@ -199,7 +200,7 @@ def test_references_beyond_the_context_do_not_stop_a_search(tiny):
         tokenizer=tiny("causal"), candidates=16, auditions=2, gradient_steps=1, scouts=1
     )
     task = {"model": tiny("causal"), "rewards": {"a": rewards.length(3)}, "max_samples": 160}
-    assert optimize(data, **task, learner=learner).history["step"].max() == 2
+    assert optimize(data, **task, learner=learner).history["step"].max() == 6
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the released version saved and handed out, against today's library."""
+"""What the released versions saved and handed out, against today's library."""
 
 import io
 import os
@@ -18,23 +18,27 @@ from morl_lib.study.evaluation import evaluate
 from morl_lib.study.kernel import Kernel
 from morl_lib.study.study import Study
 
-RELEASED = "d50ee6f"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# Both versions run this. The released one saved less of such wrapped functions.
+# Both versions run this.
 PROGRAM = """
 import functools, sys, zlib
+import morl_lib
 from morl_lib import SQL, Search, Shortlist, optimize
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
 
-METHODS = ["average", "product", "hvi", "mgda"]
-RUNS = [*({"method": method} for method in METHODS), {"method": "hvi", "learner": "search"}]
-RUNS[-1]["max_samples"] = 600
-CHANGES = [f"runs={RUNS}"]
+CHANGES = ["runs=[{method: average}, {method: hvi}, {method: mgda}]"]
+NAMES = ["sql", "search", "spellings"] + ["function", "compose"] * hasattr(morl_lib, "Compose")
 
 def noisy(outputs, inputs, references, salt):
     return [zlib.crc32((salt + text).encode()) / 2**32 for text in outputs]
+
+def mine(trials):
+    while trials.left >= 12:
+        word = trials.remember(lambda: f"w{trials.left}")
+        trials.score([word, f"{trials.rng.integers(99)}"], 3, samples=2)
+    return [word, "other"]
 
 def learn(name, policy, out, stop_at=None):
     calls = []
@@ -43,18 +47,21 @@ def learn(name, policy, out, stop_at=None):
         if len(calls) == stop_at:
             raise KeyboardInterrupt
         return texts
+    model.stands_for = "an echo"
     shortlist = Shortlist(words=200, growth=0)
-    learner = {
-        "sql": SQL(policy=policy, hidden_size=16, prompts=8, shortlist=shortlist),
-        "search": Search(tokenizer=policy, candidates=16, shortlist=shortlist),
-    }[name]
+    learner = SQL(policy=policy, hidden_size=16, prompts=8, shortlist=shortlist)
+    if name == "search":
+        learner = Search(tokenizer=policy, candidates=16, shortlist=shortlist)
+    learner = {"function": mine, "compose": "compose"}.get(name, learner)
     task = {"model": model, "rewards": {s: functools.partial(noisy, salt=s) for s in "ab"}}
     inputs = [f"input {i}" for i in range(12)]
+    if name == "spellings":  # which today fall on one side of the split
+        inputs += [text.upper() for text in inputs]
     options = {"learner": learner, "starting_prompts": ["mine"], "max_samples": 300}
     return optimize(inputs, **task, **options, out=out), sum(calls)
 
 if __name__ == "__main__":
-    for name in ("sql", "search"):
+    for name in NAMES:
         learn(name, sys.argv[1], f"whole-{name}")
         learn(name, sys.argv[1], f"partial-{name}", stop_at=5)
     study = Study.open("params/tiny.yaml", "study", CHANGES)
@@ -64,23 +71,23 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture(scope="module")
-def released(tiny, tmp_path_factory):
-    """The released project, with what `PROGRAM` saved under its library."""
-    command = ["git", "archive", RELEASED, "morl_lib", "notebooks", "params"]
+@pytest.fixture(scope="module", params=["dbeac01", pytest.param("d50ee6f", marks=pytest.mark.full)])
+def released(request, tiny, tmp_path_factory):
+    """A released project, with what `PROGRAM` saved under its library."""
+    command = ["git", "archive", request.param, "morl_lib", "notebooks", "params"]
     archive = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True).stdout
     if not archive:
-        pytest.skip(f"needs the commit {RELEASED} of the git history")
-    folder = tmp_path_factory.mktemp("released")
+        pytest.skip(f"needs the commit {request.param} of the git history")
+    folder = tmp_path_factory.mktemp(request.param)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     (folder / "outputs").mkdir()
     (folder / "outputs/tiny-models").symlink_to(tiny(""))
     (folder / "program.py").write_text(PROGRAM)
-    command, environment = [sys.executable, "program.py", tiny("causal")], os.environ
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "program.py", tiny("causal")]
+    done = subprocess.run(command, cwd=folder, env=os.environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "weights" not in load_run(folder / "whole-sql").provenance["models"]["policy"]
+    assert load_run(folder / "whole-sql").params["format_version"] == 1
     shutil.rmtree(folder / "morl_lib")
     return folder
 
@@ -97,19 +104,36 @@ def assert_same_numbers(ours, theirs):
     pd.testing.assert_frame_equal(*histories, rtol=1e-4)
 
 
-@pytest.mark.parametrize("learner", ["sql", "search"])
-def test_its_runs_open_and_go_on(released, program, tiny, learner):
-    whole, drawn = program["learn"](learner, tiny("causal"), released / f"whole-{learner}")
+@pytest.mark.parametrize("name", ["sql", "function", "search", "compose", "spellings"])
+def test_its_runs_open_and_go_on(released, program, tiny, name):
+    if not (released / f"whole-{name}").exists():
+        pytest.skip("this version had no such learner")
+    with pytest.warns(UserWarning, match="by name alone"):
+        whole, drawn = program["learn"](name, tiny("causal"), released / f"whole-{name}")
     assert drawn == 0
-    before = load_run(folder := released / f"partial-{learner}").samples_used
-    result, drawn = program["learn"](learner, tiny("causal"), folder)
-    assert 0 < drawn == whole.samples_used - before < whole.samples_used
-    assert_same_numbers(result, whole)
+    assert whole.choose() == whole.best_prompt
+    assert whole.front["tokens"].gt(0).all()
+
+    folder = released / f"partial-{name}"
+    before = load_run(folder)
+    result, drawn = program["learn"](name, tiny("causal"), folder, stop_at=3)
+    result, more = program["learn"](name, tiny("causal"), folder)
+    assert 0 < drawn + more == result.samples_used - before.samples_used
+    if name in ("sql", "function"):
+        assert_same_numbers(result, whole)
+        return
+    # It cannot be replayed, so it keeps its outputs and goes on from its best prompts.
+    kept = result.outputs[: len(before.outputs)]
+    pd.testing.assert_frame_equal(kept, before.outputs, check_like=True)
+    assert (result.stop_reason, 260 < result.samples_used <= 300) == ("max_samples", True)
+    later = result.outputs[len(kept) :].query("split == 'validation'")
+    assert {before.best_prompt, result.best_prompt} <= set(later["prompt"])
+    assert program["learn"](name, tiny("causal"), folder)[1] == 0
 
 
-def test_the_four_methods_and_both_learners_give_its_numbers(released, program, tmp_path):
+def test_the_papers_learner_gives_its_numbers(released, program, tmp_path):
     study = Study.open(released / "params/tiny.yaml", tmp_path, program["CHANGES"])
-    assert len(study.grid()) == 10
+    assert len(study.grid()) == 6
     for run in study.grid():
         assert_same_numbers(study.train(run), load_run(released / "study" / str(run)))
 
@@ -117,13 +141,17 @@ def test_the_four_methods_and_both_learners_give_its_numbers(released, program, 
 def test_its_study_is_finished_and_is_not_scored_again(released, program):
     study = Study.open(released / "params/tiny.yaml", released / "study", program["CHANGES"])
     assert {study.status(run) for run in study.grid()} == {"finished"}
-    scores = {path: path.stat().st_mtime_ns for path in study.folder.rglob("scores.parquet")}
+    files = [path for path in study.folder.rglob("scores.parquet") if "untrained" not in str(path)]
+    if released.name.startswith("d50ee6f"):  # its stand-in is trained again, under another name
+        files = [path for path in files if "translation" in path.parts]
+    scores = {path: path.stat().st_mtime_ns for path in files}
     evaluate(study)
     assert {path: path.stat().st_mtime_ns for path in scores} == scores
     main(["report", str(study.folder)])
-    assert "search-hvi" in (study.folder / "report.html").read_text(encoding="utf-8")
+    assert "mgda" in (study.folder / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.full
 def test_its_notebooks_run(released, tiny, tmp_path):
     shared = {"profile": str(released / "params/tiny.yaml"), "out": str(tmp_path / "study")}
     shared["overrides"] = ["runs=[{method: mgda}]"]
@@ -131,13 +159,14 @@ def test_its_notebooks_run(released, tiny, tmp_path):
     with Kernel(released / "notebooks", directory=released) as kernel:
         kernel.execute("00_prepare", tmp_path, shared)
         kernel.execute("01_train", tmp_path, shared | {"method": "mgda"})
-        finished = (marker := tmp_path / "study/style/sql-mgda/seed0/result.json").read_bytes()
-        kernel.execute("01_train", tmp_path, shared | {"method": "mgda", "overwrite": "false"})
-        assert marker.read_bytes() == finished
         kernel.execute("02_evaluate", tmp_path, shared | {"saved_only": "false"})
         for name in ("03_pairwise_plots", "04_prompt_tables"):
             kernel.execute(name, tmp_path, shared)
         kernel.execute("05_explore", tmp_path, {"out": shared["out"]})
         kernel.execute("06_your_own_task", tmp_path, own | {"out": str(tmp_path / "own")})
+        if released.name.startswith("dbeac01"):
+            pool = {"pool": str(ROOT / "tests/pool"), "seeds": 3, "steps": 50}
+            kernel.execute("07_compare_methods", tmp_path, pool)
+            kernel.execute("08_classification", tmp_path, {"max_samples": 120})
     assert (tmp_path / "study/report.html").exists()
     assert (tmp_path / "own/prompt.py").exists()

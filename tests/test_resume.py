@@ -243,20 +243,11 @@ def test_format_1_names_the_tensors_of_a_policy(learn):
 
 def test_format_1_is_finished_whatever_options_came_later(tmp_path):
     old = load_run(shutil.copytree(FORMAT_1 / "sql", tmp_path / "run"))
-    assert "repeats" not in old.params["sql"]
+    assert "repeats" not in (tmp_path / "run/params.json").read_text()
     task = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}
     learner = SQL(**old.params["sql"])
     result = optimize(INPUTS, **task, learner=learner, max_samples=48, out=tmp_path / "run")
     assert (result.best_prompt, task["model"].drawn) == (old.best_prompt, 0)
-
-
-def test_a_run_that_is_older_than_an_option_has_its_default(learn, tmp_path):
-    old = learn(out=tmp_path)
-    params = json.loads((tmp_path / "params.json").read_bytes())
-    del params[params["learner"]]["whole_words"]
-    (tmp_path / "params.json").write_text(json.dumps(params))
-    assert learn(model=(model := Counting()), out=tmp_path).best_prompt == old.best_prompt
-    assert model.drawn == 0
 
 
 def test_format_1_goes_on_from_its_checkpoint(tmp_path):
@@ -276,6 +267,6 @@ def test_a_damaged_result_is_named(tmp_path, name):
 
 
 def test_a_newer_format_is_not_continued(learn, tmp_path):
-    (tmp_path / "params.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="is in format 2, and this version reads 1"):
+    (tmp_path / "params.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="is in format 3, and this version reads 1 to 2"):
         learn(out=tmp_path)

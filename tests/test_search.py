@@ -10,15 +10,13 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, tchebycheff
 from morl_lib.api import make_learner
-from morl_lib.data import as_table
 from morl_lib.goal import Goal
-from morl_lib.learners.protocol import Job
 from morl_lib.learners.search.archive import Archive
-from morl_lib.learners.search.fitting import Fitter
-from morl_lib.learners.search.likelihood import Likelihood
-from morl_lib.learners.search.pool import Pool
+from morl_lib.learners.search.effects import TokenPool
+from morl_lib.learners.search.scout import Embeddings, Likelihood
 from morl_lib.learners.words import Words
 from morl_lib.models.pretrained import device
+from morl_lib.models.protocol import Reply
 from morl_lib.task import Task
 
 
@@ -96,10 +94,13 @@ def test_luck_in_the_search_does_not_inflate_the_front(search):
 
 def empty_archive(fitter=None, rewards="r"):
     """Without a `fitter`, each letter of a prompt is a token."""
-    table, task = as_table(["a", "b"]), Task(echo, dict.fromkeys(rewards, has()))
-    job = Job(task, table, table, Goal(list(rewards), "product", "product", {}), [], 0, 0)
+    task = Task(echo, dict.fromkeys(rewards, has()))
     letters = SimpleNamespace(tokens=list, within=lambda prompts: sorted(set("".join(prompts))))
-    return Archive(job, 1, Pool(fitter.words if fitter else letters, fitter))
+    pool = TokenPool(fitter.words if fitter else letters, fitter)
+    archive = Archive(task, Goal(list(rewards), "product", "product", {}), 1, pool)
+    add = archive.add
+    archive.add = lambda scored: add(scored.assign(value=scored[list(rewards)].prod(axis=1)))
+    return archive
 
 
 def test_the_archive_tells_a_good_prompt_from_an_easy_input():
@@ -149,8 +150,9 @@ def test_mean_rewards_lead_the_way_while_every_product_is_zero():
     assert archive.ranked(["b", "a"]) == ["a", "b"]
 
 
-def test_hvi_is_validated_on_several_outputs_for_each_input():
-    assert Search().for_method("hvi").plan(12000, 256).validation_samples == 4
+def test_hvi_is_validated_on_several_outputs_for_each_input(search):
+    result = search(data=[f"input {i}" for i in range(200)], method="hvi", max_samples=999)
+    assert set(result.checks[0].groupby("row").size()) == {4}
 
 
 def test_a_reward_that_is_all_noise_is_trusted_less_than_one_that_is_not():
@@ -163,7 +165,7 @@ def test_a_reward_that_is_all_noise_is_trusted_less_than_one_that_is_not():
     archive.add(
         trials.assign(s=noise + 0.4 * trials["prompt"].str.contains("a"), n=noise, output="x")
     )
-    signal, nothing = archive.beliefs.rewards.tokens.T
+    signal, nothing = archive.posterior.rewards.tokens.T
     assert signal[0] - signal[1:].mean() == pytest.approx(0.4, abs=0.04)
     assert nothing.std() < signal[1:].std() / 2
 
@@ -181,13 +183,13 @@ def test_a_search_with_gradients_is_fixed_by_its_seed_and_comes_back(search, tin
 
 
 def test_fitted_prompts_enter_the_race(search, tiny, monkeypatch):
-    monkeypatch.setattr(Fitter, "fit", lambda *_: ["fitted"])
+    monkeypatch.setattr(Embeddings, "fit", lambda *_: ["fitted"])
     monkeypatch.setattr(Likelihood, "screen", lambda _, prompts, *__, **___: prompts[:12])
     assert "fitted" in set(search(model=tiny("causal")).outputs["prompt"])
 
 
 def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkeypatch):
-    monkeypatch.setattr(HFModel, "generate", lambda _, texts, *__: [""] * len(texts))
+    monkeypatch.setattr(HFModel, "generate", lambda _, texts, *__: [Reply("")] * len(texts))
     assert search(model=tiny("causal")).hypervolume == 0
 
 
@@ -232,7 +234,7 @@ def test_losses_and_gradients_are_those_of_the_outputs_as_text(folder, template)
     likelihood.embedding(model).register_forward_hook(lambda *call: embedded.append(call[2]))
     gradient = 0
     for text, output in PAIRS.to_numpy():
-        filled = Task(options, {"r": has()}, template).fill(prompt, text)
+        filled = template.format(prompt=prompt, input=text)
         read, labels = words.tokenizer([filled, output]).input_ids
         size = len(labels)
         if not likelihood.seq2seq:
@@ -259,7 +261,7 @@ def castles():
 def test_fitting_makes_the_outputs_likelier(castles):
     likelihood, targets = castles
     start = likelihood.words.tokens(" and so on")
-    fitted = Fitter(likelihood).fit(start, targets, 20, np.random.default_rng(0))[0]
+    fitted = Embeddings(likelihood).fit(start, targets, 20, np.random.default_rng(0))[0]
     model, tokens = likelihood.model.load(), likelihood.words.tokens(fitted)
     before, after = (
         likelihood.losses(model, [(t, *pair) for pair in targets.to_numpy()]).mean()
@@ -279,12 +281,12 @@ def test_a_screen_finds_the_likeliest_prompt_and_spares_the_weak_ones(castles, m
 
 def test_a_words_neighbours_mean_much_the_same(castles):
     words = castles[0].words
-    nearest = Fitter(castles[0]).nearest(words.tokens(" castle"))[:8]
+    nearest = Embeddings(castles[0]).nearest(words.tokens(" castle"))[:8]
     assert {"castles", "fortress"} <= set(words.tokenizer.decode(nearest).split())
 
 
 def test_an_untried_word_inherits_from_its_neighbours(castles):
-    archive = empty_archive(Fitter(castles[0]))
+    archive = empty_archive(Embeddings(castles[0]))
     archive.add(rung({" castle": 0.9, " apple": 0.1, " seven": 0.1}, 8))
     archive.admit(archive.pool.words.tokens(" eight banana fortress"))
     assert archive.ranked([" eight", " banana", " fortress"])[0] == " fortress"

@@ -1,0 +1,128 @@
+"""The front that `compose` searches for, the choice from it, and nearest examples."""
+
+import pickle
+import runpy
+
+import pytest
+from kills import assert_same
+from test_compose import TASK, imitate, parse
+from toys import Counting
+
+from morl_lib import Compose, compare, load_run, optimize, rewards
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+ROWS = [
+    {"input": f"{k * 3}{i}", "reference": f"{k * 3}{i}".upper()}
+    for k in "abcdef"
+    for i in range(20)
+]
+
+
+def greedy(texts):
+    return imitate(texts)
+
+
+greedy.greedy = True
+
+
+def learn(**options):
+    return optimize(
+        ROWS, **TASK | {"model": greedy, "instruction": "Shout.", "max_samples": 1000} | options
+    )
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    learn(out=folder, starting_prompts=["A long starting prompt that never helps. " * 20])
+    return load_run(folder)
+
+
+def test_the_front_runs_from_the_instruction_to_the_best_prompt(result):
+    front = result.front.sort_values("tokens")
+    assert len(front) >= 4
+    assert front["right"].diff().dropna().gt(0).all()
+    assert (front["prompt"].iloc[0], front["right"].iloc[-1]) == ("Shout.", 1)
+    assert len(front["prompt"].iloc[-1].examples) >= 6
+    assert len(set(result.front_table().rows["examples"])) == len(front)
+
+
+def test_its_points_meet_the_same_rows_and_a_prompt_that_has_lost_meets_fewer(result):
+    rows = result.outputs.query("split == 'validation'").groupby("prompt")["row"].agg(tuple)
+    [shared] = set(rows[result.front["prompt"]])
+    assert len(rows[result.params["starting_prompts"][0]]) == len(rows[""]) == 8 < len(shared)
+    point = result.front.iloc[1]
+    expected = (point["right"] * (1 - point["right"]) / (len(shared) - 1)) ** 0.5
+    assert point["right_se"] == pytest.approx(expected)
+    assert result.history.query("split == 'validation'")["prompt"].is_unique
+
+
+def test_a_greedy_model_is_asked_for_no_trial_twice(result):
+    assert not result.outputs.duplicated(["prompt", "row"]).any()
+
+
+def test_choose_keeps_to_its_limits(result):
+    front = result.front
+    assert result.choose() == result.best_prompt == front["prompt"][0]
+    assert result.choose(max_tokens=front["tokens"][0] - 1) == front["prompt"][1]
+    assert pickle.loads(pickle.dumps(result.choose())).examples == result.best_prompt.examples
+    with pytest.raises(ValueError, match="No validated prompt is within those limits"):
+        result.choose(max_tokens=front["tokens"][1], floors={"right": 1})
+    with pytest.raises(ValueError, match="Did you mean 'right'"):
+        result.choose(floors={"rihgt": 1})
+
+
+def test_weights_choose_between_rewards():
+    goals = TASK["rewards"] | {"$short$": rewards.prompt_length(most=1)}
+    result = learn(rewards=goals)
+    assert result.choose(weights={"right": 0}) == "Shout."
+    assert (
+        result.choose(weights={"$short$": 0}) == result.front.nlargest(1, "right")["prompt"].item()
+    )
+    assert result.plot("$short$", "right").axes[0].get_xlabel() == "$short$"
+
+
+def test_the_plot_marks_the_chosen_point(result):
+    point = result.front.iloc[1]
+    [axis] = result.plot(chosen=point["prompt"]).axes
+    [star] = [line for line in axis.lines if line.get_label() == "chosen"]
+    assert star.get_xydata().tolist() == [[point["tokens"], point["right"]]]
+
+
+def test_nearest_examples_win_where_they_pay_and_are_exported(tmp_path):
+    """The model itself asserts that no row is its own example."""
+    learn(learner=Compose(nearest=True), out=tmp_path / "run")
+    result = load_run(tmp_path / "run")
+    prompt = result.choose()
+    assert (prompt.nearest, prompt.examples, result.best_prompt.nearest) == (1, [], 0)
+    assert result.baselines["right"].tolist() == [0]
+
+    [written] = result.prompt_for(["ccc99"])
+    [shown] = parse(TASK["template"].format(prompt=written, input="x"))[0]
+    assert shown.startswith("ccc")
+    prompt.export(tmp_path / "prompt.py")
+    fill = runpy.run_path(str(tmp_path / "prompt.py"))["fill"]
+    assert fill("ccc99") == prompt.messages("ccc99")[0]["content"]
+    assert compare([prompt], ROWS, **TASK).scores["right"][0] == 1
+
+
+def test_it_says_when_the_nearest_rows_answer_is_as_good():
+    rows = [row | {"reference": row["input"][0]} for row in ROWS]
+    with pytest.warns(UserWarning, match="No prompt does better than the nearest row's answer"):
+        optimize(rows, **TASK, instruction="Go.", learner=Compose(nearest=True), max_samples=200)
+
+
+def test_a_run_with_nearest_examples_resumes_exactly(tmp_path):
+    def run(stop_at, out):
+        counting = Counting(stop_at)
+        return learn(
+            model=lambda texts: imitate(counting(texts)),
+            learner=Compose(nearest=True),
+            max_samples=300,
+            out=out,
+        )
+
+    while (result := run(4, tmp_path)).stop_reason != "max_samples":
+        pass
+    assert_same(result, run(None, None))
+    assert result.choose().nearest

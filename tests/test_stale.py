@@ -1,0 +1,169 @@
+"""A function is known by its code and its plain values, so that nothing stale is reused."""
+
+import errno
+import functools
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+from toys import INPUTS, echo
+
+from morl_lib import load_run, optimize, rewards
+from morl_lib.base.describe import changes, describe
+from morl_lib.study.evaluation import evaluate
+from morl_lib.study.pool import build_pool, load_pool
+from morl_lib.study.study import Study
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def defined(source):
+    """As in a notebook's cell."""
+    names = {"functools": functools, "np": np, "SimpleNamespace": SimpleNamespace}
+    names |= {"__name__": "__main__", "rewards": rewards}
+    exec(source, names)
+    return names["f"]
+
+
+def simple(trials):
+    while trials.left >= 8:
+        trials.score(["a", "b"], 4)
+    return ["a"]
+
+
+def learn(out, reward, model=echo, budget=80):
+    return optimize(
+        INPUTS, model=model, rewards={"r": reward}, learner=simple, max_samples=budget, out=out
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(x): return X",
+        "def f(x): return [X for _ in x]",
+        "def f(x, k=X): return k",
+        "K = {'a': [X]}\ndef f(x): return K",
+        "K = np.array([X])\ndef f(x): return K",
+        "K = SimpleNamespace(a=X)\ndef f(x): return K.a",
+        "def g(): return X\ndef f(x): return g()",
+        "g = rewards.length(X)\ndef f(x): return g(x)",
+        "f = (lambda k: lambda x: k)({X})",
+        "f = functools.partial(lambda x, words: 0, words=[X])",
+        "f = functools.partial(lambda x, key: 0, key='field X')",
+        "f = functools.partial(lambda x, max_tokens: 0, max_tokens=X)",
+        "@functools.cache\ndef f(x): return X",
+        "class F:\n def __call__(self): return self.g()\n def g(self): return X\nf = F()",
+        "class F:\n def g(self): pass\no = F(); o.k = X; f = o.g",
+        "def f(x): pass\nf.stands_for = 'X'",
+    ],
+)
+def test_an_edit_makes_another_function(source):
+    one, again, other = (describe(defined(source.replace("X", x))) for x in "112")
+    assert changes(json.loads(json.dumps(one)), again) == []
+    assert changes(one, other)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(x):\n    'X'\n    return 1  # X",
+        "UNUSED = X\ndef f(x): return 1",
+        "API_KEY = 'X'\ndef f(x): return API_KEY",
+        "K = {'url': 'a', 'password': 'X'}\ndef f(x): return K",
+        "f = functools.partial(lambda x, key: 0, key='sk-X')",
+        "def f(x): return X\nf.stands_for = 'the same'",
+    ],
+)
+def test_remarks_and_secrets_do_not(source):
+    assert changes(*(describe(defined(source.replace("X", x))) for x in "12")) == []
+
+
+CACHING = """
+state = {'calls': 0, 'value': VALUE}
+cache = {}
+def f(outputs, *_):
+    state['calls'] += 1
+    return [cache.setdefault(text, state['value']) for text in outputs]
+"""
+
+
+def test_what_a_function_changes_itself_does_not_count_but_an_edit_is_refused(tmp_path):
+    reward = defined(CACHING.replace("VALUE", "0.9"))
+    first = learn(tmp_path, reward)
+    assert learn(tmp_path, reward).seconds == first.seconds
+    assert learn(tmp_path, defined(CACHING.replace("VALUE", "0.9"))).seconds == first.seconds
+    for budget in (80, 200):
+        with pytest.raises(FileExistsError, match=r"(?s)overwrite=True.*'f' has changed.*value"):
+            learn(tmp_path, defined(CACHING.replace("VALUE", "0.1")), budget=budget)
+    assert load_run(tmp_path).seconds == first.seconds
+
+
+def test_a_run_that_stopped_on_an_error_goes_on_once_it_is_mended(tmp_path):
+    source = "n = []\ndef f(outputs, *_):\n n.append(1)\n return [RESULT] * len(outputs)"
+    with pytest.raises(ZeroDivisionError):
+        learn(tmp_path, defined(source.replace("RESULT", "(3 - len(n)) / (3 - len(n))")))
+    mended = defined(source.replace("RESULT", "1"))
+    with pytest.warns(UserWarning, match="'f' has changed.*goes on"):
+        result = learn(tmp_path, mended)
+    assert result.history["samples_used"].tolist()[:3] == [8, 16, 24]
+    assert learn(tmp_path, mended).seconds == result.seconds
+
+
+def test_a_mended_greedy_model_is_asked_again(tmp_path):
+    source = "def f(texts): return [BAD if 'b' in t else t for t in texts]\nf.greedy = True"
+    reward = defined("def f(outputs, *_): return [len(text) / len(text) for text in outputs]")
+    with pytest.raises(ZeroDivisionError):
+        learn(tmp_path, reward, defined(source.replace("BAD", "''")))
+    assert learn(tmp_path, reward, defined(source.replace("BAD", "t"))).stop_reason == "max_samples"
+
+
+@pytest.mark.parametrize("name", ["history.parquet", "result.json"])
+def test_a_full_disk_leaves_a_finished_result_as_it_was(tmp_path, monkeypatch, name):
+    first = learn(tmp_path, rewards.length(3))
+    write = Path.write_bytes
+
+    def full(path, data):
+        if path.name == name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        with pytest.raises(OSError, match="disk or quota is full"):
+            learn(tmp_path, rewards.length(3), budget=200)
+    kept = load_run(tmp_path)
+    assert kept.stop_reason == "max_samples"
+    pd.testing.assert_frame_equal(kept.outputs, first.outputs, check_like=True)
+    assert learn(tmp_path, rewards.length(3), budget=200).samples_used > 150
+
+
+def test_a_studys_baselines_and_pool_follow_an_edited_reward(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "rows.txt").write_text("".join(f"row {i}\n" for i in range(24)))
+    task = {"data": "rows.txt", "model": {"kind": "function", "path": "toys:echo"}}
+    task["rewards"] = {"r": {"kind": "function", "path": "edited:reward"}}
+    profile = {"tasks": {"own": task}, "max_samples": 80, "sql": {"policy": tiny("causal")}}
+    profile["search"] = {"tokenizer": tiny("causal"), "candidates": 16, "shortlist": None}
+    profile["evaluation"] = {"fluency": {"name": tiny("causal")}}
+    (tmp_path / "own.yaml").write_text(json.dumps(profile))
+
+    def evaluated(value):
+        (tmp_path / "edited.py").write_text(f"def reward(o, *_): return [{value}] * len(o)")
+        sys.modules.pop("edited", None)
+        study = Study.open(tmp_path / "own.yaml", tmp_path / "out")
+        study.train(study.grid()[0], overwrite=True)
+        evaluate(study)
+        return study
+
+    build_pool(evaluated(0.9), "own", prompts=2, inputs=2, samples=1)
+    study = evaluated(0.1)
+    assert set(study.scores(study.baselines("own")[0], "test")["r"]) == {0.1}
+    with pytest.raises(FileExistsError, match="'edited:reward' has changed"):
+        build_pool(study, "own", prompts=2, inputs=3, samples=1)
+    assert load_pool(tmp_path / "out/pool")["own"].rewards.shape == (2, 2, 1, 1)
