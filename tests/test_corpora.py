@@ -6,7 +6,7 @@ from itertools import combinations
 import pooch
 import pytest
 
-from morl_lib.profiles import corpora, downloads
+from morl_lib.profiles import corpora
 
 NAME = "shakespeare/dev.tsv"
 
@@ -48,30 +48,31 @@ def test_translations_are_aligned():
 def test_a_missing_or_altered_file_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("MORL_DATA_DIR", str(tmp_path))
     with pytest.raises(FileNotFoundError, match=r"dev\.tsv is missing\. Copy it from https"):
-        downloads.fetch(NAME)
+        corpora.fetch(NAME)
     (tmp_path / "shakespeare").mkdir()
     (tmp_path / NAME).write_text("text\tlabel\n")
     with pytest.raises(ValueError, match=r"dev\.tsv has the SHA-256 checksum \w+, not f3766b"):
-        downloads.fetch(NAME)
+        corpora.fetch(NAME)
 
 
 def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
     monkeypatch.delenv("MORL_DATA_DIR", raising=False)
     monkeypatch.setenv("MORL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (source := tmp_path / "dev.tsv").write_text("served")
+    source = tmp_path / "dev.tsv"
+    source.write_text("served")
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setitem(downloads.FILES, NAME, (address, "0" * 64))
+        monkeypatch.setitem(corpora.FILES, NAME, (address, "0" * 64))
         with pytest.raises(ValueError, match="SHA256 hash of downloaded file"):
-            downloads.fetch(NAME)
-        monkeypatch.setitem(downloads.FILES, NAME, (address, pooch.file_hash(str(source))))
-        downloads.fetch(NAME)
+            corpora.fetch(NAME)
+        monkeypatch.setitem(corpora.FILES, NAME, (address, pooch.file_hash(str(source))))
+        corpora.fetch(NAME)
         source.unlink()
-        assert downloads.fetch(NAME).read_text() == "served"
-        monkeypatch.setitem(downloads.FILES, "absent.tsv", (address, "0" * 64))
+        assert corpora.fetch(NAME).read_text() == "served"
+        monkeypatch.setitem(corpora.FILES, "absent.tsv", (address, "0" * 64))
         with pytest.raises(OSError, match=r"Cannot download .*absent\.tsv.*MORL_DATA_DIR"):
-            downloads.fetch("absent.tsv")
+            corpora.fetch("absent.tsv")
         server.shutdown()

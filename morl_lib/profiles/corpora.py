@@ -1,5 +1,9 @@
-"""The corpora, as disjoint train, validation and test splits. `docs/data.md` has the credits."""
+"""The corpora: public files from fixed commits, as disjoint train, validation and test splits.
 
+`docs/data.md` has the credits.
+"""
+
+import os
 import re
 import tarfile
 from collections.abc import Callable
@@ -10,9 +14,10 @@ from typing import TypeAlias
 from xml.etree import ElementTree
 
 import pandas as pd
+import pooch
 
 from morl_lib.base import lazy
-from morl_lib.profiles.downloads import fetch
+from morl_lib.base.storage import as_path, cache_folder
 from morl_lib.run.audit import letters
 
 Dataset: TypeAlias = "lazy.datasets.Dataset"
@@ -20,6 +25,57 @@ Splits: TypeAlias = "lazy.datasets.DatasetDict"
 
 SAMPLE = Path(__file__).parent / "sample"
 SPLITS = ("train", "validation", "test")
+FEW_SHOT_SPLITS = (100, 13, 21, 42, 87)  # the seeds that RLPrompt drew its splits with
+GITHUB = "https://raw.githubusercontent.com"
+RLPROMPT = f"{GITHUB}/mingkaid/rl-prompt/30528c21e5eb6cbeefa3036d7c7e4ae7e98e597e/examples"
+PLAYS = f"{GITHUB}/harsh19/Shakespearizing-Modern-English/e2669eadf12b59573847ac725ce6ce685eff528d"
+TED = f"{GITHUB}/hlt-mt/WIT3/e43615b79232e9cc0fccc76d90fd1c658146d29d/archive/2017-01-ted-test"
+APE = f"{GITHUB}/keirp/automatic_prompt_engineer/eac521c79a78965245ce7745dcc9f6b0792c7ec7"
+ADDRESSES = {  # how a path in the data folder starts, and what stands for that in its address
+    "shakespeare/train.modern": f"{PLAYS}/data/train.modern",
+    "shakespeare/train.original": f"{PLAYS}/data/train.original",
+    "shakespeare/": f"{RLPROMPT}/text-style-transfer/data/shakespeare/100-shot/100-100/",
+    "iwslt2017/de-en": f"{TED}/texts/de/en/de-en",
+    "iwslt2017/en-de": f"{TED}/texts/en/de/en-de",
+    "few-shot/": f"{RLPROMPT}/few-shot-classification/data/16-shot/",
+    "instruction-induction/": f"{APE}/experiments/data/instruction_induction/raw/",
+}
+
+
+def address_of(name: str) -> str:
+    start = next(start for start in ADDRESSES if name.startswith(start))
+    return ADDRESSES[start] + name.removeprefix(start)
+
+
+FILES = {  # path in the data folder: (address of its folder, SHA-256)
+    name: (address_of(name).rpartition("/")[0], checksum)
+    for name, checksum in map(
+        str.split, Path(__file__).with_name("checksums.txt").read_text().splitlines()
+    )
+}
+
+
+def fetch(name: str) -> Path:
+    """A checked file: from `MORL_DATA_DIR` if that is set, and otherwise downloaded once."""
+    address, expected = FILES[name]
+    url = f"{address}/{Path(name).name}"
+    own = os.environ.get("MORL_DATA_DIR")
+    if not own:
+        try:
+            return Path(pooch.retrieve(url, expected, name, cache_folder() / "corpora"))
+        except OSError as error:
+            raise OSError(
+                f"Cannot download {url}. Save it as {name} in a folder and set MORL_DATA_DIR to "
+                f"that folder, or use the `quick` profile, which needs no corpus.\n{error}"
+            ) from None
+    path = as_path(own) / name
+    remedy = f"Copy it from {url}, or unset MORL_DATA_DIR to have it downloaded."
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing. {remedy}")
+    found = pooch.file_hash(str(path))
+    if found != expected:
+        raise ValueError(f"{path} has the SHA-256 checksum {found}, not {expected}. {remedy}")
+    return path
 
 
 def as_dataset(table: pd.DataFrame) -> Dataset:
@@ -33,7 +89,8 @@ def read_tsv(path: Path) -> Dataset:
 
 def disjoint(*splits: Dataset) -> Splits:
     """Drop inputs that an earlier split has, and shuffle, so the first rows are a fair sample."""
-    corpus, seen = lazy.datasets.DatasetDict(), set[str]()
+    corpus = lazy.datasets.DatasetDict()
+    seen: set[str] = set()
     for name, rows in zip(SPLITS, splits, strict=True):
         keys = [letters(text) for text in rows["input"]]
         corpus[name] = rows.select([i for i, key in enumerate(keys) if key not in seen])
@@ -71,7 +128,8 @@ def iwslt2017() -> Splits:
         return [["".join(seg.itertext()).strip() for seg in doc.iter("seg")] for doc in documents]
 
     def sentences(year: int, which: slice) -> Dataset:
-        german, english = talks(year, "de", "en")[which], talks(year, "en", "de")[which]
+        german = talks(year, "de", "en")[which]
+        english = talks(year, "en", "de")[which]
         aligned = zip(chain(*german), chain(*english), strict=True)
         return as_dataset(pd.DataFrame(aligned, columns=["input", "reference"])).shuffle(seed=0)
 
@@ -117,7 +175,7 @@ PAPER_CORPORA = list(CORPORA)
 CORPORA |= {
     f"{name}-{split}": partial(few_shot, name, split)
     for name in ("sst-2", "trec")
-    for split in (100, 13, 21, 42, 87)
+    for split in FEW_SHOT_SPLITS
 }
 PAIRS: dict[str, Callable[[], Dataset]] = {
     "style-sample": lambda: read_tsv(SAMPLE / "style_pairs.tsv"),

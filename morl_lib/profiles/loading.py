@@ -15,7 +15,8 @@ class Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which PyYAML would keep the last."""
 
     def compose_mapping_node(self, anchor: Any) -> Any:
-        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in lines:
@@ -26,7 +27,8 @@ class Loader(yaml.SafeLoader):
 
 
 def profile_path(profile: str | Path) -> Path:
-    if (path := as_path(str(profile))).is_file():
+    path = as_path(str(profile))
+    if path.is_file():
         return path.resolve()
     known = {file.stem: file for file in sorted((find_project() / "params").glob("*.yaml"))}
     check_choice("profile or file", str(profile), known)

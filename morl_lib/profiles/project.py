@@ -11,7 +11,8 @@ PARTS = ["notebooks", "params"]
 
 def find_project(params_file: str | Path = "") -> Path:
     """The one that holds `params_file`, or the working directory, or else this package."""
-    near, here = as_path(str(params_file)).resolve(), Path.cwd()
+    near = as_path(str(params_file)).resolve()
+    here = Path.cwd()
     around = near.parents if near.is_file() else []
     for root in (*around, here, *here.parents, PACKAGE.parent):
         if (root / "notebooks" / "01_train.ipynb").is_file() and (root / "params").is_dir():

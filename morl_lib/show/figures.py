@@ -18,13 +18,18 @@ STYLE: dict[Any, Any] = {**sns.axes_style("ticks"), "text.parse_math": False, "p
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
 UNIT = (-0.03, 1.03)
 CURVE_LABELS = ["a training batch", "running mean", "a prompt on validation inputs"]
+PANELS_IN_A_ROW = 5  # more would be too small on a page
+LEAST_WIDTH = 5  # inches, since one panel is narrower than its legend
+TITLE_HEIGHT = 0.4  # inches
+SMOOTHING = 8  # a running mean covers an eighth of the run,
+LEAST_WINDOW = 3  # or this many batches of a short one
 
 styled = cast(ContextDecorator, plt.rc_context(STYLE))
 
 
 def grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure, Any]:
     """A figure and its axes, `[rows, columns]`."""
-    shape = (max(size * columns, 5), size * rows + 0.4)  # one panel is narrower than its legend
+    shape = (max(size * columns, LEAST_WIDTH), size * rows + TITLE_HEIGHT)
     figure, axes = plt.subplots(rows, columns, figsize=shape, layout="constrained", squeeze=False)
     plt.close(figure)  # a notebook shows the returned figure, and would otherwise show it twice
     figure.suptitle(title, fontsize=11, wrap=True)
@@ -32,8 +37,8 @@ def grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure
 
 
 def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
-    """A figure with `count` panels, in rows of up to five."""
-    rows = math.ceil(count / 5)
+    """A figure with `count` panels, in rows of equal length."""
+    rows = math.ceil(count / PANELS_IN_A_ROW)
     figure, axes = grid(rows, math.ceil(count / rows), title, size)
     for spare in axes.flat[count:]:
         spare.remove()
@@ -60,8 +65,10 @@ def as_image(figure: Figure, description: str) -> str:
 
 
 def draw_curve(axis: Axes, history: pd.DataFrame, name: str) -> None:
-    train, validation = (history[history["split"] == split] for split in ("train", "validation"))
-    smooth = train[name].rolling(max(len(train) // 8, 3), min_periods=1).mean()
+    train = history[history["split"] == "train"]
+    validation = history[history["split"] == "validation"]
+    window = max(len(train) // SMOOTHING, LEAST_WINDOW)
+    smooth = train[name].rolling(window, min_periods=1).mean()
     axis.plot(train["samples_used"], train[name], ".", color=COLOURS[0], alpha=0.3)
     axis.plot(train["samples_used"], smooth, color=COLOURS[0])
     axis.plot(validation["samples_used"], validation[name], "D", color=COLOURS[3])

@@ -12,6 +12,7 @@ from pylatexenc.latexencode import unicode_to_latex
 NO_MATHS = "tex2jax_ignore mathjax_ignore"  # MathJax would read $…$ as a formula
 WRAPPED = r">{\raggedright\arraybackslash}X"
 CELL = "text-align: left; padding: 0.3em 1em 0.3em 0.3em; line-height: 1.4"
+LONG_RUN = re.compile(r"\S{8}(?=\S{6})")  # may break after 8 characters, if 6 more follow
 
 
 def quote(text: str) -> str:
@@ -56,12 +57,14 @@ class Table:
         return f"{self.title()}\n{self.cells().to_string(index=False)}"
 
     def _repr_html_(self) -> str:
+        title = f"<p>{html.escape(self.title())}</p>"
+        if self.rows.columns.empty:
+            return f'<div class="{NO_MATHS}">{title}</div>'
         table = self.cells().to_html(index=False, border=0, justify="left")
         table = table.replace("<th>", f'<th style="{CELL}">')
         table = table.replace("<td>", f'<td style="{CELL}; white-space: pre-wrap">')
         table = f'<div class="scroll" style="overflow-x: auto">{table}</div>'
-        table = "" if self.rows.columns.empty else table
-        return f'<div class="{NO_MATHS}"><p>{html.escape(self.title())}</p>{table}</div>'
+        return f'<div class="{NO_MATHS}">{title}{table}</div>'
 
     def latex(self, label: str | None = None) -> str:
         """A float for pdfLaTeX, with the packages booktabs, tabularx and fontenc's T1."""
@@ -74,7 +77,8 @@ class Table:
             texts[place] = rf"\textbf{{{texts[place]}}}"
         names = list(map(stacked, cells.columns, columns))
         header, *body = (" & ".join(row) + r" \\" for row in [names, *texts])
-        kind, width = ("tabularx", r"{\linewidth}") if WRAPPED in columns else ("tabular", "")
+        kind = "tabularx" if any(wrapped) else "tabular"
+        width = r"{\linewidth}" if any(wrapped) else ""
         lines = [
             r"\begin{table*}\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             rf"\begin{{{kind}}}{width}{{{''.join(columns)}}}",
@@ -110,5 +114,5 @@ def to_latex(text: str) -> str:
 
 def breakable(text: str) -> str:
     """The same for a narrow column, in which a long run with no space must be able to break."""
-    pieces = re.sub(r"\S{8}(?=\S{6})", "\\g<0>\0", text).split("\0")
+    pieces = LONG_RUN.sub("\\g<0>\0", text).split("\0")
     return r"\allowbreak{}".join(map(to_latex, pieces))
