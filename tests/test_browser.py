@@ -17,6 +17,7 @@ from morl_lib import Search, optimize
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
+    pytest.mark.full,
     pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"),
     pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
@@ -25,7 +26,7 @@ STARTS = ["you you you you you", "the the the the the", "you you the the the"]
 CELL = """
 import time
 from toys import share_of
-from morl_lib.explore import Explorer
+from morl_lib.study import Explorer
 
 def model(texts):
     time.sleep(600 if texts[0].startswith("slow") else 0)
@@ -70,7 +71,7 @@ def lab(tiny, tmp_path_factory):
     server = subprocess.Popen(
         [sys.executable, "-m", "jupyterlab", *options],
         cwd=root,
-        env=os.environ | own | {"PYTHONPATH": str(ROOT / "tests")},
+        env=os.environ | own | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])},
         stderr=(log := root / "log").open("w"),
     )
     try:

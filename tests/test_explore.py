@@ -1,5 +1,5 @@
-import functools
 import html
+import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -8,10 +8,9 @@ import pytest
 from conftest import ROOT
 from toys import INPUTS, echo, share_of
 
-from morl_lib import HFModel, Search, optimize, rewards
+from morl_lib import Compose, HFModel, Search, load_run, optimize, rewards
 from morl_lib.explore import Explorer
 from morl_lib.explore.trial import rebuilt
-from morl_lib.profiles import stand_in
 from morl_lib.profiles.profile import load_profile
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
@@ -29,6 +28,13 @@ def folder(tiny, tmp_path_factory):
     return folder
 
 
+def drawn(explorer, name):
+    [line] = [
+        line for line in explorer.scatter.axis.lines if name in (line.get_gid(), line.get_label())
+    ]
+    return line.get_xydata()
+
+
 def chosen(explorer):
     return explorer.means.index[0][1]
 
@@ -39,14 +45,87 @@ def test_weights_and_floors_change_the_choice_and_no_model_loads(folder, monkeyp
     assert list(explorer.tasks.values()) == [["a"], ["b"]]
     assert explorer.means["product"].iloc[0] == pytest.approx(0.4 * 0.6)
     explorer.weights["the"].value = 0
-    assert chosen(explorer) == STARTS[0] == explorer.prompt.value
-    explorer.floors["the"].value = 0.9
+    assert chosen(explorer) == STARTS[0] == explorer.form.prompt.value
+    explorer.floors["the"].value = 90
     assert chosen(explorer) == STARTS[1]
     assert f"Chosen: “{STARTS[1]}”" in explorer.chosen.value
-    explorer.floors["you"].value = 0.9
+    explorer.floors["you"].value = 90
     assert "No prompt meets the floors" in explorer.chosen.value
     explorer.task.index = 1
     assert list(explorer.weights) == ["short", "you"]
+
+
+def test_an_edited_prompt_outlasts_a_new_choice_and_no_weights_choose_nothing(folder):
+    explorer = Explorer(folder / "a")
+    explorer.form.prompt.value = "mine"
+    explorer.weights["the"].value = 0
+    assert (chosen(explorer), explorer.form.prompt.value) == (STARTS[0], "mine")
+    explorer.weights["you"].value = 0
+    assert "Raise a weight" in explorer.chosen.value
+    assert explorer.means["product"].max() < 1
+    assert "chosen" not in explorer.scatter.axis.get_legend_handles_labels()[1]
+
+
+@pytest.fixture(scope="module")
+def composed(tiny, tmp_path_factory):
+    """A run whose prompts have examples, with a model that repeats the last of them."""
+    rows = [
+        {"input": f"{word} {i}", "reference": word} for word in ("cat", "dog") for i in range(40)
+    ]
+    folder = tmp_path_factory.mktemp("composed")
+    task = {"model": last_answer, "rewards": {"right": rewards.exact()}}
+    task["template"] = "{prompt}\n{input} ="
+    learner = Compose(nearest=True)
+    optimize(rows, **task, instruction="Name it.", learner=learner, max_samples=600, out=folder)
+    return folder
+
+
+def last_answer(texts):
+    return [["", *re.findall(r"= (\w+)", text)][-1] for text in texts]
+
+
+def test_the_panel_shows_the_results_points_intervals_and_baselines(composed):
+    result = load_run(composed)
+    explorer = Explorer(composed)
+    assert (explorer.x.value, explorer.y.value) == ("tokens", "right")
+    assert set(explorer.means.index.get_level_values(1)) == set(result.validated["prompt"])
+    best = explorer.means.iloc[0]
+    assert drawn(explorer, "chosen").tolist() == [[best["tokens"], 100 * best["right"]]]
+    assert len(drawn(explorer, "your starting prompt")) > 0
+    [(name, level)] = result.baselines["right"].items()
+    assert drawn(explorer, name)[0, 1] == 100 * level
+    bars = [bar for lines in explorer.scatter.axis.collections for bar in lines.get_segments()]
+    heights = sorted(bar[1, 1] - bar[0, 1] for bar in bars)
+    assert heights == pytest.approx(sorted(2 * 1.96 * 100 * result.validated["right_se"]))
+    assert len(set(explorer.point.options)) == len(result.validated)
+    assert "product" not in explorer.chosen.value
+
+    explorer.max_tokens.value = limit = result.validated["tokens"].min() + 0.5
+    assert chosen(explorer) == result.choose(max_tokens=limit)
+
+
+def test_a_prompt_keeps_its_nearest_examples_when_tried_or_exported(composed, tmp_path):
+    explorer = Explorer(composed, model=last_answer)
+    prompt = explorer.ranked[0].prompt
+    assert prompt.nearest
+    assert prompt.summary(inputs=True) in explorer.point.value
+    explorer.form.inputs.value = "cat 99\ndog 99"
+    explorer.form.references.value = "cat\ndog"
+    explorer.form.button.click()
+    assert "right 100.0" in explorer.form.outcome.value
+    assert explorer.export(tmp_path / "a.json") == prompt.export(tmp_path / "b.json")
+
+
+def test_runs_of_the_released_format_group_with_new_ones(tmp_path):
+    for name in ("old", "new"):
+        shutil.copytree(ROOT / "tests/format1/sql", tmp_path / name)
+    params = load_run(tmp_path / "new").params | {"format_version": 2, "stop": "sentence"}
+    (tmp_path / "new/params.json").write_text(json.dumps(params))
+    old = json.loads((tmp_path / "old/params.json").read_text()) | {"stop": "sentence"}
+    (tmp_path / "old/params.json").write_text(json.dumps(old))
+    explorer = Explorer(tmp_path)
+    assert list(explorer.tasks.values()) == [["new", "old"]]
+    assert "other models" not in explorer.chosen.value
 
 
 def test_a_click_selects_a_point_and_shows_its_outputs_as_text(folder):
@@ -56,33 +135,33 @@ def test_a_click_selects_a_point_and_shows_its_outputs_as_text(folder):
     explorer.scatter.click(SimpleNamespace(x=x + 3, y=y))
     assert f"{STARTS[1]} input" in explorer.reading.value
     explorer.point.index = explorer.means.index.get_level_values(1).get_loc(STARTS[3])
-    assert explorer.prompt.value == STARTS[3]
+    assert explorer.form.prompt.value == STARTS[3]
     assert "&lt;b&gt;$you$ input" in explorer.reading.value
 
 
 def test_a_typed_prompt_is_tried_with_what_can_be_rebuilt(folder):
     explorer = Explorer(folder / "b")
-    explorer.prompt.value = "for me"
+    explorer.form.prompt.value = "for me"
     explorer.weights["short"].value = 2
-    explorer.button.click()
-    assert re.search(r"“for me”, over \d+ outputs: short \d", explorer.outcome.value)
-    assert "To score you, give" in explorer.outcome.value
+    explorer.form.button.click()
+    assert re.search(r"“for me”, over \d+ outputs: short \d", explorer.form.outcome.value)
+    assert "To score you, give" in explorer.form.outcome.value
 
 
 def test_functions_and_missing_texts_are_asked_for(folder, tmp_path):
     shutil.copytree(folder / "a", tmp_path / "run", ignore=shutil.ignore_patterns("texts.*"))
     explorer = Explorer(tmp_path)
     assert "has no texts" in explorer.reading.value
-    explorer.button.click()
-    assert "type some inputs" in explorer.outcome.value
-    explorer.inputs.value = "the end"
-    explorer.button.click()
-    assert "model was a function" in explorer.outcome.value
+    explorer.form.button.click()
+    assert "type some inputs" in explorer.form.outcome.value
+    explorer.form.inputs.value = "the end"
+    explorer.form.button.click()
+    assert "model was a function" in explorer.form.outcome.value
 
     explorer = Explorer(tmp_path, model=echo, rewards=RIVALS)
-    explorer.prompt.value, explorer.inputs.value = "you you", "the end"
-    explorer.button.click()
-    assert "you 40.0, the 20.0" in explorer.outcome.value
+    explorer.form.prompt.value, explorer.form.inputs.value = "you you", "the end"
+    explorer.form.button.click()
+    assert "you 40.0, the 20.0" in explorer.form.outcome.value
 
 
 def test_a_run_that_validated_nothing_can_still_be_tried(tiny, tmp_path):
@@ -93,9 +172,9 @@ def test_a_run_that_validated_nothing_can_still_be_tried(tiny, tmp_path):
     with pytest.warns(UserWarning, match="Interrupted"):
         result = optimize(INPUTS, model=echo, rewards=RIVALS, **options)
     explorer = Explorer(tmp_path, model=echo, rewards=RIVALS)
-    explorer.button.click()
+    explorer.form.button.click()
     assert "before they validated" in explorer.chosen.value
-    assert f"“{result.best_prompt}”, over" in html.unescape(explorer.outcome.value)
+    assert f"“{result.best_prompt}”, over" in html.unescape(explorer.form.outcome.value)
 
 
 def test_a_folder_without_runs_says_how_to_make_one(tmp_path):
@@ -109,7 +188,7 @@ def test_the_published_study_opens_on_its_tasks_with_every_run():
     assert "style (ablation)" in explorer.tasks
     assert len(explorer.runs.value) == 15
     assert "validated with other models" in explorer.chosen.value
-    front = explorer.scatter.axis.lines[0].get_xydata()
+    front = drawn(explorer, "front")
     best = 100 * explorer.means[["content", "style"]].max()
     assert (front[-1, 0], front[0, 1]) == pytest.approx(tuple(best))
 
@@ -118,22 +197,25 @@ def test_the_published_study_opens_on_its_tasks_with_every_run():
     explorer.runs.value = [run for run in explorer.runs.options if "search" in run]
     assert "validated with other models" not in explorer.chosen.value
     assert "BLEU (unigram)" in explorer.chosen.value
-    assert list(explorer.form.typed()) == ["row", "input", "reference"]
+    assert list(explorer.form.typed_inputs()) == ["row", "input", "reference"]
 
 
 def test_another_prompt_clears_the_form_and_another_axis_changes_nothing(folder):
     explorer = Explorer(folder, model=echo, rewards=RIVALS)
     explorer.point.index = 2
-    explorer.prompt.value = "edited"
-    explorer.button.click()
+    explorer.form.prompt.value = "edited"
+    explorer.form.button.click()
     explorer.y.value = "product"
-    assert (explorer.point.index, explorer.prompt.value) == (2, "edited")
-    assert "“edited”, over" in explorer.outcome.value
+    assert (explorer.point.index, explorer.form.prompt.value) == (2, "edited")
+    assert "“edited”, over" in explorer.form.outcome.value
     explorer.point.index = 1
-    assert (explorer.prompt.value, explorer.outcome.value) == (explorer.means.index[1][1], "")
-    explorer.button.click()
+    assert (explorer.form.prompt.value, explorer.form.outcome.value) == (
+        explorer.means.index[1][1],
+        "",
+    )
+    explorer.form.button.click()
     explorer.task.index = 1
-    assert (explorer.prompt.value, explorer.outcome.value) == (chosen(explorer), "")
+    assert (explorer.form.prompt.value, explorer.form.outcome.value) == (chosen(explorer), "")
 
 
 def test_an_interrupt_leaves_the_form_ready(folder):
@@ -141,9 +223,9 @@ def test_an_interrupt_leaves_the_form_ready(folder):
         raise KeyboardInterrupt
 
     explorer = Explorer(folder / "a", model=model, rewards=RIVALS)
-    explorer.button.click()
+    explorer.form.button.click()
     assert "Interrupted" in explorer.form.offer.value
-    assert not explorer.button.disabled
+    assert not explorer.form.button.disabled
 
 
 def with_rewards_of(task, folder, tmp_path):
@@ -151,35 +233,33 @@ def with_rewards_of(task, folder, tmp_path):
     run = shutil.copytree(folder / "b", tmp_path / "run")
     explorer = Explorer(run)
     saved = load_profile("tiny").tasks[task].task().describe()["rewards"]
-    explorer.form.params = explorer.form.params | {"rewards": saved}
+    explorer.form.result.params["rewards"] = saved
     return explorer
 
 
 def test_outputs_come_before_a_classifier_is_trained(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("MORL_CACHE_DIR", str(cache := tmp_path / "empty"))
-    for cached in (stand_in.recipe, stand_in.trained_folder):
-        monkeypatch.setattr(stand_in, cached.__name__, functools.cache(cached.__wrapped__))
     explorer = with_rewards_of("style", folder, tmp_path)
-    explorer.button.click()
-    assert ">output</th>" in explorer.outcome.value
+    explorer.form.button.click()
+    assert ">output</th>" in explorer.form.outcome.value
     assert "fine-tunes" in explorer.form.offer.value
     assert not cache.exists()
     explorer.form.score.click()
-    assert ">style</th>" in explorer.outcome.value
+    assert ">style</th>" in explorer.form.outcome.value
     assert (cache / "classifiers").is_dir()
-    explorer.button.click()
-    assert (">style</th>" in explorer.outcome.value, explorer.form.offer.value) == (True, "")
+    explorer.form.button.click()
+    assert (">style</th>" in explorer.form.outcome.value, explorer.form.offer.value) == (True, "")
 
 
 def test_a_translation_is_never_scored_against_its_source(folder, tmp_path):
     explorer = with_rewards_of("translation", folder, tmp_path)
-    explorer.inputs.value = "Guten Tag."
-    explorer.attempt()
-    assert "Type references to score content, BLEU." in explorer.outcome.value
-    assert ">content</th>" not in explorer.outcome.value
+    explorer.form.inputs.value = "Guten Tag."
+    explorer.form.score.click()
+    assert "Type references to score content, BLEU." in explorer.form.outcome.value
+    assert ">content</th>" not in explorer.form.outcome.value
     explorer.form.references.value = "Good day."
-    explorer.attempt()
-    assert ">content</th>" in explorer.outcome.value
+    explorer.form.score.click()
+    assert ">content</th>" in explorer.form.outcome.value
 
 
 def test_a_function_that_a_params_file_names_is_not_rebuilt():

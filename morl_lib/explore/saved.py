@@ -3,38 +3,44 @@
 import math
 import re
 from collections.abc import Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from morl_lib.base.describe import differences
-from morl_lib.base.storage import read_json, read_table
+from morl_lib.base.storage import read_table
 from morl_lib.goal import Goal
-from morl_lib.run.result import Result
+from morl_lib.prompt import Prompt
+from morl_lib.run import upgrade
+from morl_lib.run.result import Result, estimates
+from morl_lib.show.text import brief
 
-EXAMPLES = 8
+EXAMPLES = 8  # inputs to try a prompt on: enough to judge by eye, and quick to draw
+SCORING = ["model", "rewards", "template", "stop", "data"]  # the params that decide a run's scores
 
 
 class Group(NamedTuple):
     task: Path | None
     """The task's folder, if the runs are a study's."""
-    shared: dict[str, Any]
+    params: dict[str, Any]
+    """Of its first run."""
     runs: list[str]
 
 
 def find_runs(folder: Path) -> dict[str, list[str]]:
     """The runs in and under `folder`, by task. A study's come first, under its tasks' names."""
-    if not (groups := group_runs(folder)):
+    groups = group_runs(folder)
+    if not groups:
         raise FileNotFoundError(
             f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
         )
     groups.sort(key=lambda group: len(group.task.parts) if group.task else math.inf)
     studies = {group.task.parent for group in groups if group.task}
     tasks: dict[str, list[str]] = {}
-    for task, shared, runs in groups:
-        labels = [f"{', '.join(shared['rewards'])}, as in {runs[0]}"]
+    for task, params, runs in groups:
+        labels = [f"{', '.join(params['rewards'])}, as in {runs[0]}"]
         if task:  # a study that holds all the others goes without saying
             holds_all = all(study.is_relative_to(task.parent) for study in studies)
             labels.insert(0, task.name if holds_all else f"{task.name} ({task.parent.name})")
@@ -46,14 +52,24 @@ def group_runs(folder: Path) -> list[Group]:
     """The runs of a study's task belong together, and so do any others that were scored alike."""
     groups: list[Group] = []
     for marker in sorted(folder.rglob("result.json")):
-        if (path := marker.with_name("params.json")).is_file():
-            task, params = study_task(marker.parent), read_json(path)
-            shared = {"rewards": list(params["rewards"])} if task else scoring(params)
-            alike = [g for g in groups if g.task == task and not any(differences(g.shared, shared))]
-            if not alike:
-                groups.append(Group(task, shared, []))
-            (alike or groups)[-1].runs.append(marker.parent.relative_to(folder).as_posix())
+        if not marker.with_name("params.json").is_file():
+            continue
+        task = study_task(marker.parent)
+        params = upgrade.read(marker.with_name("params.json"))
+        group = next((group for group in groups if belongs(group, task, params)), None)
+        if group is None:
+            group = Group(task, params, [])
+            groups.append(group)
+        group.runs.append(marker.parent.relative_to(folder).as_posix())
     return groups
+
+
+def belongs(group: Group, task: Path | None, params: dict[str, Any]) -> bool:
+    if group.task != task:
+        return False
+    if task:
+        return list(group.params["rewards"]) == list(params["rewards"])
+    return scored_alike(group.params, params)
 
 
 def study_task(run: Path) -> Path | None:
@@ -63,44 +79,80 @@ def study_task(run: Path) -> Path | None:
     return run.parents[1] if is_seed and (run.parents[2] / "profile.json").is_file() else None
 
 
-def scoring(params: dict[str, Any]) -> dict[str, Any]:
-    return {part: params[part] for part in ("model", "rewards", "template", "stop", "data")}
-
-
-def scored_alike(runs: list[Result]) -> bool:
-    return not any(any(differences(scoring(runs[0].params), scoring(r.params))) for r in runs)
+def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Of two runs' params. A default that changed between their formats is no difference."""
+    if one["format_version"] != other["format_version"]:
+        one = upgrade.as_asked_then(one, other, lambda: one["data"])
+    return not any(any(differences(one[part], other[part])) for part in SCORING)
 
 
 def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
     """A few inputs, with any references: those of validation, or else those that Table 2 quotes."""
-    best = (run.outputs_where(step=run.best_step) for run in runs.values())
-    tables = list(islice((outputs for outputs in best if "input" in outputs), 1))
-    quoted = (folder / "evaluation" / "examples.parquet" for folder in runs)
-    tables = tables or [read_table(path) for path in quoted if path.is_file()]
+    tables = []
+    for folder, run in runs.items():
+        outputs = run.outputs_where(step=run.best_step)
+        if "input" in outputs and len(outputs):
+            tables = [outputs]
+            break
+        if (folder / "evaluation" / "examples.parquet").is_file():
+            tables.append(read_table(folder / "evaluation" / "examples.parquet"))
     if not tables:
         return pd.DataFrame()
     rows = pd.concat(tables).sort_values("split", ascending=False, kind="stable")
     return rows.filter(["input", "reference"]).drop_duplicates("input")[:EXAMPLES]
 
 
-def validated(runs: Mapping[str, Result]) -> pd.DataFrame:
-    """Each validation output's scores, by run and prompt, or a conditioned policy's step."""
-    parts = []
-    for name, run in runs.items():
-        outputs = run.outputs_where(split="validation", texts=False)
-        key = outputs["prompt"]
-        if run.conditioned:
-            key = key.where(outputs["step"] == 0, "step " + outputs["step"].astype(str))
-        parts.append(outputs.set_index([pd.Index([name] * len(outputs)), key]))
-    return pd.concat(parts).rename_axis([None, None])
+class Candidate(NamedTuple):
+    """A prompt that met all the validation rows of a run."""
+
+    run: str
+    key: str
+    """Its text, or the step of a conditioned policy."""
+    prompt: Prompt
+    outputs: pd.DataFrame
+    means: pd.Series
+    """Its row of `Result.validated`."""
+    is_start: bool
+
+    def title(self) -> str:
+        if self.prompt.examples or self.prompt.nearest:
+            return f"{brief(self.prompt.instruction)} with {self.prompt.summary(inputs=True)}"
+        return brief(self.key)
+
+    def weighted_product(self, weights: Mapping[str, float]) -> dict[str, float]:
+        """The mean of Π r^w over outputs, so weights of 1 give the paper's product."""
+        powers = self.outputs[list(weights)] ** pd.Series(weights)
+        found = estimates(powers.assign(row=self.outputs["row"]), list(weights))
+        return {name: found[name] for name in ("product", "product_se")}
 
 
-def points(outputs: pd.DataFrame, weights: Mapping[str, float], goal: Goal) -> pd.DataFrame:
-    """Mean rewards by run and prompt, best first: by the floors, then by the weighted product.
+def candidates(name: str, run: Result) -> list[Candidate]:
+    found = []
+    for place, means in run.validated.iterrows():
+        prompt = means["prompt"]
+        is_policy = run.conditioned and means["step"] > 0
+        candidate = Candidate(
+            run=name,
+            key=f"step {means['step']}" if is_policy else str(prompt),
+            prompt=prompt,
+            outputs=run.checks[place],
+            means=means.drop(["prompt", "step", "average"], errors="ignore").astype(float),
+            is_start=not is_policy and prompt in run.params["starting_prompts"],
+        )
+        found.append(candidate)
+    return found
 
-    That is the mean of Π r^w over outputs, so weights of 1 give the paper's product.
+
+def rank(
+    entries: list[Candidate], weights: Mapping[str, float], goal: Goal, excess: np.ndarray
+) -> tuple[list[Candidate], pd.DataFrame]:
+    """The candidates and their means, best first.
+
+    They go by their `excess` of tokens, then by the floors, and then by the weighted product.
     """
-    names, keys = list(weights), [0, 1]
-    means = outputs[names].groupby(level=keys).mean()
-    values = (outputs[names] ** pd.Series(weights)).prod(axis=1).groupby(level=keys).mean()
-    return means.assign(product=values).iloc[goal.order(values.to_numpy(), means.to_numpy())]
+    index = pd.MultiIndex.from_tuples([(each.run, each.key) for each in entries])
+    means = pd.DataFrame(
+        [{**each.means, **each.weighted_product(weights)} for each in entries], index
+    )
+    order = np.lexsort([-means["product"], goal.shortfall(means[goal.names].to_numpy()), excess])
+    return [entries[place] for place in order], means.iloc[order]
