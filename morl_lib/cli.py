@@ -4,10 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from morl_lib.base import lazy
-from morl_lib.profiles.project import init
+
+if TYPE_CHECKING:
+    from morl_lib.study.study import Study
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -101,7 +103,8 @@ def report(args: argparse.Namespace) -> None:
     from morl_lib.study.report import write_report
     from morl_lib.study.study import Study
 
-    write_report(evaluated := Study.evaluated(args.folder))
+    evaluated = Study.evaluated(args.folder)
+    write_report(evaluated)
     show(evaluated)
 
 
@@ -109,8 +112,9 @@ def pool(args: argparse.Namespace) -> None:
     from morl_lib.study.pool import build_pool
     from morl_lib.study.study import Study
 
-    sizes = args.prompts, args.inputs, args.samples
-    print(f"The pool is in {build_pool(Study.evaluated(args.folder), args.task, *sizes)}")
+    evaluated = Study.evaluated(args.folder)
+    path = build_pool(evaluated, args.task, args.prompts, args.inputs, args.samples)
+    print(f"The pool is in {path}")
 
 
 def confirm(args: argparse.Namespace) -> None:
@@ -122,13 +126,15 @@ def confirm(args: argparse.Namespace) -> None:
 
 
 def new_project(args: argparse.Namespace) -> None:
+    from morl_lib.profiles.project import init
+
     init(args.folder)
     print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
 
 
-def show(study: Any) -> None:
-    from morl_lib.study.tables import show_table1
+def show(study: "Study") -> None:
+    from morl_lib.study.tables import main_tables
 
-    for task in study.evaluated_tasks():
-        print(f"\n{show_table1(study, task)}")
+    for table in main_tables(study):
+        print(f"\n{table}")
     print(f"\nThe report is {study.folder / 'report.html'}")

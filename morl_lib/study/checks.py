@@ -11,17 +11,19 @@ from morl_lib.profiles.profile import SECOND
 from morl_lib.run.audit import FAULTS, SIGNS
 from morl_lib.show.text import Table, quote
 from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.study.tables import PRODUCT_SCALE
+from morl_lib.study.tables import PRODUCT_SCALE, called
 
 
 def table3(study: Study, task: str) -> pd.DataFrame:
     """Each row's product as a multiple of the rival's, and again with each second opinion."""
-    settings, rival = study.profile.tasks[task], [study.rival(task)]
+    settings = study.profile.tasks[task]
+    rival = [study.rival(task)]
     judges = {"ratio": list(settings.rewards)}
     for doubted in settings.second_opinions:
         names = [SECOND + name if name == doubted else name for name in settings.rewards]
         judges[f"ratio with {SECOND}{doubted}"] = names
-    if guards := settings.guards():
+    guards = settings.guards()
+    if guards:
         judges["ratio without guards"] = [name for name in settings.rewards if name not in guards]
 
     def products(seeds: list[Any], names: list[str]) -> np.ndarray:
@@ -33,8 +35,8 @@ def table3(study: Study, task: str) -> pd.DataFrame:
     for label, seeds in study.groups(task).items():
         row: dict[str, Any] = {"method": label}
         for column, names in judges.items():
-            values = ratio(products(seeds, names), products(rival, names))[:3]
-            row |= zip([column, f"{column}_low", f"{column}_high"], values, strict=True)
+            gain = ratio(products(seeds, names), products(rival, names))
+            row |= {column: gain.value, f"{column}_low": gain.low, f"{column}_high": gain.high}
         rows.append(row)
     return pd.DataFrame(rows)
 
@@ -42,13 +44,14 @@ def table3(study: Study, task: str) -> pd.DataFrame:
 def show_table3(study: Study, task: str) -> Table:
     table = table3(study, task)
     cells = table[["method"]].copy()
-    for name in table.columns[1::3]:
+    for name in table.columns[1::3]:  # each ratio, and not the ends of its interval
         parts = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
         cells[name] = [Estimate(*part).text(".2f", "–") for part in parts]
     caption = (
-        f"{task.capitalize()}, profile {study.profile.name}. The product, averaged over seeds, as "
-        f"a multiple of that of {quote(study.rival(task).label)}. Brackets give a 95% paired "
-        "bootstrap interval over test inputs, which leaves out the luck of the seeds."
+        f"{task.capitalize()}, profile {study.profile.name}. The {called(study.headline(task))}, "
+        f"averaged over seeds, as a multiple of that of {quote(study.rival(task).label)}. Brackets "
+        "give a 95% paired bootstrap interval over test inputs, which leaves out the luck of the "
+        "seeds."
     )
     return Table(cells, caption + study.missing(task), number=3, numbers=table)
 
@@ -66,7 +69,8 @@ def table4(study: Study, task: str) -> pd.DataFrame:
             "perplexity": np.exp(checks["nats"].sum() / tokens) if tokens else np.nan,
             **100 * checks.filter(like=SECOND).mean(),
         }
-        if guards := study.profile.tasks[task].guards():
+        guards = study.profile.tasks[task].guards()
+        if guards:
             bare = study.scores(row, "test").drop(columns=[*guards, "product", "average"])
             figures |= dict(100 * checks[SIGNS].mean())
             figures["bare product"] = PRODUCT_SCALE * bare.prod(axis=1).mean()

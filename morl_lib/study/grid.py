@@ -12,12 +12,12 @@ from morl_lib.base.storage import locked
 from morl_lib.profiles.project import find_project
 from morl_lib.run import folder as run_folder
 from morl_lib.run.folder import is_finished
-from morl_lib.study.kernel import NotebookError
+from morl_lib.study.kernel import Call, Cluster, Machine, NotebookError
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import select, survey
-from morl_lib.study.workers import Call, Cluster, Machine
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
+REFRESH_SECONDS = 10  # of the bar, which reads a file for each run
 Workers = Machine | Cluster
 
 
@@ -36,13 +36,16 @@ def run_study(
     shared = {"profile": str(profile), "out": str(study.folder), "overrides": list(overrides)}
     statuses, changes = survey(study, select(study, only))
     if not check_flag("overwrite", overwrite) and changes:
-        others = f"\n{len(changes) - 1} more of the runs have changed; --dry-run lists them."
-        raise FileExistsError(changes[0] + others if len(changes) > 1 else changes[0])
+        message = changes[0]
+        if len(changes) > 1:
+            message += f"\n{len(changes) - 1} more of the runs have changed; --dry-run lists them."
+        raise FileExistsError(message)
     pending = [run for run, status in statuses.items() if status != "finished"]
     total = len(statuses)
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
 
-    notebooks, failures = find_project(profile) / "notebooks", []
+    notebooks = find_project(profile) / "notebooks"
+    failures = []
     workers = Cluster(notebooks, scheduler) if scheduler else Machine(notebooks, jobs)
     with closing(workers):
         if pending:
@@ -68,7 +71,8 @@ def clear_changed(study: Study, changed: list[Run]) -> None:
         run_folder.clear(study.folder / str(Baseline(task, "untrained policy")))
     for run in changed:
         with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
-            if survey(study, [run])[0][run] == "changed":
+            statuses, _ = survey(study, [run])
+            if statuses[run] == "changed":
                 run_folder.clear(study.path(run))
 
 
@@ -87,16 +91,17 @@ def train_all(
         return Call("01_train", study.path(run), shared | own)
 
     def share(run: Run, future: Future[None]) -> float:
-        spent = run_folder.progress(study.path(run))["samples_used"] / study.profile.budget(
-            run.entry
-        )
-        return 1.0 if future.done() else float(spent)
+        if future.done():
+            return 1.0
+        drawn = run_folder.progress(study.path(run))["samples_used"]
+        return float(drawn / study.profile.budget(run.entry))
 
-    futures, failures = workers.submit(list(map(call, pending))), []
+    futures = workers.submit([call(run) for run in pending])
     follow("training", futures, lambda: list(map(share, pending, futures)))
+    failures = []
     for run, future in zip(pending, futures, strict=True):
-        if error := future.exception():
-            failures.append(str(error))
+        if future.exception():
+            failures.append(str(future.exception()))
         elif not is_finished(study.path(run)):  # sys.exit leaves no error in a notebook
             failures.append(f"{study.path(run) / '01_train.ipynb'} left no finished run.")
     return failures
@@ -114,10 +119,12 @@ def evaluate_all(workers: Workers, study: Study, shared: dict[str, Any]) -> None
 
 def follow(name: str, futures: list[Future[None]], shares: Callable[[], list[float]]) -> None:
     """Wait for notebooks in other processes, and show how much of each part is done."""
-    start, waiting = shares(), set(futures)
+    start = shares()
+    waiting = set(futures)
     with tqdm(desc=name, total=len(start), initial=sum(start), bar_format=BAR, smoothing=0) as bar:
         while waiting:
-            done, waiting = wait(waiting, timeout=10)
-            for error in filter(None, (future.exception() for future in done if waiting)):
-                bar.write(f"{error}\nThe other runs go on.")
+            done, waiting = wait(waiting, timeout=REFRESH_SECONDS)
+            for future in done:
+                if waiting and future.exception():
+                    bar.write(f"{future.exception()}\nThe other runs go on.")
             bar.update(sum(shares()) - bar.n)

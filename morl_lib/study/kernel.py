@@ -1,22 +1,33 @@
-"""One Jupyter kernel for notebook after notebook, so that packages and models load once."""
+"""Where a study's notebooks run: in Jupyter kernels, on this machine or on a Dask cluster."""
 
+import itertools
 import os
 import signal
+import socket
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Self
 
+import filelock
 import papermill
+import torch
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient.exceptions import DeadKernelError
 
-from morl_lib.base.storage import locked
+from morl_lib.base.storage import cache_folder, locked
 
 GRACE = 10  # seconds for an interrupted notebook to save its work
+WATCH_SECONDS = 0.5  # between looks for a halt, so that Ctrl-C seems immediate
+RESET_SECONDS = 60  # for a kernel to drop its variables, which may hold models
+CONNECT_SECONDS = 10  # for a scheduler to answer, so that a wrong address soon shows
+RETRIES = 2  # of a notebook on a cluster, since a kernel may die before its worker does
 
 
 class NotebookError(RuntimeError):
@@ -38,8 +49,9 @@ class Manager(AsyncKernelManager):
 
 
 class Kernel:
-    """Each notebook starts with no variables, and after a failure in a new process.
+    """One kernel for notebook after notebook, so that packages and models load once.
 
+    Each notebook starts with no variables, and after a failure in a new process.
     Once `halted()` is true, the notebook in progress is interrupted and no other starts.
     """
 
@@ -50,7 +62,8 @@ class Kernel:
         halted: Callable[[], bool] = lambda: False,
         directory: Path | None = None,
     ) -> None:
-        self.notebooks, self.halted = notebooks, halted
+        self.notebooks = notebooks
+        self.halted = halted
         self.launch = {"env": {**os.environ, **(environment or {})}, "cwd": directory}
         self.manager: Manager | None = None
 
@@ -62,19 +75,21 @@ class Kernel:
 
     def execute(self, notebook: str, folder: Path, parameters: dict[str, Any]) -> None:
         """Run a notebook through papermill, and keep the executed copy in `folder`."""
-        source, copy = self.notebooks / f"{notebook}.ipynb", folder / f"{notebook}.ipynb"
+        source = self.notebooks / f"{notebook}.ipynb"
+        copy = folder / f"{notebook}.ipynb"
         if self.halted():
             raise NotebookError(f"{copy} was not started.")
-        self.manager = manager = self.manager or Manager(
+        manager = self.manager or Manager(
             kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # so, this Python's kernel
             transport_encryption="auto",  # or the kernel warns
         )
         manager.launch = self.launch
+        self.manager = manager
         with locked(folder, ".notebook.lock"), self.watching(manager):
             try:
                 papermill.execute_notebook(source, copy, parameters, progress_bar=False, km=manager)
                 reset = run_sync(manager.last_client.execute_interactive)
-                reset("get_ipython().reset()", silent=True, timeout=60)
+                reset("get_ipython().reset()", silent=True, timeout=RESET_SECONDS)
                 manager.last_client.stop_channels()
             except BaseException as error:
                 self.stop()
@@ -89,15 +104,17 @@ class Kernel:
 
     @contextmanager
     def watching(self, manager: Manager) -> Iterator[None]:
+        """On a halt, interrupt the kernel, and kill it if it does not stop."""
         over = threading.Event()
 
         def send(number: int) -> None:
-            if group := getattr(manager.provisioner, "pgid", None):
+            group = getattr(manager.provisioner, "pgid", None)
+            if group:
                 with suppress(ProcessLookupError):
                     os.killpg(group, number)
 
         def watch() -> None:
-            while not over.wait(0.5):
+            while not over.wait(WATCH_SECONDS):
                 if self.halted():
                     send(signal.SIGINT)
                     while not over.wait(GRACE):
@@ -117,3 +134,129 @@ class Kernel:
         if self.manager and self.manager.has_kernel:
             run_sync(self.manager.shutdown_kernel)(now=True)
         self.manager = None
+
+
+class Call(NamedTuple):
+    notebook: str
+    folder: Path
+    parameters: dict[str, Any]
+
+
+class Machine:
+    """Up to `jobs` kernels, each with a thread of its own. A call that is alone has every core."""
+
+    def __init__(self, notebooks: Path, jobs: int) -> None:
+        self.notebooks = notebooks
+        self.jobs = jobs
+        self.halt = threading.Event()
+        self.queue: SimpleQueue[tuple[Call, Future[None]] | None] = SimpleQueue()
+        self.threads: list[threading.Thread] = []
+
+    def submit(self, calls: list[Call]) -> list[Future[None]]:
+        count = min(self.jobs, len(calls))
+        if count != len(self.threads):
+            self.dismiss()
+            for share in shares(count):
+                thread = threading.Thread(target=self.serve, args=[share], daemon=True)
+                thread.start()
+                self.threads.append(thread)
+        futures = [Future[None]() for _ in calls]
+        for pair in zip(calls, futures, strict=True):
+            self.queue.put(pair)
+        return futures
+
+    def serve(self, environment: dict[str, str]) -> None:
+        with Kernel(self.notebooks, environment, self.halt.is_set) as kernel:
+            for call, future in iter(self.queue.get, None):
+                try:
+                    kernel.execute(*call)
+                    future.set_result(None)
+                except Exception as error:
+                    future.set_exception(error)
+
+    def dismiss(self) -> None:
+        for _ in self.threads:
+            self.queue.put(None)
+        while self.threads:
+            self.threads.pop().join()
+
+    def close(self) -> None:
+        self.halt.set()
+        self.dismiss()
+
+
+def shares(jobs: int) -> list[dict[str, str]]:
+    """The environment of each job: an equal share of the cores, and one of the GPUs in turn."""
+    if jobs == 1:
+        return [{}]
+    threads = str(max(torch.get_num_threads() // jobs, 1))
+    cores = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
+    return [cores | gpu_for(job) for job in range(jobs)]
+
+
+def gpu_for(job: int) -> dict[str, str]:
+    """The environment in which a job sees only its own GPU. Jobs take the visible ones in turn."""
+    count = torch.cuda.device_count()
+    if not count:
+        return {}
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return {"CUDA_VISIBLE_DEVICES": gpus[job % count]}
+
+
+@contextmanager
+def free_gpu() -> Iterator[dict[str, str]]:
+    """`gpu_for` the lowest job number that no other worker on this machine holds."""
+    if torch.cuda.device_count() < 2:
+        yield {}
+        return
+    for job in itertools.count():
+        lock = filelock.FileLock(cache_folder() / "jobs" / f"{socket.gethostname()}-{job}.lock")
+        try:
+            held = lock.acquire(blocking=False)
+        except filelock.Timeout:
+            continue
+        with held:
+            yield gpu_for(job)
+        return
+
+
+class Cluster:
+    """Dask gives the call of a dead worker to another, where its run goes on from a checkpoint."""
+
+    def __init__(self, notebooks: Path, address: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise ValueError("--scheduler needs Dask: pip install 'morl-prompt[dask]'.") from None
+        self.notebooks = notebooks
+        self.client = distributed.Client(address, timeout=CONNECT_SECONDS)
+        self.halt = distributed.Event(f"morl-{uuid.uuid4()}", self.client)
+        self.futures: list[Future[None]] = []
+        threads = self.client.nthreads().values()
+        if not threads:
+            print(f"Waiting for workers to join {address}.")
+        elif max(threads) > 1:
+            print("A worker takes a run for each of its threads. Most should have `--nthreads 1`.")
+
+    def submit(self, calls: list[Call]) -> list[Future[None]]:
+        folders = ("MORL_DATA_DIR", "MORL_CACHE_DIR")
+        environment = {name: os.environ[name] for name in folders if name in os.environ}
+        place = (self.notebooks, environment, Path.cwd(), self.halt.name)
+        executor = self.client.get_executor(pure=False, retries=RETRIES)
+        self.futures = [executor.submit(on_worker, call, *place) for call in calls]
+        return self.futures
+
+    def close(self) -> None:
+        self.halt.set()
+        wait(self.futures, timeout=2 * GRACE)
+        self.client.close()
+
+
+def on_worker(
+    call: Call, notebooks: Path, environment: dict[str, str], directory: Path, halt: str
+) -> None:
+    import distributed
+
+    halted = distributed.Event(halt, distributed.get_client()).is_set
+    with free_gpu() as gpu, Kernel(notebooks, environment | gpu, halted, directory) as kernel:
+        kernel.execute(*call)

@@ -28,8 +28,8 @@ def check_parameters() -> None:
     shell = get_ipython()
     cells = shell.user_ns["In"][-3:-1] if shell else []
     if len(cells) == 2 and cells[1].startswith("# Parameters\n"):
-        declared, injected = map(assigned, cells)
-        for name in injected:
+        declared = assigned(cells[0])
+        for name in assigned(cells[1]):
             check_choice("parameter", name, declared)
             if declared[name] in ("True", "False"):
                 shell.user_ns[name] = check_flag(name, shell.user_ns[name])
@@ -74,7 +74,9 @@ class LivePlot:
     """A callback for `optimize` that redraws the learning curves in place, every few seconds."""
 
     def __init__(self, names: list[str], title: str, every: float = 10) -> None:
-        self.names, self.title, self.every = names, title, every
+        self.names = names
+        self.title = title
+        self.every = every
         self.handle = display(
             {"text/plain": "The plot starts with the first step."}, raw=True, display_id=True
         )

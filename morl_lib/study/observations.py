@@ -16,6 +16,8 @@ from morl_lib.study.paper import TASKS, follows_paper, others
 from morl_lib.study.study import Run, Study
 
 GROUP_SIZES = (4, 16, 128)  # outputs for each prompt: this project's, and up to the paper's
+CHANCE_DRAWS = 2000  # sets of untrained prompts, which leaves 50 beyond each end of the interval
+COMMONEST = 4  # words that a caption names
 
 
 def observations(study: Study) -> list[Observation]:
@@ -23,7 +25,8 @@ def observations(study: Study) -> list[Observation]:
 
 
 def outliers(study: Study) -> Observation:
-    samples, comparisons = study.profile.evaluation.volume_samples, []
+    samples = study.profile.evaluation.volume_samples
+    comparisons = []
     sizes = [size for size in GROUP_SIZES if size <= samples]
     for task in TASKS:
         names = list(study.profile.tasks[task].rewards)
@@ -51,9 +54,12 @@ def outliers(study: Study) -> Observation:
 
 def shift(rewards: np.ndarray, method: str, size: int) -> float:
     """The change in percent when each group of `rewards` `[samples, objectives]` loses its best."""
-    groups = torch.tensor(rewards[: len(rewards) // size * size]).unflatten(0, (-1, size))
-    ranked = groups.take_along_dim(groups.prod(-1, keepdim=True).argsort(dim=1, stable=True), 1)
-    whole, without = METHODS[method](ranked, 1), METHODS[method](ranked[:, :-1], 1)
+    whole_groups = len(rewards) // size
+    groups = torch.tensor(rewards[: whole_groups * size]).unflatten(0, (-1, size))
+    order = groups.prod(-1, keepdim=True).argsort(dim=1, stable=True)
+    ranked = groups.take_along_dim(order, 1)
+    whole = METHODS[method](ranked, 1)
+    without = METHODS[method](ranked[:, :-1], 1)
     return (100 * (whole - without).abs().sum() / whole.sum()).nan_to_num().item()
 
 
@@ -62,8 +68,9 @@ def shared_words(study: Study) -> Observation:
         "Do the methods' best prompts share tokens?",
         "Of the pairs of best prompts that differ in both method and seed, the percentage with a "
         "word in common, whatever its case. Chance is the same for prompts of the untrained "
-        "policy, and the interval is from 2,000 such draws. Tokens that join in lower case count "
-        f"as one word, so some sharing is missed. {' '.join(commonest(study, t) for t in TASKS)}",
+        f"policy, and the interval is from {CHANCE_DRAWS:,} such draws. Tokens that join in lower "
+        "case count as one word, so some sharing is missed. "
+        + " ".join(commonest(study, task) for task in TASKS),
         [against_chance(study, task) for task in TASKS],
     )
 
@@ -75,7 +82,7 @@ def best_words(study: Study, task: str) -> dict[Run, set[str]]:
 
 def commonest(study: Study, task: str) -> str:
     prompts = best_words(study, task).values()
-    counts = Counter(word for prompt in prompts for word in sorted(prompt)).most_common(4)
+    counts = Counter(word for prompt in prompts for word in sorted(prompt)).most_common(COMMONEST)
     shared = ", ".join(f"{count} hold {quote(word)}" for word, count in counts if count > 1)
     return f"Of {len(prompts)} prompts on {task}, {shared or 'no two share a word'}."
 
@@ -85,7 +92,8 @@ def against_chance(study: Study, task: str) -> Comparison:
     best = best_words(study, task)
     pairs = list(unrelated(list(best)))
     comparison = Comparison(task, "% of pairs", "learned", "chance")
-    if not pairs or not (untrained := study.groups(task).get("untrained policy")):
+    untrained = study.groups(task).get("untrained policy")
+    if not pairs or not untrained:
         return comparison
 
     def sharing(prompts: list[set[str]]) -> float:
@@ -93,7 +101,7 @@ def against_chance(study: Study, task: str) -> Comparison:
 
     learned = sharing(list(best.values()))
     pool = [words(p) for row in untrained for p in study.scores(row, "test", by="prompt").index]
-    draws = np.random.default_rng(0).integers(len(pool), size=(2000, len(best)))
+    draws = np.random.default_rng(0).integers(len(pool), size=(CHANCE_DRAWS, len(best)))
     chance = np.array([sharing([pool[i] for i in draw]) for draw in draws])
     low, high = learned - np.quantile(chance, [0.975, 0.025])
     gap = Estimate(learned - chance.mean(), low, high, np.mean(chance <= learned).item())

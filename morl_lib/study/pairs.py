@@ -5,8 +5,10 @@ from itertools import combinations
 import pandas as pd
 
 from morl_lib.show.text import Table
-from morl_lib.study.findings import PRODUCT, Comparison, Finding, measured
+from morl_lib.study.findings import Comparison, Finding, measured
+from morl_lib.study.questions import about_headlines
 from morl_lib.study.study import Study
+from morl_lib.study.tables import called
 
 
 class Pairs(Finding):
@@ -25,7 +27,8 @@ class Pairs(Finding):
             cells.loc[each.second, each.first] = f"{-each.gap.value:+.1f}{mark}"
         cells.columns = [str(number) for number in range(1, len(labels) + 1)]
         cells.insert(0, "row", [f"{number}. {label}" for number, label in enumerate(labels, 1)])
-        caption = "Each row's product less each column's. A star marks an interval without 0."
+        measure = called(self.comparisons[0].measure)
+        caption = f"Each row's {measure} less each column's. A star marks an interval without 0."
         return Table(cells, caption)
 
     def _repr_html_(self) -> str:
@@ -36,19 +39,22 @@ class Pairs(Finding):
 
 
 def pairs(study: Study) -> list[Pairs]:
+    return [task_pairs(study, task) for task in study.evaluated_tasks()]
+
+
+def task_pairs(study: Study, task: str) -> Pairs:
+    headline = study.headline(task)
+    scores = {}
+    for label, rows in study.groups(task).items():
+        values = measured(study, rows, headline)
+        scores[label] = values.ravel() if len(rows) == 1 else values
+    comparisons = [
+        Comparison(task, headline, first, second).of(scores[first], scores[second])
+        for first, second in combinations(scores, 2)
+    ]
     caption = (
-        f"{PRODUCT} Intervals are over inputs and seeds, but leave out the luck of a row's only "
-        "seed. They are not corrected for their number, so about one in twenty misses."
+        f"{about_headlines(study, [task])} Intervals are over inputs and seeds, but leave out the "
+        "luck of a row's only seed. They are not corrected for their number, so about one in "
+        "twenty misses."
     )
-    found = []
-    for task in study.evaluated_tasks():
-        products = {}
-        for label, rows in study.groups(task).items():
-            values = measured(study, rows, "product")
-            products[label] = values.ravel() if len(rows) == 1 else values
-        comparisons = [
-            Comparison(task, "product", first, second).of(products[first], products[second])
-            for first, second in combinations(products, 2)
-        ]
-        found.append(Pairs(f"Each row against each other one, on {task}", caption, comparisons))
-    return found
+    return Pairs(f"Each row against each other one, on {task}", caption, comparisons)

@@ -7,7 +7,7 @@ from morl_lib.show.text import Table
 from morl_lib.study.study import Study
 from morl_lib.study.tables import table1
 
-PAPER_OUTPUTS = 12_000 * 8 * 128  # for one run
+PAPER_OUTPUTS = 12_000 * 8 * 128  # for one run: steps, prompts in a step, outputs for a prompt
 PAPER_TABLE = {  # its three rewards, product and average
     "style": {
         "average": (19.56, 79.25, 38.28, 30.91, 45.69),
@@ -27,8 +27,9 @@ TASKS = list(PAPER_TABLE)
 
 def follows_paper(study: Study) -> bool:
     """Whether the profile has the paper's methods, and its tasks with three rewards each."""
-    tasks, labels = study.profile.tasks, {entry.label for entry in study.profile.runs}
-    return labels >= set(METHODS) and all(t in tasks and len(tasks[t].rewards) == 3 for t in TASKS)
+    tasks = study.profile.tasks
+    has_tasks = all(name in tasks and len(tasks[name].rewards) == 3 for name in TASKS)
+    return has_tasks and {entry.label for entry in study.profile.runs} >= set(METHODS)
 
 
 def budget(study: Study) -> int:

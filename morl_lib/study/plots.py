@@ -14,7 +14,12 @@ from matplotlib.patches import Rectangle
 from morl_lib.methods import METHODS, hvi
 from morl_lib.show.figures import COLOURS, MARKERS, UNIT, grid, panels, styled
 from morl_lib.study.study import Study
-from morl_lib.study.tables import PRODUCT_SCALE
+from morl_lib.study.tables import scale
+
+BARS_FRAME = 1.3  # inches of a panel of bars, for its title and axis
+BAR_HEIGHT = 0.26  # inches, which fit a line of text
+MOST_LEGEND_COLUMNS = 6  # more would not fit
+MOST_FULLY_PAIRED = 4  # rewards, whose six pairs fill a row of panels
 
 
 def looks(study: Study) -> dict[str, dict[str, Any]]:
@@ -37,55 +42,76 @@ def trading_tasks(study: Study) -> list[str]:
     return [task for task in study.evaluated_tasks() if len(objectives_of(study, task)) > 1]
 
 
+def axis_label(measure: str) -> str:
+    return "1000 × expected product" if measure == "product" else f"{measure}, on 0–100"
+
+
+def marks(study: Study, tasks: list[str]) -> dict[str, list[float]]:
+    """Each row's headline on test inputs: for each seed of one task, or for each of its splits."""
+    found: dict[str, list[float]] = {}
+    for task in tasks:
+        headline = study.headline(task)
+        for label, rows in study.groups(task).items():
+            seeds = [scale(headline) * study.scores(row, "test")[headline].mean() for row in rows]
+            found.setdefault(label, []).extend(seeds if len(tasks) == 1 else [np.mean(seeds)])
+    return found
+
+
 @styled
 def products(study: Study) -> Figure:
-    """Table 1's product column, with a mark for every seed."""
-    tasks, styles = study.evaluated_tasks(), looks(study)
-    title = f"Profile {study.profile.name}: a bar is the mean on test inputs, and a mark one seed"
-    figure, axes = panels(len(tasks), title, size=4.6)
-    most = max(len(study.groups(task)) for task in tasks)
-    figure.set_figheight(axes[0].get_gridspec().nrows * (1.3 + 0.26 * most))
-    for axis, task in zip(axes, tasks, strict=True):
-        groups = study.groups(task)
-        for place, (label, rows) in enumerate(groups.items()):
-            seeds = [PRODUCT_SCALE * study.scores(row, "test")["product"].mean() for row in rows]
+    """Table 1's product, or its only reward, with a mark for every seed or split."""
+    families = study.families()
+    styles = looks(study)
+    bars = {name: marks(study, tasks) for name, tasks in families.items()}
+    unit = "split" if any(len(tasks) > 1 for tasks in families.values()) else "seed"
+    title = f"Profile {study.profile.name}: a bar is the mean on test inputs, and a mark one {unit}"
+    figure, axes = panels(len(families), title, size=4.6)
+    most = max(map(len, bars.values()))
+    figure.set_figheight(axes[0].get_gridspec().nrows * (BARS_FRAME + BAR_HEIGHT * most))
+    for axis, (name, tasks) in zip(axes, families.items(), strict=True):
+        for place, (label, values) in enumerate(bars[name].items()):
             style = styles.get(label, {"color": "0.4", "marker": "o"})
-            axis.barh(place, np.mean(seeds), 0.7, color=style["color"], alpha=0.35, lw=0)
-            if rows[0].seed is not None:
-                axis.scatter(seeds, [place] * len(seeds), 24, lw=0, **style)
-            end = (max(seeds), place)
-            axis.annotate(f"{np.mean(seeds):.1f}", end, (6, -3), textcoords="offset points", size=9)
+            mean = np.mean(values)
+            axis.barh(place, mean, height=0.7, color=style["color"], alpha=0.35, lw=0)
+            if label in styles or len(values) > 1:
+                axis.scatter(values, [place] * len(values), s=24, lw=0, **style)
+            end = (max(values), place)
+            axis.annotate(f"{mean:.1f}", end, xytext=(6, -3), textcoords="offset points", size=9)
         axis.margins(x=0.12)
-        axis.set_yticks(range(len(groups)), list(groups))
-        axis.set(title=task, xlabel="1000 × expected product", ylim=(most - 0.4, -0.6))
+        axis.set_yticks(range(len(bars[name])), list(bars[name]))
+        axis.set(title=name, xlabel=axis_label(study.headline(tasks[0])), ylim=(most - 0.4, -0.6))
     return figure
 
 
 @styled
 def pairwise(study: Study, task: str) -> Figure:
     """Figures 5 and 6, with a row of panels for each method, and a last row for their centres."""
-    runs, styles, settings = study.evaluated_runs(task), looks(study), study.profile.tasks[task]
+    runs = study.evaluated_runs(task)
+    styles = looks(study)
+    settings = study.profile.tasks[task]
     points = {run: study.scores(run, "figure").groupby("row").mean() for run in runs}
-    everyone, pairs = pd.concat(points.values()), reward_pairs(objectives_of(study, task))
+    everyone = pd.concat(points.values())
+    pairs = reward_pairs(objectives_of(study, task))
     labels = list(dict.fromkeys(run.label for run in runs))
     figure, rows = grid(len(labels) + 1, len(pairs), pairwise_title(study, task))
     for axes, (x, y) in zip(rows.T, pairs, strict=True):
         for axis, label in zip(axes, labels, strict=False):
             seeds = [means for run, means in points.items() if run.label == label]
-            own, centres = pd.concat(seeds), pd.DataFrame([means.mean() for means in seeds])
-            axis.scatter(everyone[x], everyone[y], 6, color="0.88", lw=0)
-            axis.scatter(own[x], own[y], 12, alpha=0.7, lw=0, **styles[label])
+            own = pd.concat(seeds)
+            centres = pd.DataFrame([means.mean() for means in seeds])
+            axis.scatter(everyone[x], everyone[y], s=6, color="0.88", lw=0)
+            axis.scatter(own[x], own[y], s=12, alpha=0.7, lw=0, **styles[label])
             centre = own[x].mean(), own[y].mean()
-            axis.scatter(*centre, 110, color="black", marker="+")
+            axis.scatter(*centre, s=110, color="black", marker="+")
             axis.set_title(f"{label} ({centre[0]:.2f}, {centre[1]:.2f})", fontsize=10, wrap=True)
             axis.set(xlim=UNIT, ylim=UNIT)
             hollow = {"marker": styles[label]["marker"], "edgecolor": styles[label]["color"]}
-            axes[-1].scatter(centres[x], centres[y], 45, facecolor="none", lw=1.5, **hollow)
+            axes[-1].scatter(centres[x], centres[y], s=45, facecolor="none", lw=1.5, **hollow)
         axes[-1].set_title("each seed's centre, enlarged", fontsize=10)
         axes[-1].margins(0.15)
         for axis in axes:
             axis.set(xlabel=settings.label(x), ylabel=settings.label(y))
-    columns = min(len(labels), 2 * len(pairs), 6)  # more would not fit
+    columns = min(len(labels), 2 * len(pairs), MOST_LEGEND_COLUMNS)
     figure.legend(rows[-1, 0].collections, labels, loc="outside lower center", ncols=columns)
     return figure
 
@@ -95,11 +121,14 @@ def reward_pairs(names: list[str]) -> list[tuple[str, str]]:
     if len(names) == 3:
         content, second, sentiment = names
         return [(content, sentiment), (sentiment, second), (content, second)]
-    return list(itertools.pairwise(names) if len(names) > 4 else itertools.combinations(names, 2))
+    if len(names) > MOST_FULLY_PAIRED:
+        return list(itertools.pairwise(names))
+    return list(itertools.combinations(names, 2))
 
 
 def pairwise_title(study: Study, task: str) -> str:
-    samples, prompts = study.profile.evaluation.figure_samples, "under its run's prompt"
+    samples = study.profile.evaluation.figure_samples
+    prompts = "under its run's prompt"
     if any(run.entry.has_policy for run in study.evaluated_runs(task)):
         prompts = "under a prompt sampled from the policy, if any; Table 1 has the greedy prompt"
     return (
@@ -119,10 +148,11 @@ def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
         x, y = front[front[:, 0].argsort()].T
         axis.fill_between([0, *x], [y[0], *y], step="pre", color=COLOURS[9], alpha=0.3, lw=0)
         # A rectangle shaped like the mean output, whose area is the expected product.
-        mean, expected = points.mean(0), points.prod(1).mean()
+        mean = points.mean(0)
+        expected = points.prod(1).mean()
         width, height = mean * np.sqrt(expected / (mean.prod() or 1))
         axis.add_patch(Rectangle((0, 0), width, height, color=COLOURS[0], alpha=0.55, lw=0))
-        axis.scatter(*points.T, 16, color="0.15", alpha=0.7, lw=0, zorder=3)
+        axis.scatter(*points.T, s=16, color="0.15", alpha=0.7, lw=0, zorder=3)
         volume = hvi(torch.tensor(points)[None]).item()
         measures = f"average {mean.mean():.2f}, product {expected:.2f}, hypervolume {volume:.2f}"
         axis.set(xlabel=cloud.columns[0], ylabel=cloud.columns[1], xlim=UNIT, ylim=UNIT)
@@ -135,7 +165,8 @@ def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
 
 def figure1(study: Study, task: str) -> Figure:
     """The first validation input's outputs under each method's greedy prompt, first seed."""
-    names, clouds = objectives_of(study, task)[:2], dict[str, pd.DataFrame]()
+    names = objectives_of(study, task)[:2]
+    clouds: dict[str, pd.DataFrame] = {}
     samples = study.profile.evaluation.volume_samples
     for run in study.evaluated_runs(task):
         cloud = study.scores(run, "volume")[names].head(samples)
@@ -147,27 +178,32 @@ def figure1(study: Study, task: str) -> Figure:
 
 @styled
 def budget(study: Study) -> Figure:
-    """The test product of each run's leading prompt, against the outputs that it had drawn."""
-    tasks, inputs = study.evaluated_tasks(), study.profile.evaluation.curve_inputs
+    """The test score of each run's leading prompt, against the outputs that it had drawn."""
+    tasks = study.evaluated_tasks()
+    inputs = study.profile.evaluation.curve_inputs
     title = f"Profile {study.profile.name}: a line is one run's leading prompt, on test inputs"
     figure, axes = panels(len(tasks), title, size=4.2)
-    styles, handles = looks(study), {}
+    styles = looks(study)
+    handles = {}
     for axis, task in zip(axes, tasks, strict=True):
+        headline = study.headline(task)
         for run in study.evaluated_runs(task):
-            curve = study.scores(run, "curve", by="samples_used")["product"].groupby(level=0).mean()
-            (handles[run.label],) = axis.plot(PRODUCT_SCALE * curve, **styles[run.label])
+            scores = study.scores(run, "curve", by="samples_used")[headline]
+            curve = scale(headline) * scores.groupby(level=0).mean()
+            handles[run.label] = axis.plot(curve, **styles[run.label])[0]
         rival = study.rival(task)
         # The curves have only the first output of the first inputs.
-        level = study.scores(rival, "test")["product"].groupby("row").first()[:inputs].mean()
-        axis.axhline(PRODUCT_SCALE * level, color="0.3", linestyle="--")
+        firsts = study.scores(rival, "test")[headline].groupby("row").first()
+        level = scale(headline) * firsts[:inputs].mean()
+        axis.axhline(level, color="0.3", linestyle="--")
         axis.annotate(
             rival.label,
-            (0.02, PRODUCT_SCALE * level),
-            (0, 4),
-            ("axes fraction", "data"),
-            "offset points",
+            xy=(0.02, level),
+            xycoords=("axes fraction", "data"),
+            xytext=(0, 4),
+            textcoords="offset points",
         )
-        axis.set(title=task, xlabel="outputs drawn", ylabel="1000 × product")
+        axis.set(title=task, xlabel="outputs drawn", ylabel=axis_label(headline))
         axis.set(xlim=(0, None), ylim=(0, 1.1 * axis.get_ylim()[1]))
     figure.legend(handles.values(), list(handles), loc="outside lower center", ncols=3)
     return figure

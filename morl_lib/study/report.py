@@ -1,7 +1,8 @@
 """Write a study's tables, figures and `report.html`, from saved scores alone."""
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,83 +12,109 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from morl_lib.base.storage import atomic, write_bytes
+from morl_lib.base.storage import atomic, read_json, write_bytes
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.study import checks, claims, paper, plots, summary, tables
+from morl_lib.study import checks, confirmation, paper, plots, summary, tables
+from morl_lib.study.claims import claims
 from morl_lib.study.findings import Finding
 from morl_lib.study.observations import observations
 from morl_lib.study.pairs import pairs
-from morl_lib.study.pool import saved_verdicts
+from morl_lib.study.pool import VERDICTS, saved_verdicts
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Study
 
 FIGURE_NAMES = {"style": "figure5", "translation": "figure6"}
+DPI = 150  # sharp on a dense screen
+PNG_WIDTH = slice(16, 20)  # the bytes of a PNG's header that hold its width
 LEGIBLE_DPI = 58  # a screen too narrow for this scrolls a figure, and does not shrink it
 TABLES = [tables.show_table1, tables.show_table2, checks.show_table3, checks.show_table4]
 
 
-def draw_figures(study: Study) -> dict[str, Figure]:
-    """By file name."""
+def figures(study: Study) -> dict[str, Callable[[], Figure]]:
+    """What draws each of the study's figures, by file name."""
     tasks = plots.trading_tasks(study)
-    figures = {"products": plots.products(study)}
-    figures |= {"figure1": plots.figure1(study, tasks[0])} if tasks else {}
-    figures |= {pairwise_name(task): plots.pairwise(study, task) for task in tasks}
+    drawers: dict[str, Callable[[], Figure]] = {"products": partial(plots.products, study)}
+    if tasks:
+        drawers["figure1"] = partial(plots.figure1, study, tasks[0])
+    for task in tasks:
+        drawers[pairwise_name(task)] = partial(plots.pairwise, study, task)
     if study.profile.evaluation.curve_points:
-        figures["budget"] = plots.budget(study)
-    return figures
+        drawers["budget"] = partial(plots.budget, study)
+    return drawers
 
 
 def pairwise_name(task: str) -> str:
     return FIGURE_NAMES.get(task, f"pairwise-{task}")
 
 
-def save_figure(study: Study, name: str, figure: Figure) -> None:
+def save_figure(study: Study, name: str, figure: Figure) -> Path:
+    """As PNG and PDF. It returns the PNG's path."""
     with plt.rc_context(STYLE | {"figure.autolayout": False}):
         with atomic(study.folder / f"{name}.png") as draft:
-            figure.savefig(draft, dpi=150)
+            figure.savefig(draft, dpi=DPI)
         figure.set_layout_engine(None)  # laying it out again would take longer than drawing it
         with atomic(study.folder / f"{name}.pdf") as draft:
             figure.savefig(draft, metadata={"CreationDate": None})
+    return study.folder / f"{name}.png"
 
 
-def write_figures(study: Study) -> dict[str, Figure]:
-    """Save each figure as PNG and PDF, and return them by file name."""
-    figures = draw_figures(study)
-    for name, figure in figures.items():
-        save_figure(study, name, figure)
-    return figures
+def is_drawn(study: Study, name: str) -> bool:
+    """Whether a figure was saved since the last evaluation, which ends by writing the profile."""
+    evaluated_at = (study.folder / "profile.json").stat().st_mtime_ns
+    paths = [study.folder / f"{name}.{suffix}" for suffix in ("png", "pdf")]
+    return all(path.is_file() and path.stat().st_mtime_ns > evaluated_at for path in paths)
+
+
+def write_figures(study: Study, redraw: bool) -> dict[str, dict[str, Any]]:
+    """Save each figure, and return what the page needs of it, by file name."""
+    images = {}
+    for name, draw in figures(study).items():
+        if redraw or not is_drawn(study, name):
+            save_figure(study, name, draw())
+        png = (study.folder / f"{name}.png").read_bytes()
+        inches = int.from_bytes(png[PNG_WIDTH]) / DPI
+        images[name] = {
+            "data": base64.b64encode(png).decode(),
+            "least_width": round(LEGIBLE_DPI * inches),
+        }
+    return images
 
 
 def write_tables(study: Study) -> dict[str, list[Table]]:
     """Save each table as CSV and LaTeX, and return their parts, one for each task."""
-    tasks, shown = study.evaluated_tasks(), {}
+    tasks = study.evaluated_tasks()
+    shown = {}
     keys = [(study.profile.name, task) for task in tasks]
     notes = {task: study.missing(task).strip() for task in tasks}
     for number, show in enumerate(TABLES, 1):
-        parts = shown[name := f"table{number}"] = [show(study, task) for task in tasks]
+        name = f"table{number}"
+        parts = [show(study, task) for task in tasks]
+        shown[name] = parts
         values = [part.rows if part.numbers is None else part.numbers for part in parts]
         table = pd.concat(values, keys=keys, names=["profile", "task"]).droplevel(-1)
         table = table[interleaved(part.columns for part in values)]
         if any(notes.values()):
             table["note"] = table.index.get_level_values("task").map(notes)
         write_csv(study.folder / f"{name}.csv", table)
-        floats = [
-            (tables.printed_table1(study, task) if number == 1 else part).latex(f"{name}-{task}")
-            for task, part in zip(tasks, parts, strict=True)
-        ]
+        printed = [tables.printed_table1(study, task) for task in tasks] if number == 1 else parts
+        floats = [part.latex(f"{name}-{task}") for task, part in zip(tasks, printed, strict=True)]
         write_bytes(study.folder / f"{name}.tex", "\n".join(floats).encode())
     return shown
 
 
 def write_findings(study: Study) -> dict[str, Sequence[Finding]]:
     """Save every comparison behind the claims and questions, and return those."""
-    findings: dict[str, Sequence[Finding]] = {"claims": claims.claims(study)}
-    findings |= {"observations": observations(study)}
-    findings |= {"questions": questions(study), "pairs": pairs(study)}
-    path, name = study.folder / "findings.csv", study.profile.name
+    findings: dict[str, Sequence[Finding]] = {
+        "claims": claims(study),
+        "observations": observations(study),
+        "questions": questions(study),
+        "pairs": pairs(study),
+    }
+    name = study.profile.name
     parts = {(name, each.title): each.values() for kind in findings.values() for each in kind}
-    write_csv(path, pd.concat(parts, names=["profile", "finding"]).droplevel(-1))
+    table = pd.concat(parts, names=["profile", "finding"]).droplevel(-1)
+    write_csv(study.folder / "findings.csv", table)
     return findings
 
 
@@ -142,28 +169,39 @@ def precisions(study: Study) -> dict[str, list[str]]:
     return dict(sorted(found.items(), key=lambda item: -len(item[1])))
 
 
-def write_report(study: Study) -> Path:
-    """Rebuild every table and figure, and gather them in one self-contained page."""
+def confirmed_verdicts(study: Study) -> dict[str, Any] | None:
+    """Notebook 07's `sentences`, `table` and `about`, from fresh outputs."""
+    path = study.folder / confirmation.FOLDER / VERDICTS
+    return dict(read_json(path)) if path.is_file() else None
+
+
+def write_report(study: Study, redraw: bool = True) -> Path:
+    """Rebuild every table and figure, and gather them in one self-contained page.
+
+    Without `redraw`, it keeps the figures that were saved since the last evaluation.
+    """
     shown = write_tables(study) | {"prompts": [prompts_table(study)]}
     if paper.follows_paper(study):
         tasks = [task for task in study.evaluated_tasks() if task in paper.TASKS]
         shown["paper"] = [paper.beside_paper(study, task) for task in tasks]
-    images = {
-        name: {
-            "data": base64.b64encode((study.folder / f"{name}.png").read_bytes()).decode(),
-            "least_width": round(LEGIBLE_DPI * figure.get_figwidth()),
-        }
-        for name, figure in write_figures(study).items()
-    }
+    confirmed = confirmed_verdicts(study)
+    families = study.families()
+    with_splits = [name for name, tasks in families.items() if len(tasks) > 1]
     loader = jinja2.PackageLoader("morl_lib.study", ".")
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html.jinja")
     page = template.render(
+        study=study,
         profile=study.profile,
+        wording=summary,
         missing=list(map(str, study.missing_runs())),
         parts=shown | write_findings(study),
-        on_pool=saved_verdicts(study.folder / "pool"),
-        images=images,
-        summaries=[summary.summarise(study, task) for task in study.evaluated_tasks()],
+        confirmed=confirmed,
+        on_pool=None if confirmed else saved_verdicts(study.folder / "pool"),
+        images=write_figures(study, redraw),
+        families=families,
+        over_splits={name: summary.over_splits(study, name) for name in with_splits},
+        summaries={task: summary.summarise(study, task) for task in study.evaluated_tasks()},
+        has_product="product" in map(study.headline, study.evaluated_tasks()),
         terms=summary.terms(study),
         precisions=precisions(study),
         smaller=paper.follows_paper(study) and paper.PAPER_OUTPUTS // paper.budget(study),

@@ -274,6 +274,23 @@ class Study:
     def evaluated_tasks(self) -> list[str]:
         return [task for task in self.profile.tasks if self.evaluated_runs(task)]
 
+    def families(self) -> dict[str, list[str]]:
+        """The evaluated tasks, with the splits `<name>-<number>` of one task under that name."""
+        tasks = self.profile.tasks
+        families: dict[str, list[str]] = {}
+        for task in self.evaluated_tasks():
+            name = re.sub(r"-\d+$", "", task)
+            splits = [other for other in tasks if re.fullmatch(rf"{re.escape(name)}-\d+", other)]
+            is_alike = all(tasks[other].rewards == tasks[task].rewards for other in splits)
+            is_split = len(splits) > 1 and is_alike and name not in tasks
+            families.setdefault(name if is_split else task, []).append(task)
+        return families
+
+    def headline(self, task: str) -> str:
+        """The measure that ranks a task's prompts: the product, or else its only reward."""
+        names = list(self.profile.tasks[task].rewards)
+        return names[0] if len(names) == 1 else "product"
+
     def missing_runs(self) -> list[Run]:
         return [run for run in self.grid() if not self.is_evaluated(run)]
 

@@ -1,12 +1,15 @@
 """The top of a report: how each task came out, and its prompts with their scores."""
 
+import re
 from typing import NamedTuple
 
 import pandas as pd
 
-from morl_lib.study.findings import Comparison, compare
+from morl_lib.prompt import Prompt
+from morl_lib.show.text import Table, quote
+from morl_lib.study.findings import Claim, Comparison, compare
 from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.study.tables import input_means, table1
+from morl_lib.study.tables import called, input_means, show_split_means, table1
 
 TERMS = {
     "sql": "is the paper's learner, which trains a small policy to write a few tokens. A row named "
@@ -21,83 +24,181 @@ TERMS = {
 }
 
 
-class Prompt(NamedTuple):
+VERDICTS = {
+    "supported": "These runs support this claim.",
+    "contradicted": "These runs contradict this claim.",
+    "undecided": "These runs leave this claim undecided.",
+}
+
+
+class ScoredPrompt(NamedTuple):
     label: str
     text: str
     scores: pd.Series
     """Its test means, on the scales of Table 1."""
     is_offered: bool
     """A fixed prompt, or a learner's best on validation inputs. No seed wins on the test."""
-    caveat: str = ""
+    caveat: str
+    words: dict[str, list[str]]
+    """The learned words that speak for each label, the strongest first."""
+    worst_label: str
+    """Of a classifier: its name and recall."""
 
 
 class Summary(NamedTuple):
     task: str
+    headline: str
     sentences: list[str]
-    prompts: list[Prompt]
-    """The highest test product first."""
+    prompts: list[ScoredPrompt]
+    """The highest test score first."""
 
     @property
-    def best(self) -> Prompt:
+    def best(self) -> ScoredPrompt:
         return next(prompt for prompt in self.prompts if prompt.is_offered)
+
+
+class OverSplits(NamedTuple):
+    sentence: str
+    table: Table
 
 
 def terms(study: Study) -> dict[str, str]:
     """What the study's learners and methods are."""
     used = [name for entry in study.profile.runs for name in (entry.learner, entry.method)]
     known = {name: meaning for name, meaning in TERMS.items() if name in used}
-    return known | {
-        name: "is a function of this study's own." for name in used if name not in TERMS
-    }
+    own = {name: "is a function of this study's own." for name in used if name not in TERMS}
+    return known | own
+
+
+def about(study: Study, task: str) -> str:
+    settings = study.profile.tasks[task]
+    if settings.about:
+        return settings.about
+    if len(settings.rewards) > 1:
+        return f"Its rewards are {', '.join(map(quote, settings.rewards))}."
+    [(name, reward)] = settings.rewards.items()
+    if getattr(settings.model, "labels", None) and reward.kind == "exact":
+        return f"Its one reward, “{name}”, is the classifier's accuracy."
+    return f"Its one reward is “{name}”."
+
+
+def verdict(claim: Claim) -> str:
+    """What the trained runs say of a claim."""
+    return VERDICTS.get(claim.verdict(), f"These runs find {claim.verdict()}.")
+
+
+def without_counts(answer: str) -> str:
+    """A pool's saved answer may start as in "Undecided (6 undecided)."."""
+    return re.sub(r"^(\w+) \(\d.*?\)", r"\1", answer)
+
+
+def amount(measure: str, value: float) -> str:
+    return f"a product of {value:.1f}" if measure == "product" else f"{value:.1f} on “{measure}”"
+
+
+def over_splits(study: Study, name: str) -> OverSplits:
+    """The leading learned row of one of `study.families()`, against the leading baseline."""
+    tasks = study.families()[name]
+    headline = study.headline(tasks[0])
+    table = show_split_means(study, name)
+    assert table.numbers is not None
+    means = table.numbers[headline]
+    is_learned = means.index.isin([entry.label for entry in study.profile.runs])
+    leader = means[is_learned].idxmax()
+    rival = means[~is_learned].idxmax()
+    sentence = (
+        f"Over {table.numbers['splits'][leader]} splits, “{leader}” has "
+        f"{amount(headline, means[leader])} on average. "
+        f"The best baseline, “{rival}”, has {means[rival]:.1f}."
+    )
+    return OverSplits(sentence, table)
 
 
 def summarise(study: Study, task: str) -> Summary:
-    return Summary(task, outcome(study, task), scored_prompts(study, task))
+    return Summary(task, study.headline(task), outcome(study, task), scored_prompts(study, task))
 
 
-def scored_prompts(study: Study, task: str) -> list[Prompt]:
-    runs, chosen = study.evaluated_runs(task), study.best_runs(task).values()
+def scored_prompts(study: Study, task: str) -> list[ScoredPrompt]:
+    """The fixed prompts and each run's best, with the highest test score first."""
+    headline = study.headline(task)
+    chosen = study.best_runs(task).values()
 
-    def learned(run: Run) -> Prompt:
-        summary, caveats = study.summary(run), []
-        if study.scores(run, "test", by="prompt").index.nunique() > 1:
-            caveats.append(
-                "This policy writes a prompt for each input. The scores are the policy's, and the "
-                "prompt is only its most frequent."
-            )
-        if not summary["floors_met"]:
-            caveats.append("It missed its floors on validation inputs.")
-        label, scores = f"{run.label}, seed {run.seed}", input_means(study, run).mean()
-        return Prompt(label, summary["best_prompt"], scores, run in chosen, " ".join(caveats))
+    def scores(row: Run | Baseline) -> pd.Series:
+        means = input_means(study, row).mean()
+        return means if headline == "product" else means[[headline]]
 
-    def fixed(row: Baseline) -> Prompt:
-        return Prompt(row.label, row.prompt or "", input_means(study, row).mean(), True)
+    prompts = []
+    for row in filter(study.is_evaluated, study.baselines(task)):
+        if row.prompt is not None:
+            worst = worst_label(study, row)
+            prompts.append(ScoredPrompt(row.label, row.prompt, scores(row), True, "", {}, worst))
+    for run in study.evaluated_runs(task):
+        prompt = study.best_prompt(run)
+        scored = ScoredPrompt(
+            label=f"{run.label}, seed {run.seed}",
+            text=str(prompt),
+            scores=scores(run),
+            is_offered=run in chosen,
+            caveat=caveat(study, run),
+            words=label_words(prompt),
+            worst_label=worst_label(study, run),
+        )
+        prompts.append(scored)
+    return sorted(prompts, key=lambda prompt: -prompt.scores[headline])
 
-    baselines = [row for row in study.baselines(task) if row.prompt is not None]
-    prompts = [*map(fixed, filter(study.is_evaluated, baselines)), *map(learned, runs)]
-    return sorted(prompts, key=lambda prompt: -prompt.scores["product"])
+
+def caveat(study: Study, run: Run) -> str:
+    sentences = []
+    if study.scores(run, "test", by="prompt").index.nunique() > 1:
+        sentences.append(
+            "This run writes a prompt for each input. The scores are of those prompts, and this "
+            "one only stands for them."
+        )
+    if study.best_prompt(run).parts.layout == "turns":
+        sentences.append("The model reads it as turns: `load_run(folder).export()` gives those.")
+    if not study.summary(run)["floors_met"]:
+        sentences.append("It missed its floors on validation inputs.")
+    return " ".join(sentences)
+
+
+def label_words(prompt: Prompt) -> dict[str, list[str]]:
+    shown = {}
+    for label, own in (prompt.words or {}).items():
+        shown[label] = [word.strip() for word, weight in own["words"].items() if weight > 0]
+    return shown
+
+
+def worst_label(study: Study, row: Run | Baseline) -> str:
+    recalls = study.evaluation_summary(row).get("recalls")
+    if not recalls:
+        return ""
+    label = min(recalls, key=recalls.get)
+    return f"{100 * recalls[label]:.1f} for “{label}”"
 
 
 def outcome(study: Study, task: str) -> list[str]:
     """The leading learned row, against the next and against the baseline to beat."""
-    products = table1(study, task)["product"].sort_values(ascending=False, kind="stable")
+    headline = study.headline(task)
+    means = table1(study, task)[headline].sort_values(ascending=False, kind="stable")
     learned = {run.label for run in study.evaluated_runs(task)}
-    first, *others = (str(label) for label in products.index if label in learned)
-    lead = "has the highest product of the learned rows," if others else "has a product of"
-    sentences = [f"“{first}” {lead} {products[first]:.1f}."]
+    first, *others = (str(label) for label in means.index if label in learned)
+    lead = "leads the learned rows, with" if others else "has"
+    sentences = [f"“{first}” {lead} {amount(headline, means[first])}."]
     for rival in [*others[:1], study.rival(task).label]:
-        sentences.append(in_words(compare(study, task, "product", first, rival)))
+        sentences.append(in_words(compare(study, task, headline, first, rival)))
     copies = [row.label for row in study.baselines(task) if row.is_copy]
-    if better := [label for label in copies if products.get(label, 0) > products[first]]:
+    better = [label for label in copies if means.get(label, 0) > means[first]]
+    if better:
         sentences.append(
-            f"“{better[0]}” uses no model and scores {products[better[0]]:.1f}, so the product "
-            "alone does not show that the task was done."
+            f"“{better[0]}” uses no model and scores {means[better[0]]:.1f}, so the "
+            f"{called(headline)} alone does not show that the task was done."
         )
     return sentences
 
 
 def in_words(comparison: Comparison) -> str:
-    gap, other = comparison.gap, f"“{comparison.second}” ({comparison.second_value:.1f})"
+    gap = comparison.gap
+    other = f"“{comparison.second}” ({comparison.second_value:.1f})"
     if round(gap.value, 1) == 0:
         return f"It is level with {other}."
     side = "ahead of" if gap.value >= 0 else "behind"

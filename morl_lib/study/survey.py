@@ -10,29 +10,39 @@ from morl_lib.show.text import Table
 from morl_lib.study.study import Run, Study
 
 GUESSED_RATE = 20  # outputs a second: about that of the `cpu` profile on two cores
+MOST_MINUTES = 90  # a longer time is given in hours
+KINDS = ["task", "method", "learner", "seed"]
+
+
+def names_of(run: Run) -> dict[str, list[str]]:
+    """What `--only` may call a run, by kind."""
+    return {
+        "task": [run.task],
+        "method": [run.entry.method, run.label, run.entry.folder],
+        "learner": [run.entry.learner, run.entry.learner_name],
+        "seed": [str(run.seed), f"seed{run.seed}"],
+    }
 
 
 def select(study: Study, only: Sequence[str]) -> list[Run]:
     """The runs that match one of the given values of each kind, as in `style` or `seed=0,1`."""
-    grid = study.grid()
-    kinds = {
-        "task": [{run.task} for run in grid],
-        "method": [{run.entry.method, run.label, run.entry.folder} for run in grid],
-        "learner": [{run.entry.learner, run.entry.learner_name} for run in grid],
-        "seed": [{str(run.seed), f"seed{run.seed}"} for run in grid],
-    }
+    names = {run: names_of(run) for run in study.grid()}
     wanted: dict[str, set[str]] = {}
     for item in only:
-        kind, _, values = item.rpartition("=")
-        if kind:
-            check_choice("kind in --only", kind, kinds)
-        known = {
-            n: k for k in kinds if kind in (k, "") for names in kinds[k] for n in sorted(names)
-        }
+        given_kind, _, values = item.rpartition("=")
+        if given_kind:
+            check_choice("kind in --only", given_kind, KINDS)
+        kind_of: dict[str, str] = {}
+        for kind in [given_kind] if given_kind else KINDS:
+            kind_of |= {name: kind for own in names.values() for name in own[kind]}
         for value in map(str.strip, values.split(",")):
-            check_choice(f"{kind or 'name'} in --only", value, known)
-            wanted.setdefault(known[value], set()).add(value)
-    chosen = [r for i, r in enumerate(grid) if all(kinds[k][i] & v for k, v in wanted.items())]
+            check_choice(f"{given_kind or 'name'} in --only", value, kind_of)
+            wanted.setdefault(kind_of[value], set()).add(value)
+
+    def matches(run: Run) -> bool:
+        return all(values.intersection(names[run][kind]) for kind, values in wanted.items())
+
+    chosen = [run for run in names if matches(run)]
     if not chosen:
         raise ValueError(f"No run of the grid matches all of --only {' '.join(only)}.")
     return chosen
@@ -40,7 +50,8 @@ def select(study: Study, only: Sequence[str]) -> list[Run]:
 
 def survey(study: Study, chosen: list[Run]) -> tuple[dict[Run, str], list[str]]:
     """Each run's status, and the differences of those that are "changed"."""
-    statuses, changes = {}, []
+    statuses = {}
+    changes = []
     for run in chosen:
         try:
             statuses[run] = str(study.status(run))
@@ -67,8 +78,9 @@ def forecast(study: Study, statuses: dict[Run, str], jobs: int) -> Table:
     rows["outputs"] = grid["samples_used"].where(rows["status"] != "changed", 0)
     rows["budget"] = grid["budget"]
     left = (rows["budget"] - rows["outputs"]).where(rows["status"] != "finished", 0)
-    rows["minutes left"] = minutes = (left * pace / 60)[rows.index]
+    minutes = (left * pace / 60)[rows.index]
+    rows["minutes left"] = minutes
     total = max(minutes.sum() / jobs, minutes.max())
-    time = f"{total / 60:.1f} hours" if total > 90 else f"{total:.1f} minutes"
+    time = f"{total / 60:.1f} hours" if total > MOST_MINUTES else f"{total:.1f} minutes"
     caption = f"About {time} of training left, from {basis}. Preparing and evaluating add to that."
     return Table(rows.reset_index(names="run"), caption)
