@@ -28,10 +28,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from morl_lib.profiles.stand_in import StandIn
-from morl_lib.show.text import Table, quote
-from morl_lib.study.notebook import check_parameters
-from morl_lib.study.study import Study
+from morl_lib.study import StandIn, Study, Table, check_parameters, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -94,7 +91,8 @@ for task, settings in tasks.items():
 # output has to do well on all three at once.
 
 # %%
-task, settings = next(iter(tasks.items()))
+task = next(iter(tasks))
+settings = tasks[task]
 example = study.splits(task)["train"].iloc[[0, 0, 0]]
 outputs = [example["input"].iloc[0], "Thou art most fair, and I do love thee well.", ""]
 if settings.task().model.label_names():  # a classifier's outputs are its own labels

@@ -31,14 +31,10 @@ import pandas as pd
 import torch
 from IPython.display import Code
 
-from morl_lib.data import cross
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import average, hvi, mgda, min_norm_weights, product
-from morl_lib.show.text import Table, quote
 from morl_lib.sql import Updater
-from morl_lib.study import plots
-from morl_lib.study.notebook import LivePlot, check_parameters
-from morl_lib.study.study import Study
+from morl_lib.study import LivePlot, Study, Table, check_parameters, cross, plots, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -63,7 +59,9 @@ print(f"Profile {study.profile.name}: {run}")
 # one does half of each. Three imaginary prompts each yield two of them.
 
 # %%
-content_only, style_only, balanced = (0.95, 0.1), (0.1, 0.95), (0.5, 0.5)
+content_only = (0.95, 0.1)
+style_only = (0.1, 0.95)
+balanced = (0.5, 0.5)
 yields = {
     "either extreme": [content_only, style_only],
     "always balanced": [balanced, balanced],
@@ -172,7 +170,8 @@ Code(inspect.getsource(soft_q_loss), language="python")
 
 # %%
 updater = Updater(policy, sql, goal.combiner)
-q, target_q = policy.q_along(rollout), policy.q_along(rollout, updater.target)
+q = policy.q_along(rollout)
+target_q = policy.q_along(rollout, updater.target)
 print("Q is [prompts, tokens, vocabulary]:", list(q.shape))
 losses = [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped.reshape(4, -1).T]
 [round(loss.item()) for loss in losses]  # one loss; with mgda, one for each reward
@@ -222,7 +221,10 @@ live.draw(result.history)
 checks = result.history.query("split == 'validation'")
 rows = checks[["step"]].assign(prompt=checks["prompt"].map(quote), **100 * checks[names])
 caption = f"Validations, in {result.samples_used:,} outputs. Step {result.best_step} is kept."
-Table(rows.assign(product=1000 * checks["product"]), f"{caption} The product is × 1000.")
+if len(names) > 1:
+    rows["product"] = 1000 * checks["product"]
+    caption += " The product is × 1000."
+Table(rows, caption)
 
 # %% [markdown]
 # The best of several validation scores flatters its prompt. [02_evaluate](02_evaluate.ipynb) scores

@@ -27,14 +27,18 @@
 import pandas as pd
 from IPython.display import display
 
-from morl_lib.study.checks import show_table3, show_table4
-from morl_lib.study.claims import claims
-from morl_lib.study.evaluation import evaluate
-from morl_lib.study.notebook import check_parameters, open_study
-from morl_lib.study.observations import observations
-from morl_lib.study.pairs import pairs
-from morl_lib.study.questions import questions
-from morl_lib.study.tables import show_table1
+from morl_lib.study import (
+    check_parameters,
+    claims,
+    evaluate,
+    main_tables,
+    observations,
+    open_study,
+    pairs,
+    questions,
+    show_table3,
+    show_table4,
+)
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -90,20 +94,19 @@ study.scores(runs[0], "test")[names].head().round(3)
 def table_row(run):
     r = study.scores(run, "test")[names]
     summaries = {"product": 1000 * r.prod(axis=1).mean(), "average": 100 * r.mean(axis=1).mean()}
-    return {**100 * r.mean(), **summaries}
+    return {**100 * r.mean(), **(summaries if len(names) > 1 else {})}
 
 
 seeds = pd.DataFrame({f"seed {run.seed}": table_row(run) for run in runs})
 seeds.assign(mean=seeds.mean(axis=1)).T.round(1)
 
 # %% [markdown]
-# That mean is the first row below.
+# That mean is the first row below, unless the task has splits: then the table is their mean.
 #
 # ## Table 1
 
 # %%
-for task in study.evaluated_tasks():
-    display(show_table1(study, task))
+display(*main_tables(study))
 
 # %% [markdown]
 # - **The product** is high only when single outputs do well on every reward, which high means do

@@ -25,11 +25,9 @@
 # %%
 import moocore
 import pandas as pd
-from IPython.display import display
+from IPython.display import Image, display
 
-from morl_lib.study import plots
-from morl_lib.study.notebook import check_parameters, open_study
-from morl_lib.study.report import pairwise_name, save_figure
+from morl_lib.study import check_parameters, open_study, pairwise_name, plots, save_figure
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -48,14 +46,17 @@ if not tasks:
 def show(name, figure):
     """It is also saved in the study's folder, as PNG and PDF."""
     if may_write:
-        save_figure(study, name, figure)
-    display(figure)
+        path = save_figure(study, name, figure)
+        display(Image(path, width=round(figure.dpi * figure.get_figwidth())))
+    else:
+        display(figure)
 
 
 # %% [markdown]
 # ## Who is ahead?
 #
-# This is Table 1's product column. Where two methods' seeds overlap, their order may be luck.
+# This is Table 1's product, or its only reward. Where two methods' seeds overlap, their order may
+# be luck.
 
 # %%
 show("products", plots.products(study))
@@ -70,7 +71,8 @@ show("products", plots.products(study))
 # \text{expected product} = \frac1k \sum_i r_1(y_i)\, r_2(y_i)$$
 
 # %%
-volumes, samples = {}, study.profile.evaluation.volume_samples
+samples = study.profile.evaluation.volume_samples
+volumes = {}
 for task in tasks[:1]:
     for run in study.evaluated_runs(task):
         r = study.scores(run, "volume")[plots.objectives_of(study, task)[:2]][:samples].to_numpy()
@@ -128,11 +130,13 @@ for task in tasks[1:]:
 # %% [markdown]
 # ## What do more outputs buy?
 #
-# If the profile has `curve_points`, this shows what each run had reached as it drew its outputs.
+# This shows what each run had reached as it drew its outputs.
 
 # %%
 if study.profile.evaluation.curve_points:
     show("budget", plots.budget(study))
+else:
+    print("This profile scored no curves. To get them, set evaluation.curve_points.")
 
 # %% [markdown]
 # Numbers cannot say whether the outputs read well. [04_prompt_tables](04_prompt_tables.ipynb) shows

@@ -28,11 +28,16 @@ from os.path import relpath
 import pandas as pd
 from IPython.display import display
 
-from morl_lib.show.text import Table, quote
-from morl_lib.study.notebook import check_parameters, open_study
-from morl_lib.study.report import write_report
-from morl_lib.study.summary import scored_prompts
-from morl_lib.study.tables import show_table2
+from morl_lib.study import (
+    Table,
+    check_parameters,
+    open_study,
+    quote,
+    scale,
+    scored_prompts,
+    show_table2,
+    write_report,
+)
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -56,8 +61,13 @@ for task in study.evaluated_tasks():
     texts = pd.DataFrame([{"from": each.label, "prompt": quote(each.text)} for each in prompts])
     scores = pd.DataFrame([each.scores for each in prompts])
     scores = scores.rename(columns=study.profile.tasks[task].label)
-    caption = f"{task.capitalize()}. Means on test inputs, with the highest product first."
+    caption = f"{task.capitalize()}. Means on test inputs, with the best first."
     display(Table(pd.concat([texts, scores], axis=1), caption))
+    for each in prompts:
+        if each.words:
+            words = [(label, ", ".join(own)) for label, own in each.words.items()]
+            caption = f"The label words of {each.label}, the strongest first."
+            display(Table(pd.DataFrame(words, columns=["label", "words"]), caption))
 
 # %% [markdown]
 # ## Is the best output typical?
@@ -69,12 +79,13 @@ for task in study.evaluated_tasks():
 rows = {}
 for task in study.evaluated_tasks():
     for label, seeds in study.groups(task).items():
-        products = pd.concat(study.scores(seed, "test")["product"] for seed in seeds)
-        best = products.nlargest(max(len(products) // 10, 1))
+        measure = study.headline(task)  # the product, or else the only reward
+        values = scale(measure) * pd.concat(study.scores(seed, "test")[measure] for seed in seeds)
+        best = values.nlargest(max(len(values) // 10, 1))
         rows[task, label] = {
-            "mean": 1000 * products.mean(),
-            "median": 1000 * products.median(),
-            "% from the best tenth": 100 * best.sum() / (products.sum() or 1),
+            "mean": values.mean(),
+            "median": values.median(),
+            "% from the best tenth": 100 * best.sum() / (values.sum() or 1),
         }
 pd.DataFrame(rows).T.round(1)
 
@@ -92,8 +103,8 @@ for task in study.evaluated_tasks():
 # ## The report
 #
 # One page gathers every table and figure, and the tables are saved as CSV and LaTeX beside it.
-# `morl report DIR` does the same from a terminal.
+# It keeps the figures that notebook 03 drew. `morl report DIR` rebuilds it all from a terminal.
 
 # %% tags=["nbval-ignore-output"]
-report = write_report(study) if may_write else study.folder / "report.html"
+report = write_report(study, redraw=False) if may_write else study.folder / "report.html"
 print(relpath(report))

@@ -23,9 +23,7 @@
 # with no model, and lets you choose among their prompts.
 
 # %%
-from morl_lib.explore import Explorer
-from morl_lib.profiles.project import find_project
-from morl_lib.study.notebook import check_parameters
+from morl_lib.study import Explorer, check_parameters, find_project
 
 # %% tags=["parameters"]
 out = None  # a run's folder, or any folder above some runs; by default outputs/
@@ -38,18 +36,23 @@ explorer
 # %% [markdown]
 # ## How to use it
 #
-# 1. **Pick** a task, some of its runs, and the two rewards to plot. A point is one prompt, and the
-#    line is the *front*: the prompts that no other beats on both. Rewards are on 0–100 and the
-#    product is × 1000, as in the report.
-# 2. **Move the weights and floors.** The star goes to the prompt that meets the floors $f$ and has
-#    the highest weighted product. Weights of 1 give the paper's product, and 0 ignores a reward.
+# 1. **Pick** a task, some of its runs, and two axes: rewards, their product, or the tokens that the
+#    model reads. A point is one prompt, with 95% intervals, and the line is the *front*: the
+#    prompts that no other beats on both. A square marks a prompt that you started from, and a
+#    dashed line what scores with no model. Rewards are on 0–100 and the product is × 1000, as in
+#    the report.
+# 2. **Move the weights and limits.** Of the prompts within the limit on tokens, the star goes to
+#    the one that meets the floors $f$ and has the highest weighted product. Weights of 1 give the
+#    paper's product, and 0 ignores a reward.
 #
 #    $$\max\; \mathbb E \prod_j r_j^{w_j} \quad\text{such that}\quad \mathbb E\, r_j \ge f_j$$
 # 3. **Click a point**, or pick it from the list, to read its outputs. The published runs come
 #    without their texts, so for this pick one that you made.
 # 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. Rewards
 #    that need models of their own wait for a second button. If the run used functions of yours,
-#    give them again: `Explorer(folder, model=…, rewards={…})`.
+#    give them again: `Explorer(folder, model=…, rewards={…})`. An edited prompt is plain text; one
+#    that you leave as it is keeps its turns and its nearest examples.
+# 5. **Take it away.** `explorer.export("prompt.py")` or `"prompt.json"` saves the one in the box.
 #
 # The scores are those that each run saved, on its validation inputs and under the rewards that it
 # trained with. So score your choice on fresh inputs before you quote it. `explorer.means` has the
