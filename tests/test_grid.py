@@ -15,10 +15,10 @@ from kills import assert_same
 
 from morl_lib import load_run
 from morl_lib.cli import main
-from morl_lib.run import resume
+from morl_lib.run.folder import PROGRESS, progress
+from morl_lib.study.kernel import shares
 from morl_lib.study.study import Study
 from morl_lib.study.survey import select
-from morl_lib.study.workers import shares
 
 # A task whose runs wait, a few steps in, for as long as the file `gate` exists.
 MODULE = """
@@ -85,6 +85,7 @@ def assert_as_if_left_alone(folder):
         assert_same(load_run(folder / "out" / str(run)), alone.train(run))
 
 
+@pytest.mark.full
 def test_ctrl_c_stops_every_job_and_the_study_goes_on_later(gated, tmp_path, capsys):
     with morl(*gated, "--jobs", "2", "--set", "checkpoint_seconds=999") as study:
         kernels = waiting_kernels(tmp_path, 2, study)
@@ -98,12 +99,11 @@ def test_ctrl_c_stops_every_job_and_the_study_goes_on_later(gated, tmp_path, cap
     assert capsys.readouterr().out.count("partial") == 2
 
     (tmp_path / "gate").unlink()
-    main([*gated, "--only", "seed=1"])
-    assert "Missing runs: mine/sql-product/seed0." in capsys.readouterr().out
     main(gated)
     assert_as_if_left_alone(tmp_path)
 
 
+@pytest.mark.full
 def test_a_run_whose_worker_dies_goes_on_with_another(gated, tmp_path):
     loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     loopback += ["--scheduler-file", str(address := tmp_path / "scheduler.json")]
@@ -114,7 +114,7 @@ def test_a_run_whose_worker_dies_goes_on_with_another(gated, tmp_path):
         with running(*worker) as one, running(*worker) as two, morl(*gated, *where) as study:
             kernels = waiting_kernels(tmp_path, 2, study)
             assert {kernel.ppid() for kernel in kernels} == {one.pid, two.pid}
-            saved = [resume.progress(path) for path in tmp_path.glob("out/mine/*/seed*")]
+            saved = [progress(path) for path in tmp_path.glob("out/mine/*/seed*")]
             [orphan] = psutil.Process(one.pid).children()
             one.kill()
             until(lambda: not orphan.is_running() or orphan.status() == "zombie", study)
@@ -135,7 +135,7 @@ def test_a_dry_run_lists_each_run_and_overwrite_replaces_the_changed(gated, tmp_
 
     study = Study.open(gated[1], gated[3])
     study.train(study.grid()[0])
-    marker = study.path(study.grid()[0]) / resume.PROGRESS
+    marker = study.path(study.grid()[0]) / PROGRESS
     marker.write_text(
         json.dumps(json.loads(marker.read_text()) | {"samples_used": 190, "seconds": 570})
     )

@@ -12,6 +12,7 @@ from conftest import ROOT
 from morl_lib.cli import main
 
 
+@pytest.mark.full
 def test_the_wheel_runs_a_study_in_a_new_project(tiny, tmp_path):
     def run(*command):
         environment = os.environ | {"PYTHONPATH": ""}
@@ -21,7 +22,8 @@ def test_the_wheel_runs_a_study_in_a_new_project(tiny, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    pip, env = [sys.executable, "-m", "pip"], tmp_path / "env"
+    pip = [sys.executable, "-m", "pip"]
+    env = tmp_path / "env"
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", ROOT)
     venv.create(env, symlinks=True)
     run(*pip, "--python", env / "bin/python", "install", "--no-deps", *tmp_path.glob("*.whl"))

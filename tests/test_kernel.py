@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
+import distributed
 import nbformat
 import psutil
 import pytest
+import torch
 
-from morl_lib.study.kernel import Kernel, NotebookError
+from morl_lib.study.kernel import Call, Kernel, NotebookError, on_worker
 
 PROCESS = "import os; print(os.getpid())"
 
@@ -40,3 +44,24 @@ def test_a_failure_is_named_and_the_next_notebook_gets_a_new_process(run, source
     with pytest.raises(NotebookError, match=f"one.ipynb failed.*{cause}"):
         run(source)
     assert run(PROCESS) != first
+
+
+def test_runs_on_one_machine_take_a_gpu_each_and_give_it_back(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    monkeypatch.setattr(distributed, "get_client", lambda: None)
+    monkeypatch.setattr(distributed, "Event", lambda *_: SimpleNamespace(is_set=bool))
+    taken = []
+
+    def run():
+        on_worker(Call("any", tmp_path, {}), tmp_path, {}, tmp_path, "halt")
+
+    def execute(kernel, *_):
+        taken.append(kernel.launch["env"]["CUDA_VISIBLE_DEVICES"])
+        if len(taken) == 1:
+            run()  # while the first still holds its GPU
+
+    monkeypatch.setattr(Kernel, "execute", execute)
+    run()
+    run()
+    assert taken == ["4", "7", "4"]

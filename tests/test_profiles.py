@@ -1,4 +1,5 @@
 import codecs
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
@@ -9,10 +10,15 @@ from morl_lib.profiles.profile import load_profile
 QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
 
 
+def plan(sql, max_samples, validation_rows):
+    job = SimpleNamespace(starting_prompts=[], validation=range(validation_rows))
+    return sql.plan(job, SimpleNamespace(budgets=[max_samples], first_step=0))
+
+
 def test_the_paper_profile_has_the_papers_settings():
     paper = load_profile("paper")
     sql, style = paper.sql, paper.tasks["style"]
-    assert {sql.plan(paper.max_samples, rows).steps for rows in (99, 100)} == {12_000}
+    assert {plan(sql, paper.max_samples, rows).steps for rows in (99, 100)} == {12_000}
     assert (sql.prompts, sql.samples, sql.prompt_length, sql.top_k) == (8, 128, 5, 50)
     assert (sql.learning_rate, sql.reward_scale, sql.reward_shift) == (5e-5, 100, -20)
     assert (sql.conditioned, sql.shortlist, sql.replay) == (True, None, 0)
@@ -49,8 +55,8 @@ def test_a_variant_changes_only_what_it_names():
 
 
 def test_few_validation_rows_get_more_outputs_each():
-    assert [SQL().plan(12_000, rows).validation_samples for rows in (2, 100)] == [64, 4]
-    assert SQL(validation_samples=4).plan(12_000, 2).validation_samples == 4
+    assert [plan(SQL(), 12_000, rows).validation_samples for rows in (2, 100)] == [64, 4]
+    assert plan(SQL(validation_samples=4), 12_000, 2).validation_samples == 4
 
 
 def test_overrides_are_read_as_yaml():

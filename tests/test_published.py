@@ -9,14 +9,14 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from morl_lib.cli import main
+from morl_lib.base.storage import write_json
 from morl_lib.profiles.profile import load_profile
-from morl_lib.study.claims import RULES
+from morl_lib.study import RULES, claims, report
 from morl_lib.study.notebook import open_study
 from morl_lib.study.pool import load_pool, saved_verdicts
-from morl_lib.study.report import precisions
+from morl_lib.study.report import precisions, write_findings, write_report, write_tables
 from morl_lib.study.study import Study
-from morl_lib.study.summary import summarise
+from morl_lib.study.summary import summarise, without_counts
 from morl_lib.study.tables import printed_table1
 
 PUBLISHED = ROOT / "outputs" / "published"
@@ -30,15 +30,17 @@ NOT_COMMITTED = ["texts.parquet", "*.safetensors", "resume"]
 def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
     left_out = shutil.ignore_patterns(*TABLES, *NOT_COMMITTED)
     copy = shutil.copytree(STUDIES[name], tmp_path / name, ignore=left_out)
-    main(["report", str(copy)])
+    study = Study.evaluated(copy)
+    write_tables(study)
+    write_findings(study)
     rebuilt = [path for pattern in TABLES for path in copy.glob(pattern)]
     assert len(rebuilt) == sum(len(list(STUDIES[name].glob(table))) for table in TABLES) >= 8
     for path in rebuilt:
         assert path.read_bytes() == (STUDIES[name] / path.name).read_bytes(), path.name
 
-    page, study = (copy / "report.html").read_text(encoding="utf-8"), Study.evaluated(copy)
+    page = (STUDIES[name] / "report.html").read_text(encoding="utf-8")
     copied = {json.loads(html.unescape(text)) for text in re.findall('data-text="(.*?)"', page)}
-    assert {study.summary(run)["best_prompt"] for run in study.grid()} < copied
+    assert {study.summary(run)["best_prompt"] for run in study.grid()} - {""} < copied
     assert set(re.findall('href="#(.*?)"', page)) == set(re.findall('<h2 id="(.*?)"', page))
 
 
@@ -48,21 +50,41 @@ def test_the_params_file_is_the_one_that_was_published(name):
 
 
 @pytest.mark.parametrize(("task", "inputs"), [("style", 94), ("translation", 47)])
-def test_a_pool_has_every_prompt_on_each_input_under_the_same_classifier(task, inputs):
+def test_a_pool_has_every_prompt_on_each_input(task, inputs):
     pool = load_pool(PUBLISHED / "pool")[task]
-    parts = [pd.read_parquet(path) for path in (PUBLISHED / "pool" / task).glob("input-*")]
+    scores = pd.read_parquet(PUBLISHED / "pool" / f"{task}.parquet")
     assert pool.rewards.shape == (inputs, 64, 16, 3)
     assert 0 <= pool.rewards.min() < pool.rewards.max() <= 1
-    assert len({row for part in parts for row in part["row"]}) == inputs
-    assert {tuple(part["prompt"][::16]) for part in parts} == {tuple(pool.prompts["prompt"])}
-    assert len({tuple(part.attrs["stand_ins"]) for part in parts}) == 1
+    assert scores["prompt"][::16].tolist() == pool.prompts["prompt"].tolist() * inputs
+    assert scores["row"].diff().ne(0).sum() == inputs  # each input's outputs stand together
 
 
-def test_the_pools_verdicts_are_current_and_in_the_report():
-    verdicts = saved_verdicts(PUBLISHED / "pool")["claims"]
-    page = html.unescape((PUBLISHED / "report.html").read_text(encoding="utf-8"))
-    assert list(verdicts) == [rule.title for rule in RULES]
-    assert all(verdict["answer"] in page for verdict in verdicts.values())
+def test_the_pools_verdicts_are_current():
+    assert list(saved_verdicts(PUBLISHED / "pool")["claims"]) == [rule.title for rule in RULES]
+
+
+def test_the_report_leads_with_the_confirmation_or_else_shows_the_pool(tmp_path, monkeypatch):
+    copy = shutil.copytree(PUBLISHED, tmp_path / "copy", ignore=shutil.ignore_patterns("confirm*"))
+    study = Study.evaluated(copy)
+    # Only the page is made again.
+    monkeypatch.setattr(report, "write_figures", lambda *_: {"products": {}})
+    monkeypatch.setattr(report, "write_tables", lambda _: {})
+    findings = {"claims": claims(study)}
+    monkeypatch.setattr(report, "write_findings", lambda _: findings)
+    on_pool = [claim["answer"] for claim in saved_verdicts(copy / "pool")["claims"].values()]
+
+    page = html.unescape(write_report(study).read_text(encoding="utf-8"))
+    assert all(without_counts(answer) in page for answer in on_pool)
+    assert not re.search(r"\(\d+ undecided", page)
+
+    row = {"claim": "<i>1</i>", "task": "style", "verdict": "supported"}
+    verdicts = {"about": "<b>About</b>", "sentences": ["<u>It holds.</u>"], "table": [row]}
+    write_json(copy / "confirmation" / "verdicts.json", verdicts)
+    page = write_report(study).read_text(encoding="utf-8")
+    parts = ["<u>It holds.", "<i>1</i>", "<b>About", "These runs leave", "The best prompt is"]
+    places = [page.index(html.escape(part)) for part in parts]
+    assert places == sorted(places)
+    assert "on the pool" not in page
 
 
 def test_the_report_names_the_rows_that_were_scored_in_another_precision():

@@ -1,6 +1,9 @@
 """The study from end to end, through papermill, on the tiny profile."""
 
+import html
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,15 +15,17 @@ import pytest
 import safetensors.torch
 from conftest import ROOT
 
+import morl_lib.study
 from morl_lib import load_run
-from morl_lib.cli import main
+from morl_lib.cli import main, show
 from morl_lib.models import pretrained
-from morl_lib.run.folder import load_outputs
+from morl_lib.run.outputs import SavedOutputs
+from morl_lib.study import confirmation, plots
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.pool import farthest, load_pool
-from morl_lib.study.report import write_report
+from morl_lib.study.report import prompts_table, write_figures, write_report
 from morl_lib.study.study import Study
-from morl_lib.study.tables import show_table1, table1
+from morl_lib.study.tables import main_tables, printed_table1, show_table1, table1
 
 SMALL = ["--set", "runs=[{method: product}]", "--set", "seeds=[0, 1]"]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -125,7 +130,7 @@ def test_transfer_scores_the_best_validated_prompt_on_the_other_model(finished, 
     folder = finished[0] / "translation"
     runs = [load_run(path) for path in folder.glob("sql-product/*")]
     best = max(runs, key=lambda run: run.front["product"].max())
-    outputs = load_outputs(folder / "transfer/best-of-sql")
+    outputs = SavedOutputs(folder / "transfer/best-of-sql").read()
     assert set(outputs["prompt"]) == {best.best_prompt}
     study = Study.open("tiny", overrides=[f"tasks.translation.model.name={tiny('causal')}"])
     pairs = outputs.drop_duplicates("row")[["row", "input", "reference", "prompt"]]
@@ -145,7 +150,7 @@ def test_a_stand_in_with_other_weights_has_its_rows_scored_again(finished, tmp_p
     changed = {name: 2 * tensor for name, tensor in weights.items()}
     safetensors.torch.save_file(changed, other / "model.safetensors", {"format": "pt"})
     before = {task: table1(study, task) for task in study.profile.tasks}
-    monkeypatch.setattr("morl_lib.profiles.stand_in.trained_folder", lambda _: other)
+    monkeypatch.setattr("morl_lib.profiles.stand_in.trained", lambda *_: other)
     evaluate(study)
     assert (table1(study, "style")["style"] != before["style"]["style"]).all()
     assert table1(study, "translation").equals(before["translation"])
@@ -211,11 +216,15 @@ def test_a_pool_goes_on_where_it_stopped_and_holds_each_prompts_rewards(finished
     copy = shutil.copytree(finished[0], tmp_path / "copy")
     command = ["pool", str(copy), "style", "--prompts", "8", "--samples", "2", "--inputs"]
     main([*command, "1"])
-    saved = (first := copy / "pool/style/input-0000.parquet").stat().st_mtime_ns
+    first = load_pool(copy / "pool")["style"].rewards
+    [texts] = (copy / "pool/style").glob("texts-*")
+    saved = texts.stat().st_mtime_ns
     main([*command, "3"])
-    assert first.stat().st_mtime_ns == saved
+    assert texts.stat().st_mtime_ns == saved
 
-    pool, study = load_pool(copy / "pool")["style"], Study.evaluated(copy)
+    pool = load_pool(copy / "pool")["style"]
+    study = Study.evaluated(copy)
+    assert (pool.rewards[:1] == first).all()
     assert pool.rewards.shape == (3, 8, 2, 3)
     assert pool.prompts["prompt"].is_unique
     assert {"published: hvi", "result: product", "mixture"} <= set(pool.prompts["source"])
@@ -225,12 +234,20 @@ def test_a_pool_goes_on_where_it_stopped_and_holds_each_prompts_rewards(finished
     with pytest.raises(SystemExit, match="samples: saved 2, now 4"):
         main([*command, "3", "--samples", "4"])
 
+    choices = pd.DataFrame({"task": "style", "prompt": [" you", " you", " the"]})
+    confirmation.save_choices(copy, choices)
+    main(["confirm", str(copy), "style", "--outputs", "1"])
+    fresh = pd.read_parquet(copy / "confirmation/style.parquet")
+    assert set(fresh["prompt"]) == {" you", " the"}
+    assert fresh["row"].nunique() == len(study.splits("style")["test"]) - 3
+
 
 def test_a_pool_takes_the_prompts_that_spread_its_rewards_most():
     means = pd.DataFrame({"a": [0, 0.1, 1, 0.5], "b": [0, 0.1, 1, 0.5]}, index=list("wxyz"))
     assert farthest(means, ["w"], 2) == ["y", "z"]
 
 
+@pytest.mark.full
 def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_path):
     changes = {"seeds": [0], "runs": [{"method": "mgda"}], "max_samples": 2800}
     changes |= {"sql.policy": tiny("causal"), "sql.validations": 1, "sql.validation_inputs": 2}
@@ -253,20 +270,108 @@ def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_pa
     for run in study.grid():
         assert study.train(run).samples_used == 2 * 8 * 128 + 2 * 128
     evaluate(study)
-    assert "profile paper" in write_report(study).read_text(encoding="utf-8")
+    assert "profile paper" in show_table1(study, "translation").caption
     assert 0 < table1(study, "style").loc["mgda", "product"] < 1000
 
 
-def test_a_search_with_floors_runs_through_the_notebooks(tiny, tmp_path):
+def test_the_report_names_a_search_that_missed_its_floors(tiny, tmp_path):
     entry = "{learner: search, method: tchebycheff, weights: {content: 2}, floors: {style: 1}}"
-    main(["study", "tiny", "--out", str(tmp_path), "--set", f"runs=[{entry}]"])
-    style, translation = (
-        load_run(tmp_path / task / "search-tchebycheff/seed0") for task in ("style", "translation")
-    )
+    study = Study.open("tiny", tmp_path, [f"runs=[{entry}]"])
+    style, translation = map(study.train, study.grid())
     assert style.params["method"] == {"weights": {"content": 2, "style": 1, "sentiment": 1}}
     assert (style.floors_met, translation.floors_met) == (False, True)
-    report = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "No prompt met the floors in style/search-tchebycheff/seed0." in report
+    evaluate(study)
+    assert "No prompt met the floors in style/search-tchebycheff/seed0." in str(
+        prompts_table(study)
+    )
+
+
+def test_the_report_keeps_only_figures_that_were_drawn_since_the_evaluation(finished, tmp_path):
+    copy = shutil.copytree(finished[0], tmp_path / "copy")
+    evaluated_at = (copy / "profile.json").stat().st_mtime_ns
+    os.utime(copy / "products.png", ns=(evaluated_at - 1, evaluated_at - 1))
+    before = {path: path.stat().st_mtime_ns for path in copy.glob("*.png")}
+    write_figures(Study.evaluated(copy), redraw=False)
+    assert [path.name for path in before if path.stat().st_mtime_ns != before[path]] == [
+        "products.png"
+    ]
+
+
+@pytest.fixture(scope="module")
+def splits(tiny, tmp_path_factory):
+    """A classifier with one reward and learned words, on two splits."""
+    folder = tmp_path_factory.mktemp("splits")
+    things = ["dog", "house", "day", "film", "book", "soup", "song", "road", "boat", "town"]
+    task = {"model": {"name": tiny("masked"), "labels": "learn"}, "instruction": "It was"}
+    task |= {"template": "{input} {prompt} <mask> .", "rewards": {"right": {"kind": "exact"}}}
+    tasks = {}
+    for number, word in enumerate(["good", "my"]):
+        rows = [(f"{word} {thing}", "<yes>") for thing in things]
+        rows += [(f"not {word} {thing}", "no") for thing in things]
+        rows += [(f"the {thing}", "other") for thing in things]
+        pd.DataFrame(rows, columns=["input", "reference"]).to_csv(folder / f"{word}.csv")
+        tasks[f"mood-{number}"] = task | {"data": f"{word}.csv"}
+    profile = {"runs": [{"learner": "compose"}], "max_samples": 120, "tasks": tasks}
+    profile["evaluation"] = {"test_samples": 1, "fluency": {"name": tiny("causal")}}
+    (folder / "moods.yaml").write_text(json.dumps(profile))
+    study = Study.open(folder / "moods.yaml", folder / "out")
+    for run in study.grid():
+        study.train(run)
+    evaluate(study)
+    return study, write_report(study).read_text(encoding="utf-8")
+
+
+def test_splits_give_their_mean_first_with_the_worst_label(splits, capsys):
+    study, page = splits
+    accuracies = []
+    worst = []
+    for run in study.grid():
+        test = SavedOutputs(study.evaluation_path(run)).read().query("split == 'test'")
+        accuracies.append(100 * test["right"].mean())
+        worst.append(100 * test.groupby("reference")["right"].mean().min())
+    [table] = main_tables(study)
+    assert list(table.rows) == ["method", "right", "worst label"]
+    assert table.rows.iloc[0].tolist()[1:] == [
+        f"{sum(values) / 2:.1f} ({min(values):.1f}–{max(values):.1f})"
+        for values in (accuracies, worst)
+    ]
+    assert page.index(table._repr_html_()) < page.index("mood-0")
+    assert "is the classifier's accuracy" in html.unescape(page)
+    assert [axis.get_title() for axis in plots.products(study).axes] == ["mood"]
+    show(study)
+    assert capsys.readouterr().out.startswith(f"\n{table}\n\nThe report is")
+
+
+def test_one_reward_is_shown_once_by_its_name(splits):
+    study, page = splits
+    columns = ["method", "right", "worst label", "s.e. of right"]
+    assert list(printed_table1(study, "mood-0").rows) == columns
+    by_input = 100 * study.scores(study.grid()[0], "test")["right"]
+    assert show_table1(study, "mood-0").rows["s.e. of right"][0] == f"{by_input.sem():.1f}"
+    text = re.sub(r"<img .*?>|<li><b>product</b>.*|compose-product", "", page)
+    assert re.findall(r".{30}(?:product|1000).{30}", text) == []
+    assert 'data-text="&#34;&#34;"' not in page  # a button that would copy nothing
+
+
+def test_a_prompt_is_shown_with_the_words_that_speak_for_its_labels(splits):
+    study, page = splits
+    weights = study.best_prompt(study.grid()[0]).words["<yes>"]["words"]
+    shown = re.findall("<dt>&lt;yes&gt;</dt><dd>(.*?)</dd>", page)
+    positive = [word.strip() for word, weight in weights.items() if weight > 0]
+    assert ", ".join(positive) in map(html.unescape, shown)
+
+
+def test_a_function_is_not_hidden_by_the_module_of_its_name():
+    assert morl_lib.study.claims is sys.modules["morl_lib.study.claims"].claims
+    assert morl_lib.study.pairs is sys.modules["morl_lib.study.pairs"].pairs
+    for name in morl_lib.study.__all__:
+        getattr(morl_lib.study, name)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS[:6], ids=lambda path: path.stem)
+def test_a_notebook_imports_only_public_names(path):
+    modules = re.findall(r"^from morl_lib\.(\S+)", path.with_suffix(".py").read_text(), re.M)
+    assert {"study"} <= set(modules) <= {"study", "methods", "losses", "policy", "sql"}
 
 
 def test_papermill_refuses_a_misspelt_parameter(tmp_path):
