@@ -4,6 +4,7 @@ import argparse
 import time
 
 from morl_lib import HFModel
+from morl_lib.models.protocol import Request
 from morl_lib.profiles.corpora import PAIRS
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -20,7 +21,7 @@ for _ in range(args.repeats):
         prompt = " the dog ran home and" * (tokens // 5)
         assert len(model.bare_tokens([prompt])[0]) == tokens
         start = time.perf_counter()
-        model.generate([f'{prompt} "{text}" "' for text in inputs], inputs, list(range(128)), None)
+        model.answer([Request(f'{prompt} "{t}" "', t, seed) for seed, t in enumerate(inputs)], None)
         times.append(time.perf_counter() - start)
 short, long = map(min, seconds.values())
 print(

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from step import alone, peak_gigabytes
 
-from morl_lib import SQL, Search, optimize
+from morl_lib import SQL, Compose, Search, optimize
 
 INPUTS = [
     f"Input {number} is about as long as a sentence and its reference. " * 3
@@ -25,17 +25,18 @@ def checksum(outputs: list[str], *_: Any) -> list[float]:
 def measure(name: str, outputs: int) -> dict[str, Any]:
     warnings.simplefilter("ignore")
     large_steps = SQL(prompts=8, samples=512, replay=0, shortlist=None, hidden_size=64, top_k=50)
-    learner = large_steps if name == "sql" else Search(shortlist=None)
+    learner = {"sql": large_steps, "search": Search(shortlist=None), "compose": Compose()}[name]
+    rows = {"input": INPUTS} | ({"reference": INPUTS} if name == "compose" else {})
     with tempfile.TemporaryDirectory() as folder:
         start, task = time.perf_counter(), {"model": list, "rewards": {"checksum": checksum}}
-        result = optimize(INPUTS, **task, learner=learner, max_samples=outputs, out=folder)
+        result = optimize(rows, **task, learner=learner, max_samples=outputs, out=folder)
         micros = 1e6 * (time.perf_counter() - start) / result.samples_used
     return {"learner": name, "outputs": outputs, "µs each": micros, "peak GB": peak_gigabytes()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--learners", nargs="+", default=["sql", "search"])
+    parser.add_argument("--learners", nargs="+", default=["sql", "search", "compose"])
     parser.add_argument("--outputs", nargs="+", type=int, default=[40_000, 400_000])
     args = parser.parse_args()
     rows = [alone(measure, name, outputs) for name in args.learners for outputs in args.outputs]

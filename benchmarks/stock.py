@@ -8,7 +8,8 @@ import torch
 import transformers
 from bert_score import BERTScorer
 
-from morl_lib.models.hf import SENTENCE_END, HFModel
+from morl_lib.models.hf import HFModel
+from morl_lib.models.portable import tidy_output
 from morl_lib.models.pretrained import device, from_pretrained, quietly
 from morl_lib.rewards.language import BERTScore, Classifier, calibration
 from morl_lib.task import Task
@@ -37,9 +38,10 @@ class Stock:
 
     def generate(self, pairs: pd.DataFrame, seeds: list[int]) -> list[str]:
         torch.manual_seed(seeds[0])
-        texts = list(map(self.task.fill, pairs["prompt"], pairs["input"]))
+        requests = self.task.requests(pairs)
+        texts = [request.text for request in requests]
         batch = self.tokenizer(texts, padding=True, return_tensors="pt").to(device())
-        limits = self.options.limits(pairs["input"].tolist())
+        limits = self.options.least_limits(requests)
         tokens = self.model.generate(
             **batch,
             do_sample=True,
@@ -50,7 +52,8 @@ class Stock:
         new = tokens[:, 1 if self.seq2seq else batch.input_ids.shape[1] :].tolist()
         cut = [row[:limit] for row, limit in zip(new, limits, strict=True)]
         outputs = self.tokenizer.batch_decode(cut, skip_special_tokens=True)
-        return [(SENTENCE_END.split(t)[0] if self.task.stop else t).strip() for t in outputs]
+        stop = self.task.stop_rule()
+        return [tidy_output(text, stop and stop.kept) for text in outputs]
 
     def reward(self, name: str, table: pd.DataFrame) -> Any:
         outputs = [text or "." for text in table["output"]]  # BERTScorer raises on a blank

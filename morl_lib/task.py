@@ -220,6 +220,12 @@ class Task:
         probabilities = [reply.probabilities for reply in replies]
         return self.judge(pairs.assign(output=outputs, **details), probabilities, feedback=True)
 
+    def generate(self, pairs: pd.DataFrame, seeds: list[int]) -> list[str]:
+        """The outputs alone, unscored."""
+        stop = self.stop_rule()
+        replies = ledger.current().ask("model", self.model, self.requests(pairs, seeds), stop)
+        return [tidy_output(reply.output, stop and stop.kept) for reply in replies]
+
     def stop_rule(self) -> Stop | None:
         if self.stop is None or self.model.label_names():
             return None

@@ -88,7 +88,7 @@ def test_seeds_that_disagree_or_a_single_one_decide_nothing(tmp_path, doubt):
 def test_a_method_that_has_not_run_leaves_its_claims_undecided(tmp_path):
     study = plant(tmp_path, AS_CLAIMED | {"mgda": None})
     assert verdicts(study)[:3] == ["undecided"] * 3
-    assert claims(study)[2].answer() == "Undecided (4 not measured)."
+    assert claims(study)[2].answer() == "Undecided."
 
 
 def test_prompts_that_share_only_with_their_own_seed_share_nothing(tmp_path):

@@ -8,6 +8,7 @@ from simulated_cuda import simulated_cuda
 
 from morl_lib import SQL, Compose, HFModel, Search, compare, load_run, optimize, rewards
 from morl_lib.models.pretrained import from_pretrained
+from morl_lib.models.protocol import Request
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
 
@@ -124,7 +125,7 @@ def test_a_token_waits_for_the_device_at_most_three_times_in_bfloat16(tiny, kind
         model = HFModel(tiny(kind), max_new_tokens=20)
         assert model.load().dtype == torch.bfloat16
         device.waits.clear()
-        model.generate(INPUTS * 4, INPUTS * 4, list(range(36)), None)
+        model.answer([Request(text, text, seed) for seed, text in enumerate(INPUTS * 4)], None)
     assert 20 <= device.waits.total() <= 3 * 20 + 3
 
 

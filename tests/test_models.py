@@ -14,7 +14,6 @@ from kills import assert_same
 from toys import INPUTS, echo, has
 
 from morl_lib import SQL, HFModel, Prompt, Search, compare, load_run, optimize, rewards, score
-from morl_lib.data import as_table
 from morl_lib.explore import Explorer
 from morl_lib.learners.words import Words
 from morl_lib.models.protocol import Request
@@ -26,11 +25,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def outputs(model, texts, **task):
-    return (
-        Task(model, {"a": has()}, **task)
-        .draw(as_table(texts).assign(prompt=""), [0] * len(texts))["output"]
-        .tolist()
-    )
+    pairs = pd.DataFrame({"prompt": "", "input": texts})
+    return Task(model, {"a": has()}, **task).generate(pairs, list(range(len(texts))))
 
 
 def exported(model, prompt="", **task):

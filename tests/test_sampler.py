@@ -8,14 +8,21 @@ from precisions import force
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
-from morl_lib.models.hf import SENTENCE_END
 from morl_lib.models.kernels import PackedLinear
+from morl_lib.models.portable import tidy_output
 from morl_lib.models.pretrained import load_tokenizer
+from morl_lib.models.protocol import Request
 from morl_lib.models.sampler import Branches, sample
+from morl_lib.models.stops import STOPS
 from morl_lib.task import Task
 
 MODELS = ["distilbert/distilgpt2", "google/flan-t5-small"]
 TEXTS = ["you", "I will not go to the house with you today", "where is the dog", "you"]
+
+
+def generate(model, texts, seeds, stop=None):
+    requests = [Request(text, text, seed) for text, seed in zip(texts, seeds, strict=True)]
+    return [reply.output for reply in model.answer(requests, stop)]
 
 
 def stock(options):
@@ -33,7 +40,7 @@ def test_greedy_outputs_equal_those_of_generate(name):
         new = tokens if model.config.is_encoder_decoder else tokens[ids.shape[1] :]
         expected.append(tokenizer.decode(new, skip_special_tokens=True))
     assert any(expected)
-    assert ours.generate(TEXTS, TEXTS, [0, 1, 2, 3], None) == expected
+    assert generate(ours, TEXTS, range(4)) == expected
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq"])
@@ -89,8 +96,8 @@ def test_two_token_outputs_follow_the_top_k_distribution(tiny):
 @pytest.mark.parametrize("kind", ["causal", "seq2seq"])
 def test_an_output_depends_on_its_seed_and_not_on_the_batch(tiny, kind):
     model = HFModel(tiny(kind), precision="float32")
-    together = model.generate(TEXTS, TEXTS, [0, 1, 2, 3], None)
-    alone = [model.generate([t], [t], [seed], None)[0] for seed, t in enumerate(TEXTS)]
+    together = generate(model, TEXTS, range(4))
+    alone = [generate(model, [t], [seed])[0] for seed, t in enumerate(TEXTS)]
     assert together == alone
     assert together[0] != together[3]
 
@@ -114,16 +121,19 @@ def test_padding_is_not_multiplied_and_changes_no_logit(tiny, kind):
 
 def test_splitting_a_batch_to_fit_memory_changes_no_output(tiny, monkeypatch):
     model = HFModel(tiny("causal"), precision="float32")
-    whole = model.generate(TEXTS * 3, TEXTS * 3, range(12), None)
+    whole = generate(model, TEXTS * 3, range(12))
     monkeypatch.setattr("morl_lib.models.sampler.token_budget", lambda _: 30)
-    assert model.generate(TEXTS * 3, TEXTS * 3, range(12), None) == whole
+    assert generate(model, TEXTS * 3, range(12)) == whole
 
 
-def test_stopping_early_changes_no_output():
+@pytest.mark.parametrize("stop", [STOPS["paper"], STOPS["sentence"]])
+def test_stopping_early_changes_no_output(stop):
     model, texts = HFModel("distilbert/distilgpt2", precision="float32"), ['"Hello." "'] * 16
-    stopped, whole = (model.generate(texts, texts, range(16), s) for s in (SENTENCE_END, None))
+    stopped, whole = (generate(model, texts, range(16), s) for s in (stop, None))
     assert sum(map(len, stopped)) < sum(map(len, whole))
-    assert [SENTENCE_END.split(t)[0] for t in stopped] == [SENTENCE_END.split(t)[0] for t in whole]
+    assert [tidy_output(t, stop.kept) for t in stopped] == [
+        tidy_output(t, stop.kept) for t in whole
+    ]
 
 
 @pytest.mark.parametrize(
@@ -131,10 +141,10 @@ def test_stopping_early_changes_no_output():
     [(' Go hence. Now!" he', "Go hence."), ('Why" not?', "Why"), ('"', ""), ("On, on", "On, on")],
 )
 def test_sentence_stop(raw, cut):
-    task = Task(lambda texts: [raw], {"any": len}, stop="sentence")
+    task = Task(lambda texts: [raw], {"any": len}, '{prompt} "{input}" "', stop="sentence")
     assert task.generate(pd.DataFrame({"prompt": [""], "input": ["x"]}), [0]) == [cut]
 
 
 def test_an_input_beyond_the_context_is_named(tiny):
     with pytest.raises(ValueError, match=r"'you you.*holds 512"):
-        HFModel(tiny("causal")).generate(["you " * 300], ["you " * 300], [0], None)
+        generate(HFModel(tiny("causal")), ["you " * 300], [0])

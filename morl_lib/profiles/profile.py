@@ -29,7 +29,7 @@ from morl_lib.sql import SQL
 
 # The names of other columns in a study's tables.
 COLUMNS = {"profile", "task", "method", "seeds", "example", "note", "product_se", "corpus BLEU"}
-COLUMNS |= {"s.e. of product", "weakest objective"}
+COLUMNS |= {"s.e. of product", "weakest objective", "worst label", "splits"}
 SECOND = "second "  # before a reward's name: its score under a model that training never saw
 MethodName = Annotated[str, name_or_path("method", NAMED)]
 

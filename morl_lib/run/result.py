@@ -319,7 +319,7 @@ class Result:
                 for label, own in words.items()
             }
             rows = pd.DataFrame(cells.items(), columns=["label", "words"])
-            tables.append(Table(rows, "The words that speak for each label, the weightiest first."))
+            tables.append(Table(rows, "The words that speak for each label, the strongest first."))
         return tables
 
     def __repr__(self) -> str:

@@ -128,9 +128,7 @@ class Claim(Finding):
         return "supported" if all(each.result == "higher" for each in decisive) else "undecided"
 
     def answer(self) -> str:
-        results = pd.Series([each.result for each in self.comparisons if each.decisive])
-        counts = ", ".join(f"{n} {name}" for name, n in results.value_counts().items())
-        return " ".join([f"{self.verdict().capitalize()} ({counts}).", *self.limits()])
+        return " ".join([f"{self.verdict().capitalize()}.", *self.limits()])
 
     def limits(self) -> list[str]:
         """For the undecided comparisons, the largest difference that their intervals allow."""
