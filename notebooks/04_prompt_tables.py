@@ -100,6 +100,24 @@ for task in study.evaluated_tasks():
     display(show_table2(study, task))
 
 # %% [markdown]
+# ## The best of several outputs
+#
+# No prompt makes GPT-2 rewrite well in one draw, but `compare(…, best_of=16)` keeps the best of 16,
+# at 16 times the cost. `benchmarks/best_of.py` chooses by the rewards and two guards, and then
+# judges by a second style classifier, which chose nothing.
+
+# %%
+if (study.folder / "best-of.csv").is_file():
+    scores = pd.read_csv(study.folder / "best-of.csv").drop(columns="prompt")
+    display(Table(scores, "Style, on test inputs. Each kept output costs `best of` outputs."))
+    winners = pd.read_parquet(study.folder / "best-of-examples.parquet")
+    texts = winners[["input", "output"]].map(quote)
+    caption = "Our prompt's best of 16 for the first test inputs, picked by nothing else."
+    display(Table(texts.join(100 * winners.drop(columns=texts.columns)), caption))
+else:
+    print("This study has no such scores.")
+
+# %% [markdown]
 # ## The report
 #
 # One page gathers every table and figure, and the tables are saved as CSV and LaTeX beside it.

@@ -19,23 +19,19 @@
 # %% [markdown]
 # # 06. Can it learn a prompt for your task?
 #
-# We start from a CSV file and end with a prompt that works without this library. The task here is
-# to tag a one-line review with the thing that it is about, so that many can be counted by subject.
-# The 120 reviews are model-written and model-labelled. Change the parameters and the rewards to
-# make the task yours.
+# We start from a CSV file, see what each further token of prompt buys, pick a prompt under a limit,
+# and export it. The task here is to tag a one-line review with the thing that it is about. The 120
+# reviews are model-written and model-labelled. Change the parameters and the rewards to make the
+# task yours.
 
 # %%
-import re
 import runpy
 from pathlib import Path
 
 import pandas as pd
 
 from morl_lib import HFModel, compare, optimize, rewards
-from morl_lib.data import as_table, split
-from morl_lib.profiles.project import find_project
-from morl_lib.show.text import Table, quote
-from morl_lib.study.notebook import check_parameters
+from morl_lib.study import Table, as_table, check_parameters, find_project, quote, split
 
 # %% tags=["parameters"]
 data = None  # a CSV, TSV, JSON, Parquet, Excel or text file; by default remarks.csv
@@ -44,7 +40,8 @@ reference_column = None  # the wanted outputs, if your file has them; in remarks
 instruction = "Name the thing that the review is about."
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 classifier = None  # a sentiment classifier, to reward positive outputs too
-max_samples = 600
+max_samples = 800
+max_tokens = None  # that the model may read for an input; by default half of the best prompt's
 out = None  # the run's folder; by default outputs/subjects
 
 # %% [markdown]
@@ -67,78 +64,88 @@ Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
 # %% [markdown]
 # ## The rewards
 #
-# A reward gives each output a number from 0 to 1. One here is a plain function, and the others are
-# built in. `cheap` looks at the prompt and not the output, so it competes with the rest: examples
-# help the model, and every word of them is paid for on every call.
+# A reward gives each output a number from 0 to 1. With references, an output is simply right or
+# wrong. Without them we describe a good one, with a plain function and two built-in rewards. Cost
+# needs no reward, since the tokens that the model reads are an axis of every front.
 
 
 # %%
 def faithful(outputs, inputs, references):
-    """The share of an output's words that are the review's own."""
+    """The share of an output's words that the review has."""
     shares = []
     for output, review in zip(outputs, inputs, strict=True):
-        said, own = (re.findall(r"\w+", text.lower()) for text in (output, review))
-        shares.append(sum(word in own for word in said) / max(len(said), 1))
+        words = output.lower().split()
+        shares.append(sum(word in review.lower() for word in words) / max(len(words), 1))
     return shares
 
 
-# %%
-goals = {"faithful": faithful, "cheap": rewards.prompt_length(most=50)}
 if "reference" in rows:
-    goals["right"] = rewards.exact(loose=True)
-else:  # a guard, since a copy of the review is faithful too
-    goals |= {"short": rewards.length(most=3), "not a copy": rewards.not_copied()}
+    goals = {"right": rewards.exact(loose=True)}
+else:  # with a guard, since a copy of the review is faithful too
+    goals = {"faithful": faithful, "short": rewards.length(most=3), "new": rewards.not_copied()}
 if classifier:
     goals["positive"] = rewards.classifier(classifier, label="positive")
 
 task = {
-    "model": HFModel(model, temperature=0, chat=False),  # so small a model does better unwrapped
+    "model": HFModel(model, temperature=0, chat=False),  # plain text takes fewer tokens than a chat
     "template": "{prompt}\nReview: {input}\nSubject:",
     "stop": "line",
     "rewards": goals,
 }
+print("Rewards:", *goals)
 
 # %% [markdown]
-# ## The prompt
+# ## The front
 #
-# Given an `instruction`, `optimize` composes a prompt of it and up to four examples, and maximises
-# the mean product of the rewards. The examples come from the references, or without those from the
-# model's own best outputs. If you interrupt the kernel, you get the best so far. Read any warning:
-# it says when outputs look wrong, or when a gain may be luck.
+# Given an `instruction`, `optimize` composes prompts of it and some examples. The *front* holds the
+# validated prompts that no other beats on both quality and cost. If you interrupt the kernel, you
+# get the best so far. Read any warning: it says when outputs look wrong, or a gain may be luck.
 
 # %% tags=["nbval-ignore-output"]
 folder = Path(str(out or project / "outputs/subjects")).expanduser()
 result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
-print(result.best_prompt)
+
+# %%
+result.front_table()
 
 # %% [markdown]
-# The *front* holds the validated prompts that no other beats on every reward.
+# ## Pick one
+#
+# `choose` gives the best prompt within a limit on tokens, or above `floors` on the rewards. It
+# draws nothing, so try as many limits as you like.
 
-# %% tags=["nbval-ignore-output"]
-result
+# %%
+tokens = result.front["tokens"]
+limit = max_tokens or max(tokens[0] / 2, tokens.min())
+prompt = result.choose(max_tokens=limit)
+print(f"Within {limit:.0f} tokens:\n\n{prompt}")
+result.plot(chosen=prompt)
 
 # %% [markdown]
-# ## Is it better than what you would type?
+# ## Does it hold on rows that chose nothing?
 #
 # `compare` scores prompts on the same rows, and gives each one's gain over the last with an
 # interval. It also counts the signs of gaming, and shows outputs.
 
-# %% tags=["nbval-ignore-output"]
-compare([result.best_prompt, "", instruction], unseen, **task, samples=1)
+# %%
+compare([prompt, result.choose(), instruction], unseen, **task)
 
 # %% [markdown]
 # ## Take it with you
 #
-# `export` writes the prompt, the template and the decoding settings as plain transformers code.
+# `export` writes the prompt, the template and the decoding settings as plain transformers code. A
+# path that ends in `.json` gets chat messages.
 
 # %% tags=["nbval-ignore-output"]
-result.export(folder / "prompt.py")
+prompt.export(folder / "prompt.py")
 generate = runpy.run_path(str(folder / "prompt.py"))["generate"]
+
+# %%
 examples = pd.DataFrame({"input": unseen["input"][-5:]})
 examples["output"] = examples["input"].map(generate)
 Table(examples.map(quote), "Outputs of the exported code.")
 
 # %% [markdown]
-# [05_explore](05_explore.ipynb) lets you choose another trade-off among the validated prompts. To
-# compare methods and seeds on your task, write it in a params file, as `params/reviews.yaml` does,
-# and give that to `morl study`.
+# For a hosted model, give an [`Endpoint`](../docs/chat-models.md) as the model. To compare methods
+# and seeds on your task, write it in a params file, as `params/reviews.yaml` does, and give that to
+# `morl study`.

@@ -25,7 +25,8 @@
 #
 # The published pool has the prompts of the [published study](../docs/findings.md), the paper's,
 # and mixtures of their tokens. [`morl pool`](../docs/runs.md#a-pool-of-scored-outputs) builds one
-# for a study of your own.
+# for a study of your own. All this shows what a method prefers among those prompts, and not what
+# it would find.
 
 # %%
 from pathlib import Path
@@ -36,25 +37,36 @@ import torch
 from IPython.display import display
 
 from morl_lib import methods
-from morl_lib.base.intervals import t_interval
-from morl_lib.base.settings import check_choice, check_flag
 from morl_lib.losses import shape_reward
-from morl_lib.profiles.project import find_project
-from morl_lib.show.figures import COLOURS, MARKERS, panels, styled
-from morl_lib.show.text import Table, quote
-from morl_lib.study.claims import RULES, claims
-from morl_lib.study.confirmation import save_choices
-from morl_lib.study.findings import WEAKEST, Comparison
-from morl_lib.study.notebook import PUBLISHED, check_parameters
-from morl_lib.study.pool import Pool, load_pool, save_verdicts
-from morl_lib.study.study import Study
+from morl_lib.study import (
+    COLOURS,
+    MARKERS,
+    PUBLISHED,
+    RULES,
+    WEAKEST,
+    Comparison,
+    Pool,
+    Study,
+    Table,
+    check_choice,
+    check_parameters,
+    claims,
+    confirmation,
+    find_project,
+    load_pool,
+    panels,
+    quote,
+    save_verdicts,
+    styled,
+    t_interval,
+)
 
 # %% tags=["parameters"]
 pool = None  # a study's folder `pool`; by default the published one
 seeds = 40  # each resamples the inputs, and draws other prompts
 steps = 3000  # the most that a policy takes
 without = None  # a source of prompts to leave out, such as "mixture", or the paper's "published"
-save = False  # True keeps the verdicts in the pool's folder, for `morl report` to show
+save = False  # True keeps the choices for `morl confirm`, and the verdicts for `morl report`
 
 # %% [markdown]
 # ## The pool
@@ -75,7 +87,7 @@ def leave_out(source, pools):
 
 
 check_parameters()
-if (save := check_flag("save", save)) and without:
+if save and without:
     raise ValueError("Only the verdicts of a whole pool are saved. Give `save` or `without`.")
 folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
 pools = load_pool(folder)
@@ -89,7 +101,8 @@ if min(map(len, rewards.values())) < 3 or seeds < 2:
 
 def measures(task):
     """Each is `[inputs, prompts]`."""
-    r, means = rewards[task], 100 * rewards[task].mean(2)
+    r = rewards[task]
+    means = 100 * r.mean(2)
     names = [study.profile.tasks[task].label(n) if study else n for n in pools[task].names]
     return dict(zip(names, means.unbind(-1), strict=True)) | {
         "average": means.mean(-1),
@@ -209,12 +222,14 @@ def train_all(task, allowed=None):
 
 
 # Each group of policies is known by its task, and by whether it could choose the paper's prompts.
+ALL = "all prompts"
+WITHOUT = "without the paper's"
 groups = {}
 for task, each in pools.items():
-    groups[task, "all prompts"] = train_all(task)
+    groups[task, ALL] = train_all(task)
     is_ours = torch.tensor(~each.prompts["source"].str.startswith("published").to_numpy())
     if not is_ours.all():
-        groups[task, "without the paper's"] = train_all(task, is_ours)
+        groups[task, WITHOUT] = train_all(task, is_ours)
 
 choices = pd.DataFrame(
     [
@@ -226,8 +241,8 @@ choices = pd.DataFrame(
     columns=["task", "among", "method", "seed", "prompt"],
 )
 if save:
-    save_choices(folder.parent, choices)
-trained = {task: groups[task, "all prompts"] for task in pools}
+    confirmation.save_choices(folder.parent, choices)
+trained = {task: groups[task, ALL] for task in pools}
 
 
 def judged(policies, task, measure):
@@ -254,9 +269,10 @@ def curves(trained):
 curves(trained)
 
 # %% [markdown]
-# ## How sure is a difference?
+# ## On the pool's own inputs
 #
-# The seeds share their inputs, so more seeds cannot remove the inputs' luck. For $J$ paired
+# Each policy is first judged on the inputs that its resample left out. The seeds share their
+# inputs, so more seeds cannot remove the inputs' luck. For $J$ paired
 # differences with variance $s^2$, we use the corrected variance of Nadeau and Bengio (2003):
 #
 # $$\Big(\frac1J + \frac{n_\text{unseen}}{n_\text{seen}}\Big)\, s^2$$
@@ -272,7 +288,8 @@ def difference(gaps, task):
 
 
 def results(task, runs):
-    rival, rows = judged(runs["product"], task, "product")[-1], []
+    rival = judged(runs["product"], task, "product")[-1]
+    rows = []
     for name, policies in runs.items():
         last = {measure: judged(policies, task, measure)[-1] for measure in measures(task)}
         gap = difference(last["product"] - rival, task).text("+.1f", " to ")
@@ -286,17 +303,105 @@ for task, runs in trained.items():
     display(results(task, runs))
 
 # %% [markdown]
-# ## The paper's claims
+# ## The paper's claims, on fresh outputs
 #
-# These are the rules that [02_evaluate](02_evaluate.ipynb) applies to the trained runs. A verdict
-# here is about what the methods want among these prompts, on inputs as short as the runs' training
-# inputs. It cannot show which method finds better prompts, and the pool's `hvi` sees fewer outputs
-# than the paper's 128. A policy that has not settled is judged as it stands at the last step. A
-# difference of exactly 0 means that both methods chose the same prompts.
+# Those intervals are wide, since a few dozen inputs judge each policy. But the policies choose few
+# prompts, and `morl confirm` has scored each of those on all the test inputs outside the pool. A
+# policy's score is then its prompt's. Two methods are paired by seed and by input, and the
+# variances over seeds and over inputs add up.
+
+
+# %%
+def fresh_means(task):
+    """Each measure as `[prompts, inputs]`, or None unless every chosen prompt has fresh outputs."""
+    scores = confirmation.load_scores(folder.parent, task)
+    if (
+        scores is None
+        or not choices["prompt"][choices["task"] == task].isin(scores["prompt"]).all()
+    ):
+        return None
+    r = scores[pools[task].names].astype(float)
+    each = {"product": 1000 * r.prod(axis=1), "average": 100 * r.mean(axis=1), **100 * r}
+    by_input = pd.DataFrame(each).groupby([scores["prompt"], scores["row"]]).mean()
+    return {measure: by_input[measure].unstack() for measure in by_input}
+
+
+def fresh_scores(task, among, method, measure):
+    """`[seeds, inputs]`."""
+    chosen = choices.query("task == @task and among == @among and method == @method")["prompt"]
+    return fresh[task][measure].loc[chosen].to_numpy()
+
+
+fresh = {task: means for task in pools if (means := fresh_means(task))}
+confirmed = [(task, among) for task, among in groups if task in fresh]
+for task, among in confirmed:
+    means = {
+        m: {name: fresh_scores(task, among, m, name).mean() for name in fresh[task]}
+        for m in METHODS
+    }
+    inputs = fresh[task]["product"].shape[1]
+    caption = f"{task}, {among}: the policies' means on {inputs:,} fresh inputs."
+    display(Table(pd.DataFrame(means).T.reset_index(names="method"), caption))
+if not fresh:
+    print("These choices have no fresh outputs. Run this with `save`, and then `morl confirm`.")
+
+# %% [markdown]
+# A claim comes down to comparisons, which `RULES` lists. On each task it is
+#
+# - *contradicted* if one of them is below 0, after Bonferroni's correction;
+# - *supported* if all are above 0;
+# - *no difference as large as the paper's* if each that is not above 0 has its whole interval
+#   within the largest difference between two methods in the paper's own Table 1;
+# - and otherwise *undecided*.
+#
+# These rules, the seeds and the sizes were fixed before any fresh output was drawn.
+
+# %% tags=["nbval-ignore-output"]
+MARGINS = {("style", "product"): 5.1, ("translation", "product"): 3.1, ("style", "average"): 3.4}
+SMALL = "no difference as large as the paper's"
+
+
+def on_fresh(rule, task, among):
+    def judge(task, measure, first, second):
+        sides = (fresh_scores(task, among, method, measure) for method in (first, second))
+        return Comparison(task, measure, first, second).of(*sides, paired=True)
+
+    own = [each for each in rule.comparisons if each[0] == task and each[1] != WEAKEST]
+    return rule._replace(comparisons=own).judged_by(judge) if own else None
+
+
+def is_small(each):
+    return max(-each.gap.low, each.gap.high) < MARGINS[each.task, each.measure]
+
+
+def verdict(claim):
+    if claim.verdict() != "undecided":
+        return claim.verdict()
+    not_higher = [each for each in claim.comparisons if each.result != "higher"]
+    return SMALL if all(map(is_small, not_higher)) else "undecided"
+
+
+judged_fresh = {
+    (rule.title, task, among): claim
+    for rule in RULES
+    for task, among in confirmed
+    if (claim := on_fresh(rule, task, among))
+}
+for task, among in confirmed:
+    made = [c.comparisons for key, c in judged_fresh.items() if key[1:] == (task, among)]
+    distinct = {each[:4]: each for comparisons in made for each in comparisons}
+    rows = [[*each[1:4], each.gap.text("+.1f", " to ")] for each in distinct.values()]
+    table = pd.DataFrame(rows, columns=["measure", "first", "second", "first less second"])
+    display(Table(table, f"{task}, {among}: differences, with 95% intervals."))
+
+# %% [markdown]
+# The paper's own prompts lead the style pool, and three of its methods found them, so style is also
+# judged without them. The trained runs are a second line of evidence. They look for new prompts,
+# but a few short runs cannot part a method from its luck.
 
 
 # %% tags=["nbval-ignore-output"]
-def judge(task, measure, first, second):
+def on_pool(task, measure, first, second):
     if task not in trained:
         return Comparison(task, measure, first, second)
     ours, theirs = (judged(trained[task][name], task, measure)[-1] for name in (first, second))
@@ -304,29 +409,96 @@ def judge(task, measure, first, second):
     return Comparison(task, measure, first, second, ours.mean(), theirs.mean(), gap)
 
 
-on_pool = [rule.judged_by(judge) for rule in RULES]
-display(*on_pool)
+def in_words(title, task):
+    claim = judged_fresh[title, task, ALL]
+    gaps = [
+        f"{each.first} less {each.second} is {each.gap.text('+.1f', ' to ')} in the {each.measure}"
+        for each in claim.comparisons
+    ]
+    answer = f"there is {SMALL}" if verdict(claim) == SMALL else f"this is {verdict(claim)}"
+    return f"On {task} {answer}: {'; '.join(gaps)}."
+
+
+pool_claims = [rule.judged_by(on_pool) for rule in RULES]
+about = f"Each method trained {seeds} policies, for up to {steps:,} steps."
+if save:
+    save_verdicts(folder, pools, pool_claims, about)
+
+if judged_fresh:
+    rows = []
+    for title, task in dict.fromkeys(key[:2] for key in judged_fresh):
+        others = judged_fresh.get((title, task, WITHOUT))
+        rows.append(
+            [
+                title,
+                task,
+                verdict(judged_fresh[title, task, ALL]),
+                verdict(others) if others else "",
+            ]
+        )
+    verdicts = pd.DataFrame(rows, columns=["claim", "task", "verdict", f"{WITHOUT} prompts"])
+    display(Table(verdicts, "The verdicts on fresh outputs."))
+if judged_fresh and save:
+    sentences = [
+        " ".join([title, *(in_words(title, task) for task in tasks)])
+        for title, tasks in verdicts.groupby("claim")["task"]
+    ]
+    about += (
+        " Each chose among its pool's prompts, and was scored on fresh outputs. That shows what a"
+        " method prefers among those prompts, and not what it would find. Brackets give 95%"
+        " intervals over both seeds and test inputs."
+    )
+    confirmation.save_verdicts(folder.parent, sentences, verdicts, about)
+
+earlier = pd.DataFrame({"claim": c.title, "on the pool alone": c.verdict()} for c in pool_claims)
+if study:
+    on_runs = {claim.title: claim.verdict() for claim in claims(study)}
+    earlier["on the trained runs"] = earlier["claim"].map(on_runs)
+Table(earlier, "Both tasks together. Undecided means that the data shows neither side.")
 
 # %% [markdown]
-# The trained runs are the other way round: they look for new prompts, and are tested on inputs of
-# every length, but a few short runs cannot part a method from its luck. Here are both verdicts.
+# ## Does `hvi` prefer the prompts that do best when one output of many is kept?
+#
+# RLPrompt keeps the best of many outputs, and a hypervolume is set by a prompt's outermost ones. So
+# `hvi` may suit that use better than the mean product does. Each method ranks the prompts on half
+# of the inputs, and the other half says how good their best outputs are.
 
-# %% tags=["nbval-ignore-output"]
-verdicts = pd.DataFrame({"claim": c.title, "on the pool": c.verdict()} for c in on_pool)
-if study:
-    on_runs = {c.title: c.verdict() for c in claims(study)}
-    verdicts["on the trained runs"] = verdicts["claim"].map(on_runs)
-if save:
-    about = f"Each method trained {seeds} policies, for up to {steps:,} steps."
-    save_verdicts(folder, pools, on_pool, about)
-Table(verdicts, "Undecided means that the data does not show the claim, nor its opposite.")
+# %%
+HALVINGS = 200
+
+
+def best_output(task):
+    r = rewards[task]
+    best = 1000 * r.prod(-1).amax(2).numpy()
+    rng = np.random.default_rng(0)
+    halves = [np.array_split(rng.permutation(len(r)), 2) for _ in range(HALVINGS)]
+    scores = {}
+    for name in ("average", "product", "hvi"):
+        v = values(METHODS[name], task)[..., 0].numpy()
+        pairs = [
+            (pd.Series(v[seen].mean(0)), pd.Series(best[unseen].mean(0))) for seen, unseen in halves
+        ]
+        scores[name] = {
+            "its favourite's best output": np.mean(
+                [found[ranks.idxmax()] for ranks, found in pairs]
+            ),
+            "rank correlation": np.mean(
+                [ranks.rank().corr(found.rank()) for ranks, found in pairs]
+            ),
+        }
+    caption = f"{task}: 1000 × the product of the best of {r.shape[2]}, on the other inputs."
+    return Table(pd.DataFrame(scores).T.reset_index(names="method"), caption, decimals=2)
+
+
+for task in pools:
+    display(best_output(task))
 
 # %% [markdown]
 # ## Your method
 #
 # It is a function from `[prompts, samples, objectives]` to `[prompts]`, or
 # `methods.by_gradients(fn)`, and [`optimize` takes the same](../docs/extending.md). Here it is
-# called once for each input, on all of the pool's prompts.
+# called once for each input, on all of the pool's prompts, and is judged on the pool's own inputs.
 
 
 # %% tags=["nbval-ignore-output"]

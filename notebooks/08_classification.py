@@ -19,31 +19,39 @@
 # %% [markdown]
 # # 08. Can a prompt turn a masked model into a classifier?
 #
-# A masked model fills a gap in a text. Put a prompt and a gap after a review, and the likelier of
-# “great” and “terrible” there is a label, with no training of weights. We go from a labelled CSV
-# file to an exported classifier. The 160 sentences are model-written and model-labelled.
+# A masked model fills a gap in a text. Put a prompt and a gap after a question, and the words that
+# the model expects there tell what kind of answer is wanted, with no training of weights. We learn
+# both the prompt and each label's words, and export a classifier. The 160 questions are
+# model-written and model-labelled.
 
 # %%
 import runpy
 from pathlib import Path
 
 import pandas as pd
+import seaborn as sns
 import transformers
 
 from morl_lib import HFModel, compare, optimize, rewards
-from morl_lib.data import as_table, split
-from morl_lib.profiles.project import find_project
-from morl_lib.show.text import Table, quote
-from morl_lib.study.notebook import check_parameters
+from morl_lib.study import (
+    Table,
+    as_table,
+    check_parameters,
+    find_project,
+    panels,
+    quote,
+    split,
+    styled,
+)
 
 # %% tags=["parameters"]
-data = None  # a file of labelled texts; by default opinions.csv
+data = None  # a file of labelled texts; by default questions.csv
 input_column = "sentence"
 label_column = "label"
-labels = {"negative": " terrible", "positive": " great"}  # the model's word for each label
+labels = "learn"  # or the model's word for each label, as in {"negative": "terrible", …}
 instruction = "It was"
 model = "distilbert/distilroberta-base"
-max_samples = 3000
+max_samples = 2000
 out = None  # the run's folder; by default outputs/classifier
 
 # %% [markdown]
@@ -54,45 +62,62 @@ out = None  # the run's folder; by default outputs/classifier
 # %%
 check_parameters()
 project = find_project()
-rows = as_table(data or project / "notebooks/opinions.csv", input_column, label_column)
+sample = "questions.csv" if labels == "learn" else "opinions.csv"
+rows = as_table(data or project / "notebooks" / sample, input_column, label_column)
 seen, unseen = split(rows, "test", balanced=True)
-shown = seen[["input", "reference"]].head(4).map(quote)
+shown = seen[["input", "reference"]].drop_duplicates("reference").map(quote)
 Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
 
 # %% [markdown]
-# ## The task
+# ## The prompt and its words
 #
-# One pass of the model gives each label's probability, and the output is the likeliest label. We
-# learn on the probability of the right one, which moves with every word of the prompt, where
-# accuracy moves only when an answer flips.
+# One pass over the training rows gives a prompt its words: for each label, a few whose weighted
+# log-probabilities tell that label from the others. The prompt is then scored on rows that its
+# words were not fitted on. We learn on the probability of the right label, which moves with every
+# word of the prompt, where accuracy moves only when an answer flips.
 
-# %%
+# %% tags=["nbval-ignore-output"]
 task = {
     "model": HFModel(model, labels=labels),
     "template": "{input} {prompt} <mask> .",
     "rewards": {"probability": rewards.label_probability()},
 }
-
-# %% [markdown]
-# ## The prompt
-#
-# On a masked model, `optimize` edits the instruction a word at a time. It puts the right label's
-# word in the gap, masks a place in the prompt instead, and tries the words that the model proposes.
-
-# %% tags=["nbval-ignore-output"]
 folder = Path(str(out or project / "outputs/classifier")).expanduser()
 result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
-result
+
+# %%
+prompt = result.best_prompt
+print("The prompt is", quote(prompt))
+words = [
+    (label, ", ".join([word.strip() for word, weight in own["words"].items() if weight > 0][:8]))
+    for label, own in (prompt.words or {}).items()
+]
+Table(pd.DataFrame(words, columns=["label", "words"]), "The words that speak most for each label.")
 
 # %% [markdown]
-# ## Is it right more often, and on every label?
+# ## Is it right on every label?
 #
-# A prompt can score fairly well by nearly always giving one answer, so read the accuracy for each
-# label.
+# A classifier can score fairly well by giving up on a label. The method `product` multiplies the
+# labels' recalls, so it gains nothing by that. The matrix shows which labels are taken for which.
 
-# %% tags=["nbval-ignore-output"]
-judged = task | {"rewards": {"right": rewards.exact()}}
-compare([result.best_prompt, instruction], unseen, **judged, samples=1)
+
+# %%
+@styled
+def confusion(outputs):
+    names = sorted({*outputs["reference"], *outputs["output"]})
+    counts = pd.crosstab(outputs["reference"], outputs["output"])
+    counts = counts.reindex(index=names, columns=names, fill_value=0)
+    right = outputs["reference"].eq(outputs["output"]).sum()
+    figure, [axis] = panels(1, f"{right} of {len(outputs)} unseen rows are right", size=3.8)
+    sns.heatmap(counts, annot=True, fmt="d", cmap="Blues", cbar=False, square=True, ax=axis)
+    axis.set(xlabel="predicted", ylabel="the right label")
+    axis.tick_params(axis="y", rotation=0)
+    return figure
+
+
+evidence = compare([prompt], unseen, **task)
+print(evidence.accuracy.iloc[0].round(2).to_dict())
+confusion(evidence.outputs)
 
 # %% [markdown]
 # ## Take it with you
@@ -100,10 +125,12 @@ compare([result.best_prompt, instruction], unseen, **judged, samples=1)
 # The exported file needs only transformers. It has `generate` for the label, and `probabilities`.
 
 # %% tags=["nbval-ignore-output"]
-result.export(folder / "classifier.py")
+prompt.export(folder / "classifier.py")
 transformers.logging.set_verbosity_error()  # or it lists the weights that it does not need
 exported = runpy.run_path(str(folder / "classifier.py"))
+
+# %%
 texts = unseen["input"][-5:]
-chances = pd.DataFrame([exported["probabilities"](text) for text in texts])
-chances.insert(0, "", list(map(quote, texts)))
-Table(chances, "Probabilities from the exported code.", decimals=2)
+probabilities = pd.DataFrame([exported["probabilities"](text) for text in texts])
+probabilities.insert(0, "", list(map(quote, texts)))
+Table(probabilities, "Probabilities from the exported code.", decimals=2)

@@ -9,10 +9,7 @@ ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "tests" / "notebooks"
 COPIES = {  # in the order in which nbval runs them
     "00_prepare": {},
-    "01_train-average": {"method": "average"},
-    "01_train-hvi": {"method": "hvi"},
-    "01_train-mgda": {"method": "mgda", "task": "translation"},
-    "01_train-product": {"method": "product"},
+    "01_train": {"method": "mgda"},
     "02_evaluate": {},
     "03_pairwise_plots": {},
     "04_prompt_tables": {},
@@ -26,11 +23,15 @@ COPIES["06_your_own_task"] = {
     "out": "../../outputs/tiny/own",
 }
 COPIES["07_compare_methods"] = {"pool": "../pool", "seeds": 4, "steps": 100}  # of the tiny study
-COPIES["08_classification"] = {"max_samples": 120, "out": "../../outputs/tiny/classifier"}
+COPIES["08_classification"] = {
+    "model": "../../outputs/tiny-models/masked",
+    "max_samples": 600,
+    "out": "../../outputs/tiny/classifier",
+}
 
 
 def store(name, parameters):
-    source = ROOT / "notebooks" / f"{name.partition('-')[0]}.ipynb"
+    source = ROOT / "notebooks" / f"{name}.ipynb"
     notebook = papermill.execute_notebook(source, None, parameters, cwd=FOLDER)  # as under nbval
     # Keep only what nbval compares, so that a copy changes only when a result does.
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}

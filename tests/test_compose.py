@@ -221,7 +221,7 @@ def test_a_rewriter_sees_whole_rows_and_feedback_and_only_real_failures():
         "plan": plans,
         "reference": ["yes"] * 40,
     }
-    goals = {"right": right, "cheap": rewards.prompt_length(most=1)}
+    goals = {"right": right, "cheap": rewards.prompt_length(most=3)}
     learner = Compose(examples=0, rewriter=rewriter, instruction="Say it now please.")
     task = {"model": model, "rewards": goals, "template": "{prompt} plan: {plan} {input}"}
     result = optimize(

@@ -58,7 +58,7 @@ def learn(name, policy, out, stop_at=None):
     if name == "spellings":  # which today fall on one side of the split
         inputs += [text.upper() for text in inputs]
     options = {"learner": learner, "starting_prompts": ["mine"], "max_samples": 300}
-    return optimize(inputs, **task, **options, out=out), sum(calls)
+    return optimize(inputs, **task, **options, out=out), sum(calls[: stop_at and stop_at - 1])
 
 if __name__ == "__main__":
     for name in NAMES:

@@ -161,9 +161,9 @@ def test_a_studys_baselines_and_pool_follow_an_edited_reward(tiny, tmp_path, mon
         evaluate(study)
         return study
 
-    build_pool(evaluated(0.9), "own", prompts=2, inputs=2, samples=1)
+    build_pool(evaluated(0.9), "own", prompts=1, inputs=2, samples=1)
     study = evaluated(0.1)
     assert set(study.scores(study.baselines("own")[0], "test")["r"]) == {0.1}
     with pytest.raises(FileExistsError, match="'edited:reward' has changed"):
-        build_pool(study, "own", prompts=2, inputs=3, samples=1)
-    assert load_pool(tmp_path / "out/pool")["own"].rewards.shape == (2, 2, 1, 1)
+        build_pool(study, "own", prompts=1, inputs=3, samples=1)
+    assert load_pool(tmp_path / "out/pool")["own"].rewards.shape == (2, 1, 1, 1)

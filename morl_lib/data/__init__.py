@@ -1,6 +1,6 @@
 """A task's rows: read from files or from memory, and split."""
 
-from morl_lib.data.files import DataFile
+from morl_lib.data.data_file import DataFile
 from morl_lib.data.rows import cross, split
 from morl_lib.data.table import as_table
 

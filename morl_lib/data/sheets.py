@@ -7,15 +7,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from morl_lib.base.settings import check_choice
 from morl_lib.data.cells import NoValue, check_count, folded, has_name
-
-if TYPE_CHECKING:
-    from morl_lib.data.files import DataFile
+from morl_lib.data.data_file import DataFile
 
 HEADER_WITHIN = 20  # rows: more than any title takes
 NO_SEPARATOR = "\0"  # for a file of one column, in which commas and tabs are text
@@ -26,7 +24,7 @@ FORMULA = NoValue("is a formula that gave no text, or was never computed")
 Rows = dict[int, list[Any]]  # by number, from 1; a blank cell is ""
 
 
-def find_header(file: "DataFile", rows: Rows, column: str, reference: str) -> int:
+def find_header(file: DataFile, rows: Rows, column: str, reference: str) -> int:
     """The number of the first row that names `column`, if nothing but a title is above it."""
     if file.names is not None:
         return file.header_row or 0  # the names stand above the first row
@@ -59,7 +57,7 @@ def find_header(file: "DataFile", rows: Rows, column: str, reference: str) -> in
     return first
 
 
-def rows_that_name(file: "DataFile", rows: Rows, column: str) -> list[int]:
+def rows_that_name(file: DataFile, rows: Rows, column: str) -> list[int]:
     numbers = [file.header_row] if file.header_row else range(1, HEADER_WITHIN + 1)
     return [number for number in numbers if has_name(rows.get(number, []), column)]
 
@@ -87,7 +85,7 @@ def as_frame(header: list[Any], body: Rows, unit: str) -> pd.DataFrame:
     return pd.DataFrame(list(kept.values()), list(kept), header, dtype=object)
 
 
-def read_delimited(file: "DataFile", column: str, reference: str) -> pd.DataFrame:
+def read_delimited(file: DataFile, column: str, reference: str) -> pd.DataFrame:
     lines = list(islice(file.lines(), file.header_row or HEADER_WITHIN))
     separators = [file.separator or separator_beside(column, line) for line in lines]
     fallback = next(filter(None, separators), ",")  # for the lines that do not name the column
@@ -128,7 +126,7 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def delimited_rows(file: "DataFile", first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+def delimited_rows(file: DataFile, first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The header and each later row that is not empty, with the line on which it starts."""
     skip = first - 1
     if file.names is not None:
@@ -153,7 +151,7 @@ def delimited_rows(file: "DataFile", first: int, separator: str) -> Iterator[tup
         raise file.ambiguous(fault, quotes=False) from None
 
 
-def check_widths(file: "DataFile", header: list[str], body: Rows) -> None:
+def check_widths(file: DataFile, header: list[str], body: Rows) -> None:
     named = width(header)
     # Some programs end every row with a separator.
     most = max(len(header), min(map(len, body.values()), default=0))
@@ -167,7 +165,7 @@ def check_widths(file: "DataFile", header: list[str], body: Rows) -> None:
             raise file.ambiguous(f"has fewer cells than names at line {number}", separator=";")
 
 
-def check_quotes(file: "DataFile", columns: int, body: Rows, separator: str) -> None:
+def check_quotes(file: DataFile, columns: int, body: Rows, separator: str) -> None:
     """`"Great` in one row and `15"` in a later one look like one quoted cell."""
     # Scripts that write tabs or bars seldom quote their cells.
     seldom_quoted = separator in "\t|" or (separator == NO_SEPARATOR and file.kind() != "csv")
@@ -190,7 +188,7 @@ def check_quotes(file: "DataFile", columns: int, body: Rows, separator: str) -> 
             return
 
 
-def read_xlsx(file: "DataFile", column: str, reference: str) -> pd.DataFrame:
+def read_xlsx(file: DataFile, column: str, reference: str) -> pd.DataFrame:
     """openpyxl streams the cells, so one that is far from the others costs no memory."""
     name = find_sheet(file, xlsx_sheets(file, last=file.header_row or HEADER_WITHIN), column)
     rows = xlsx_sheets(file, name)[name]
@@ -202,7 +200,7 @@ def read_xlsx(file: "DataFile", column: str, reference: str) -> pd.DataFrame:
 
 
 def xlsx_sheets(
-    file: "DataFile", only: str | None = None, last: int | None = None, results: bool = False
+    file: DataFile, only: str | None = None, last: int | None = None, results: bool = False
 ) -> dict[str, Rows]:
     import openpyxl
     from openpyxl.utils.escape import unescape
@@ -227,7 +225,7 @@ def xlsx_sheets(
     return sheets
 
 
-def read_workbook(file: "DataFile", column: str, reference: str) -> pd.DataFrame:
+def read_workbook(file: DataFile, column: str, reference: str) -> pd.DataFrame:
     """calamine reads any kind of workbook, but gives errors such as #N/A as blank cells."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -264,7 +262,7 @@ def sheet_text(value: Any) -> str | NoValue:
     return "" if value is None else str(value).strip()
 
 
-def find_sheet(file: "DataFile", sheets: dict[str, Rows], column: str) -> str:
+def find_sheet(file: DataFile, sheets: dict[str, Rows], column: str) -> str:
     if file.sheet is not None:
         check_choice("sheet", file.sheet, sheets)
         return file.sheet
@@ -276,7 +274,7 @@ def find_sheet(file: "DataFile", sheets: dict[str, Rows], column: str) -> str:
     return (found or list(sheets))[0]
 
 
-def sheet_frame(file: "DataFile", rows: Rows, column: str, reference: str) -> pd.DataFrame:
+def sheet_frame(file: DataFile, rows: Rows, column: str, reference: str) -> pd.DataFrame:
     first = find_header(file, rows, column, reference)
     body = {number: row for number, row in rows.items() if number > first}
     check_count(len(body), file.path)

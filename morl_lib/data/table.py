@@ -23,7 +23,8 @@ from morl_lib.data.cells import (
     reply_or_cell,
     texts_by_role,
 )
-from morl_lib.data.files import KINDS, DataFile, inner_suffix, side_by_side
+from morl_lib.data.data_file import KINDS, DataFile, inner_suffix
+from morl_lib.data.files import read_file, side_by_side
 from morl_lib.data.frames import from_columns, from_rows, from_table
 
 REFERENCE_LIST = "reference_list"
@@ -86,7 +87,7 @@ def as_frame(data: Any, input_column: str, reference_column: str) -> tuple[pd.Da
     if isinstance(data, str | os.PathLike):
         data = DataFile(data)
     if isinstance(data, DataFile):
-        return data.read(input_column, reference_column), str(data.path)
+        return read_file(data, input_column, reference_column), str(data.path)
     if isinstance(data, Mapping):
         return from_dict(data, input_column, reference_column)
     if isinstance(data, np.ndarray) and data.ndim == 2 and data.shape[1] == 1:

@@ -311,6 +311,8 @@ class TrialsLearner(Learner):
         validated = set(starts)
         for number, (outputs, reserved) in enumerate(self.shares(job, log.budgets), 1):
             trials._start(number, outputs, reserved, starts)
+            if job.max_cost is not None and number == 1:  # so that `left` counts the money
+                trials.score(starts[:1] or [""], 1)
             starts = self.finalists_of(function, trials)
             new = [prompt for prompt in starts if prompt not in validated]
             # A starting prompt may come back with label words.

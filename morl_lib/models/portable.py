@@ -143,8 +143,13 @@ def chat_text(tokenizer: Any, messages: list[dict[str, str]]) -> str:
         "add_generation_prompt": True,
         "enable_thinking": False,
     }
-    template = tokenizer.get_chat_template().replace("strftime_now", "fixed_date")
-    options |= {"chat_template": template, "fixed_date": date(2025, 1, 1).strftime}
+    template = tokenizer.get_chat_template()
+    if "strftime_now" in template:  # transformers takes no function for it, so a macro stands in
+        day = date(2025, 1, 1)
+        filled = "".join(f"|replace('%{code}', '{day:%{code}}')" for code in "aAbBdHmMSyY")
+        filled += "|replace('%-d', '1')"
+        macro = "{% macro strftime_now(form) %}{{ form" + filled + " }}{% endmacro %}"
+        options["chat_template"] = macro + template
     try:
         return str(tokenizer.apply_chat_template(messages, **options))
     except Exception:

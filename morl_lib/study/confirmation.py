@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from morl_lib.base.settings import check_choice, check_integer
-from morl_lib.base.storage import locked, read_table, write_table
+from morl_lib.base.storage import locked, read_table, write_json, write_table
 from morl_lib.data.rows import checksum
 from morl_lib.study.pool import grow, pool_scores
 from morl_lib.study.study import Baseline, Study
@@ -54,6 +54,20 @@ def confirm(study: Study, task: str, outputs: int) -> Path:
 def save_choices(study_folder: Path, choices: pd.DataFrame) -> None:
     """A row for each policy, with its `task` and the `prompt` that it chose."""
     write_table(study_folder / FOLDER / CHOICES, choices)
+
+
+def save_verdicts(
+    study_folder: Path, sentences: list[str], table: pd.DataFrame, about: str
+) -> None:
+    """For the report to lead with."""
+    verdicts = {"about": about, "sentences": sentences, "table": table.to_dict("records")}
+    write_json(study_folder / FOLDER / "verdicts.json", verdicts)
+
+
+def load_scores(study_folder: Path, task: str) -> pd.DataFrame | None:
+    """A row for each fresh output, if any has been scored."""
+    path = study_folder / FOLDER / f"{task}.parquet"
+    return read_table(path) if path.is_file() else None
 
 
 def read_choices(folder: Path, task: str) -> pd.Series:

@@ -268,7 +268,7 @@ class Composer:
         race = self.race
         budget = int(SURVEY * race.left)
         plain = [Draft(text, self.layouts[0]) for text in self.instructions]
-        if self.job.max_cost is not None:  # a pilot, so that `left` counts what money there is
+        if self.job.max_cost is not None:  # so that `left` counts what examples cost
             self.offer_examples()
             race.run([self.proposer.random(min(TYPICAL_EXAMPLES, self.most_examples))], 2)
             budget = int(SURVEY * race.left)

@@ -21,7 +21,7 @@ from morl_lib.task import FEEDBACK, Task
 REWRITES = 4  # in one round
 CASES = 3  # shown for each
 WORST = 12  # failures that those are drawn from
-GOOD_ENOUGH = 0.9  # of the highest that a reward has been, above which an output is no failure
+GOOD_ENOUGH = 0.9  # a reward from which an output is no failure
 REWRITE_TOKENS = 400
 REQUEST = """\
 An assistant was given this instruction:
@@ -57,7 +57,7 @@ def failures(
     own = own.drop_duplicates("position").reset_index(drop=True)
     rows = train.iloc[own["position"]].reset_index(drop=True)
     own = own.combine_first(rows)
-    is_short = (own[names] < GOOD_ENOUGH * outputs[names].max()) | (own[names] == 0)
+    is_short = own[names] < GOOD_ENOUGH
     answers = zip(own["output"], references_of(rows) or [[]] * len(own), strict=True)
     is_wrong = [output not in map(str.strip, each(right)) for output, right in answers]
     return own[is_short.any(axis=1) & np.array(is_wrong, bool)][:WORST]
