@@ -36,9 +36,9 @@ test-notebooks: $(TINY_MODELS)
 	rm -rf outputs/tiny
 	$(AS_STORED) pytest --nbval --nbval-current-env tests/notebooks
 
-# Adds the tests that need roberta-large or the real corpora.
+# Adds the slow tests: large models, the real corpora, Dask, the browser, the wheel and llama-server.
 test-all: test
-	$(RUN) pytest -m full --ignore tests/notebooks
+	$(RUN) OMP_NUM_THREADS=1 pytest -m full --ignore tests/notebooks
 
 lint: $(INSTALLED)
 	$(RUN) ruff check .

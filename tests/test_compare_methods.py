@@ -1,6 +1,6 @@
-"""Notebook 07, on pools whose answers are known."""
+"""Notebook 07 and the confirmation, on pools whose answers are known."""
 
-import runpy
+import json
 import shutil
 
 import numpy as np
@@ -10,54 +10,90 @@ import torch
 from conftest import ROOT
 
 from morl_lib import methods
-from morl_lib.study import pool
+from morl_lib.base.storage import read_table, write_table
+from morl_lib.study import Study, confirmation, evaluate, pool
 
 NAMES = ["content", "style", "sentiment"]
-LOPSIDED, BALANCED, POOR = [0.95, 0.95, 0.05], [0.55, 0.55, 0.55], [0.3, 0.3, 0.3]
+# On style the methods want different prompts. On translation one prompt is best for all.
+MEANS = {
+    "style": {"lopsided": [0.95, 0.95, 0.05], "even": [0.55] * 3, "poor": [0.3] * 3},
+    "translation": {"good": [0.6] * 3, "poor": [0.3] * 3},
+}
+SEEDS = 12
+
+
+def planted(task, inputs, rng):
+    rows = [
+        (row, prompt, *rng.normal(means, 0.03).clip(0, 1))
+        for row in inputs
+        for prompt, means in MEANS[task].items()
+        for _ in range(4)
+    ]
+    scores = pd.DataFrame(rows, columns=["row", "prompt", *NAMES])
+    scores.attrs = {"sources": dict.fromkeys(MEANS[task], "mixture")}
+    return scores
 
 
 @pytest.fixture(scope="module")
-def notebook():
+def notebook(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
     rng = np.random.default_rng(0)
-    means = np.array([LOPSIDED, BALANCED, POOR, POOR])[:, None]
-    rewards = (means + rng.normal(0, 0.03, (24, 4, 8, 3))).clip(0, 1)
-    planted = pool.Pool(pd.DataFrame({"prompt": list("abcd")}), NAMES, rewards)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool, "load_pool", lambda _: {"style": planted})
-        return runpy.run_path(str(ROOT / "notebooks/07_compare_methods.py"))
+    for task in MEANS:
+        write_table(folder / f"pool/{task}.parquet", planted(task, range(24), rng))
+        write_table(folder / f"confirmation/{task}.parquet", planted(task, range(24, 99), rng))
+    source = (ROOT / "notebooks/07_compare_methods.py").read_text(encoding="utf-8")
+    given = f"pool = {str(folder / 'pool')!r}; seeds = {SEEDS}; steps = 500; save = True"
+    exec(source.replace("\ncheck_parameters()", f"\n{given}"), names := {})
+    return names
 
 
 def test_each_method_settles_on_the_prompt_that_it_should_want(notebook):
-    chosen = {name: p[-1].argmax(1).tolist() for name, p in notebook["trained"]["style"].items()}
-    assert chosen["average"] == [0] * 20
-    assert chosen["product"] == chosen["hvi"] == [1] * 20
-    assert notebook["judge"]("style", "product", "product", "hvi").gap.value == 0
-    assert set(chosen["mgda"]) <= {0, 1}
+    choices = read_table(notebook["folder"].parent / "confirmation/choices.parquet")
+    chosen = choices.query("task == 'style'").groupby("method")["prompt"].agg(set)
+    assert chosen["average"] == {"lopsided"}
+    assert chosen["product"] == chosen["hvi"] == {"even"}
+    assert "poor" not in chosen["mgda"]
 
 
-def test_a_planted_claim_is_supported_and_one_about_a_missing_task_is_not(notebook):
-    verdicts = [rule.judged_by(notebook["judge"]).verdict() for rule in notebook["RULES"]]
-    assert notebook["judge"]("style", "average", "average", "product").result == "higher"
-    assert notebook["judge"]("style", "product", "product", "average").gap.value == pytest.approx(
-        1000 * (np.prod(BALANCED) - np.prod(LOPSIDED)), rel=0.1
+def test_a_planted_claim_is_supported_on_the_task_where_it_holds(notebook):
+    saved = json.loads((notebook["folder"].parent / "confirmation/verdicts.json").read_bytes())
+    verdicts = {(row["claim"][0], row["task"]): row["verdict"] for row in saved["table"]}
+    assert verdicts["4", "style"] == "supported"
+    assert verdicts["4", "translation"] == verdicts["1", "translation"] == notebook["SMALL"]
+    assert ("2", "translation") not in verdicts
+    gap = (
+        notebook["judged_fresh"][notebook["RULES"][3].title, "style", "all prompts"]
+        .comparisons[0]
+        .gap
     )
-    assert verdicts[3] == "undecided"
+    assert gap.low < 1000 * (0.55**3 - 0.95 * 0.95 * 0.05) < gap.high
 
 
-def test_intervals_count_the_luck_of_the_inputs(notebook):
+def test_the_opposite_claim_is_contradicted_and_a_wide_interval_is_undecided(notebook):
+    rule = notebook["RULES"][0]._replace(comparisons=[("style", "product", "average", "product")])
+    claim = notebook["on_fresh"](rule, "style", "all prompts")
+    assert notebook["verdict"](claim) == "contradicted"
+    [each] = claim.comparisons
+    claim.comparisons[0] = each._replace(gap=notebook["t_interval"](0, 3, 99))
+    assert notebook["verdict"](claim) == "undecided"
+
+
+def test_intervals_on_the_pool_count_the_luck_of_the_inputs(notebook):
     """Two prompts are equally good, and differ on each input by chance."""
-    _, unseen = notebook["splits"]("style")
-    gaps = np.random.default_rng(0).normal(size=(400, 24))[:, unseen].mean(-1)
+    unseen = (notebook["resamples"]("style") == 0).numpy()
+    gaps = np.random.default_rng(0).normal(size=(400, 24)) @ unseen.T / unseen.sum(1)
     intervals = [notebook["difference"](each, "style") for each in gaps]
     assert 0.92 < np.mean([each.low < 0 < each.high for each in intervals]) < 0.99
 
 
 def test_saved_verdicts_last_until_the_pool_grows(notebook, tmp_path):
     assert pool.saved_verdicts(tmp_path) is None
-    folder, first = shutil.copytree(ROOT / "tests/pool", tmp_path / "pool"), notebook["on_pool"][0]
+    folder = shutil.copytree(ROOT / "tests/pool", tmp_path / "pool")
+    first = notebook["pool_claims"][0]
     pool.save_verdicts(folder, pool.load_pool(folder), [first], "")
     assert pool.saved_verdicts(folder)["claims"][first.title]["answer"] == first.answer()
-    shutil.copy(folder / "style/input-0000.parquet", folder / "style/input-0099.parquet")
+    more = read_table(folder / "style/input-0000.parquet").assign(row=999)
+    write_table(folder / "style/input-0099.parquet", more)
     assert pool.saved_verdicts(folder) is None
 
 
@@ -81,3 +117,25 @@ def test_rounding_does_not_steer_a_policy(notebook):
     """
     shifted = notebook["train"](lambda r: methods.product(r) + 1, "style")
     torch.testing.assert_close(shifted, notebook["trained"]["style"]["product"], rtol=0, atol=1e-6)
+
+
+def test_the_confirmation_scores_the_inputs_outside_the_pool_and_goes_on(
+    tiny, tmp_path, monkeypatch
+):
+    study = Study.open("tiny", tmp_path, ["runs=[{method: product, tasks: [translation]}]"])
+    study.train(study.grid()[0])
+    evaluate(study)
+    pool.build_pool(study, "translation", prompts=2, inputs=3, samples=1)
+    choices = pd.DataFrame({"task": "translation", "prompt": ["often"] * 3 + ["once"]})
+    confirmation.save_choices(tmp_path, choices)
+    test = set(study.splits("translation")["test"]["row"])
+    outside = test - set(read_table(tmp_path / "pool/translation.parquet")["row"])
+    whole = read_table(path := confirmation.confirm(study, "translation", 4 * len(outside)))
+    assert set(whole["row"]) == outside < test
+    assert (whole["prompt"].value_counts() / len(outside)).to_dict() == {"often": 3, "once": 1}
+
+    write_table(path, whole[: 4 * confirmation.INPUTS_AT_A_TIME // 2])
+    resumed = read_table(confirmation.confirm(study, "translation", 4 * len(outside)))
+    pd.testing.assert_frame_equal(resumed, whole, atol=1e-5)
+    with pytest.raises(FileExistsError, match="begun with other settings"):
+        confirmation.confirm(study, "translation", 8 * len(outside))
