@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from morl_lib.base.describe import after_use
 from morl_lib.base.settings import check_flag, check_integer, check_texts
 from morl_lib.base.storage import as_path
 from morl_lib.data import as_table, cross, split
@@ -231,9 +232,11 @@ def compare(
                 stacklevel=2,
             )
     ledger = Ledger()
+    before = task.describe()
     with ledger.active():
         pairs = cross(prompts, table)
         scored = task.sample(pairs, samples * best_of, seed, progress="scoring", details=True)
+    after_use(before, task.describe())  # so that no run takes a function's own change for an edit
     shares = scored[CUT_OFF].to_numpy().reshape(len(prompts), -1).mean(1)
     for number, share in enumerate(shares, 1):
         for caution in cutting(share, f"the outputs of prompt {number}", task):

@@ -88,10 +88,16 @@ class SQL(Learner):
         rng = agent.order.rng
         validation = job.validation[: plan.validation_rows]
 
+        def validate_starting_prompts() -> None:
+            for prompt in job.starting_prompts[log.steps("validation").count(0) :]:
+                scored = job.validate(cross([prompt], validation), plan.validation_samples)
+                log.add(Batch("validation", 0, scored, prompt), state=agent.state)
+
         def validate(step: int) -> None:
             """The greedy prompts, if that is due at this step and was not done before a stop."""
             if step not in plan.checks or step in log.steps("validation"):
                 return
+            validate_starting_prompts()
             if len(validation) * plan.validation_samples > CHUNK:
                 log.save()
             pairs = with_prompts(validation, policy.greedy(validation["input"].tolist()))
@@ -100,9 +106,8 @@ class SQL(Learner):
             batch = Batch("validation", step, scored, checkpoint=policy.checkpoint())
             log.add(batch, state=agent.state)
 
-        for prompt in job.starting_prompts[log.steps("validation").count(0) :]:
-            scored = job.validate(cross([prompt], validation), plan.validation_samples)
-            log.add(Batch("validation", 0, scored, prompt), state=agent.state)
+        if job.max_cost is None:  # or they might take all the money before the first step
+            validate_starting_prompts()
 
         done = max(log.steps("train"), default=log.first_step)
         validate(done)

@@ -25,7 +25,7 @@ from morl_lib.models.protocol import Model, Request, Stop, saveable
 from morl_lib.models.source import Pretrained
 from morl_lib.models.stops import STOPS, stop_for
 from morl_lib.prompt import Example, Prompt
-from morl_lib.rewards import Fields
+from morl_lib.rewards import Fields, Judge
 from morl_lib.rewards.builtin import BuiltIn, Reward, each, extras
 
 StopName = Literal["sentence", "line", "paper"] | None
@@ -70,7 +70,10 @@ class Task:
             check_choice("stop", self.stop, STOPS)
         for name in self.columns:
             if name in self.taken_names():
-                raise ValueError(f"The name {name!r} in `columns` is taken. Rename that column.")
+                raise ValueError(
+                    f"The name {name!r} is taken, so `columns` and the template cannot have it. "
+                    "Rename that column."
+                )
 
     def taken_names(self) -> set[str]:
         return {*RESERVED, *self.rewards, "prompts", "probabilities"}
@@ -78,7 +81,7 @@ class Task:
     def unlisted_fields(self) -> list[str]:
         """Names between the template's braces, which are filled if the data has such a column."""
         names = re.findall(r"\{(\w[\w .-]*)\}", self.template)
-        known = {*self.taken_names(), *self.columns}
+        known = {"prompt", "row", *TEXT_COLUMNS, *self.columns}
         return [name for name in dict.fromkeys(names) if name not in known]
 
     def suited(self, *tables: pd.DataFrame) -> Self:
@@ -302,15 +305,24 @@ class Task:
         for extra in self.extras(name):
             column = "prompt" if extra == "prompts" else extra
             more[extra] = probabilities if extra == "probabilities" else table[column].tolist()
-        ledger.current().reward = name
+        reward = self.rewards[name]
+        inputs = table["input"].tolist()
+        if isinstance(reward, Judge):
+            reward = reward.model_copy(update={"model": reward.model.beside(self.model)})
+            inputs = self.with_fields(table)
         try:
-            inputs = table["input"].tolist()
-            values = self.rewards[name](list(outputs), inputs, references_of(table), **more)
+            values = reward(list(outputs), inputs, references_of(table), **more)
         except Exception as error:
             error.add_note(f"This came from the reward {name!r}.")
             raise
         values, feedback = without_feedback(values)
         return checked(name, values, outputs), feedback
+
+    def with_fields(self, table: pd.DataFrame) -> list[str]:
+        """Each input, under a line for each further column that the model reads."""
+        names = [name for name in self.columns if f"{{{name}}}" in self.template]
+        form = "".join(f"{name}: {{{name}}}\n" for name in names) + "{input}"
+        return [fill_fields(form, row) for row in table[["input", *names]].to_dict("records")]
 
     def tensor(self, scored: pd.DataFrame, samples: int) -> Tensor:
         """The rewards in a table from `sample`, as `[pairs, samples, objectives]`."""
@@ -367,4 +379,9 @@ def mean_scores(prompts: list[str], scored: pd.DataFrame, names: list[str]) -> p
     """A row for each prompt, of outputs that come prompt by prompt."""
     position = np.arange(len(scored)) // (len(scored) // len(prompts))
     means = objectives(scored, names).groupby(position).mean()
-    return pd.DataFrame({"prompt": list(map(str, prompts))}).join(means)
+    has_layouts = any(isinstance(prompt, Prompt) for prompt in prompts)
+    return (
+        pd.Series(prompts, name="prompt", dtype=object if has_layouts else str)
+        .to_frame()
+        .join(means)
+    )

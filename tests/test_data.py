@@ -17,7 +17,7 @@ from datasets import ClassLabel, Dataset, DatasetDict
 
 from morl_lib.base import limits
 from morl_lib.base.storage import digest
-from morl_lib.data import DataFile, as_table, files
+from morl_lib.data import DataFile, as_table, data_file, files
 from morl_lib.data.rows import checksum, references_of
 from morl_lib.data.table import REFERENCE_LIST
 
@@ -88,7 +88,7 @@ def test_each_format_reads_from_the_home_folder_and_has_the_limit(name, tmp_path
     assert as_table(f"~/{name}").equals(as_table(CLEAN))
     monkeypatch.setattr(limits, "ROWS", 11)
     with pytest.raises(ValueError, match="the limit is 11"):
-        DataFile(name).read("input")
+        as_table(name)
 
 
 @pytest.mark.parametrize(("name", "line"), [("a.csv", "input"), ("a.jsonl", "1"), ("a.de", "a")])
@@ -109,6 +109,7 @@ def test_long_json_is_refused_before_it_is_parsed(name, monkeypatch):
     monkeypatch.setattr(files, "MOST_AT_ONCE", 50)
     with pytest.raises(ValueError, match="limit of 50 characters for JSON"):
         as_table(name)
+    monkeypatch.setattr(data_file, "MOST_AT_ONCE", 50)
     with pytest.raises(ValueError, match="line 2 passes the limit of 50"):
         as_table(write("a.txt", "a\n" + "b" * 60))
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 from servers import refuses, says
@@ -76,6 +77,8 @@ def test_as_many_requests_are_in_flight_as_concurrency_allows(serve):
         (refuses("It was filtered", code="content_filter"), "content filter"),
         (refuses("Too much", code="context_length_exceeded"), "too long"),
         (refuses("Too much", type="exceed_context_size_error"), "too long"),
+        (refuses("Too much", 500, type="exceed_context_size_error"), "too long"),
+        (refuses("… because max_tokens or model output limit was reached"), "cut off"),
         (says(None, refusal="I cannot."), "refuses it"),
         (says("Par", "content_filter"), "refuses it"),
     ],
@@ -220,7 +223,7 @@ def test_a_judge_is_asked_each_text_once_and_an_unreadable_verdict_is_counted(se
         if "rubric" not in text:
             return imitate(request)
         assert "response_format" not in request
-        if "<input>\nword3\n" in text:
+        if "\nword3\n</input>" in text:
             return "Hard to say."
         return "Score: 8. Loud." if "just this form" in text else "Well…"
 
@@ -254,3 +257,93 @@ def test_a_params_file_names_an_endpoint_in_every_role(serve, tiny, tmp_path, mo
     assert {request["key"] for request in server.requests} == {f"Bearer {KEY}"}
     assert not any(KEY.encode() in file.read_bytes() for file in study.folder.rglob("*.*"))
     assert Study.evaluated(study.folder).evaluated_tasks() == ["own"]
+
+
+def test_a_reply_that_ends_in_an_error_is_asked_for_again(serve):
+    server = serve(lambda _: says("Par", "error") if len(server.requests) == 1 else "Paris")
+    assert outputs(Endpoint("m", server.url), ["a"]) == ["Paris"]
+
+
+def test_the_export_uses_the_runs_key_query_and_name_for_the_limit(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-server")
+    monkeypatch.setenv("OTHER_KEY", KEY)
+    message = "'max_tokens' is not supported. Use 'max_completion_tokens' instead."
+    server = serve(lambda r: refuses(message) if "max_tokens" in r else imitate(r))
+    options = {"extra_query": {"api-version": "1"}}
+    result = learn(Endpoint("m", server.url, api_key_env="OTHER_KEY", options=options))
+    result.choose().export(tmp_path / "prompt.py")
+    assert runpy.run_path(tmp_path / "prompt.py")["generate"]("new", plan="a") == "NEW"
+    sent = {(request["key"], request["path"]) for request in server.requests}
+    assert sent == {(f"Bearer {KEY}", "/v1/chat/completions?api-version=1")}
+
+
+def test_a_dear_rewriter_leaves_money_for_validation(serve):
+    model = Endpoint("m", serve(lambda _: "no").url, price=PRICE)
+    rewriter = Endpoint("r", serve(lambda _: "Shout!").url, price=(150, 1500))
+    result = learn(model, learner=Compose(rewriter=rewriter), max_cost=0.15)
+    assert result.usage.loc["rewriter", "requests"] == 1
+    assert result.usage["cost"].sum() <= 0.15
+    assert result.checks[0]["row"].nunique() >= 8
+
+
+def test_sql_leaves_its_starting_prompts_until_it_has_learned(serve, tiny):
+    learner = SQL(policy=tiny("causal"), prompts=4, samples=2, shortlist=None, hidden_size=8)
+    model = Endpoint("m", serve(imitate).url, price=PRICE)
+    result = learn(model, learner=learner, max_cost=0.05, max_samples=4000)
+    assert len(result.history.query("split == 'train'")) >= 4
+    assert "Shout." in result.validated["prompt"].tolist()
+
+
+def test_a_slightly_higher_cap_keeps_the_result(serve, tmp_path):
+    model = Endpoint("m", serve(imitate).url, price=PRICE)
+    first = learn(model, max_cost=0.1, max_samples=2000, out=tmp_path)
+    with pytest.warns(UserWarning, match="too little"):
+        again = learn(model, max_cost=0.105, max_samples=2000, out=tmp_path)
+    assert again.validated.equals(first.validated)
+
+
+def test_a_text_that_was_refused_is_asked_again_after_a_stop(serve, tmp_path):
+    server = serve(lambda _: refuses("Too much", code="context_length_exceeded"))
+    model = Endpoint("m", server.url, temperature=0)
+    with pytest.raises(RuntimeError, match="blank replies") as stopped:
+        learn(model, out=tmp_path)
+    server.answer = imitate
+    kept = len(stopped.value.result.outputs)
+    assert "" not in learn(model, out=tmp_path).outputs["output"][kept:].tolist()
+
+
+def test_a_judge_sees_the_templates_columns_and_none_of_the_tasks_settings(serve):
+    server = serve(lambda _: "Score: 5")
+    model = Endpoint("m", server.url, system="Only JSON.", options={"stop": ["\n"]})
+    compare([""], ROWS[:1], **TASK | {"rewards": {"j": rewards.judge(model, "?")}}, model=model)
+    asked, judged = server.requests
+    assert (len(asked["messages"]), "stop" in asked) == (2, True)
+    assert (len(judged["messages"]), "stop" in judged) == (1, False)
+    assert "plan: a\nword0" in judged["text"]
+
+
+def test_two_judges_in_one_reward_do_not_share_their_replies():
+    def ask(texts, score):
+        return [f"Score: {score}"] * len(texts)
+
+    def panel(*row):
+        kind, harsh = (rewards.judge(partial(ask, score=score), "?")(*row) for score in (10, 0))
+        return [(one + other) / 2 for one, other in zip(kind, harsh, strict=True)]
+
+    assert compare([""], ["a"], model=list, rewards={"r": panel}).scores["r"].item() == 0.5
+
+
+def test_scored_prompts_keep_their_layout_and_a_reward_may_be_named_cost(serve):
+    task = TASK | {"rewards": {"cost": rewards.exact()}, "model": Endpoint("m", serve(imitate).url)}
+    result = optimize(ROWS, **task, instruction="Shout.", max_samples=200)
+    assert result.front["cost"].max() == 1
+    scores = compare([result.choose()], ROWS, **task).scores
+    assert compare(scores["prompt"], ROWS, **task).scores["cost"].item() == 1
+
+
+def test_a_column_of_the_template_whose_name_is_taken_is_refused():
+    rows = [{"input": "a", "product": "b"}]
+    with pytest.raises(ValueError, match="'product' is taken"):
+        compare(
+            [""], rows, model=list, rewards={"a": has("a")}, template="{prompt}{product}{input}"
+        )

@@ -26,7 +26,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def outputs(model, texts, **task):
     pairs = pd.DataFrame({"prompt": "", "input": texts})
-    return Task(model, {"a": has()}, **task).generate(pairs, list(range(len(texts))))
+    return Task(model, {"a": has()}, **task).suited().generate(pairs, list(range(len(texts))))
 
 
 def exported(model, prompt="", **task):

@@ -99,8 +99,9 @@ def test_exported_code_ignores_a_models_own_penalties(tiny, tmp_path):
     bart.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     model = HFModel(tmp_path, top_k=1, precision="float32")
-    ours = outputs(model, INPUTS[:3])
-    assert list(map(exported(model)["generate"], INPUTS[:3])) == ours
+    texts = [f"for you {text}" for text in INPUTS[:3]]
+    ours = outputs(model, texts)
+    assert list(map(exported(model)["generate"], texts)) == ours
     assert all(ours)
 
 

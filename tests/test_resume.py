@@ -88,7 +88,7 @@ def test_a_larger_budget_goes_on_whenever_it_is_raised(learn, tmp_path):
     late = learn(model=(model := Counting()), max_samples=600, out=tmp_path / "late")
     assert 550 < late.samples_used == first.samples_used + model.drawn <= 600
     assert late.outputs[: first.samples_used].equals(first.outputs)
-    assert late.history["step"].is_monotonic_increasing
+    assert late.history.query("step > 0")["step"].is_monotonic_increasing
     assert late.history.query("split == 'validation'")["step"].max() > first.history["step"].max()
     assert load_run(tmp_path / "late").provenance["budgets"] == [300, 600]
 

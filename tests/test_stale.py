@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from toys import INPUTS, echo
 
-from morl_lib import load_run, optimize, rewards
+from morl_lib import load_run, optimize, rewards, score
 from morl_lib.base.describe import changes, describe
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.pool import build_pool, load_pool
@@ -60,6 +60,15 @@ def learn(out, reward, model=echo, budget=80):
         "class F:\n def __call__(self): return self.g()\n def g(self): return X\nf = F()",
         "class F:\n def g(self): pass\no = F(); o.k = X; f = o.g",
         "def f(x): pass\nf.stands_for = 'X'",
+        "K = [('short', lambda o: X)]\ndef f(x): return K",
+        "K = {n: SimpleNamespace(a=X) for n in range(40)}\ndef f(x): return K",
+        "import pydantic as p\nclass M(p.BaseModel): a: int = p.Field(le=X)\nf = lambda x: M",
+        "def leaks_secret(): return X\ndef f(x): return leaks_secret()",
+        "f = functools.partial(lambda x, headers: 0, headers=['hX'])",
+        "f = (lambda token: lambda x: token)('wX')",
+        "def f(x): return dict(kX=1)",
+        "import string\nK = string.Template('X')\ndef f(x): return K",
+        "class F:\n @functools.cached_property\n def k(self): return X\nf = F()",
     ],
 )
 def test_an_edit_makes_another_function(source):
@@ -81,6 +90,58 @@ def test_an_edit_makes_another_function(source):
 )
 def test_remarks_and_secrets_do_not(source):
     assert changes(*(describe(defined(source.replace("X", x))) for x in "12")) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import mine.checks\ndef f(x): return mine.checks.g()",
+        "def f(x):\n from mine.checks import g\n return g()",
+    ],
+)
+def test_an_edit_in_a_package_of_the_users_counts(source, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/__init__.py").touch()
+
+    def described(value):
+        (tmp_path / "mine/checks.py").write_text(f"def g(): return {value}")
+        try:
+            return describe(defined(source))
+        finally:
+            sys.modules.pop("mine", None)
+            sys.modules.pop("mine.checks", None)
+
+    assert not changes(described(1), described(1))
+    assert changes(described(1), described(2))
+
+
+def test_no_key_of_a_dict_is_saved_that_might_be_a_secret():
+    assert "sk-" not in str(describe(defined("K = {'sk-1234': 0}\ndef f(x): return K")))
+
+
+def test_what_a_function_changes_during_a_comparison_does_not_count(tmp_path):
+    source = "odd = []\ndef f(outputs, *_):\n odd.extend(o for o in outputs if 'z' in o)\n"
+    reward = defined(source + " return [1] * len(outputs)")
+    first = learn(tmp_path, reward)
+    score(["z"], INPUTS, model=echo, rewards={"r": reward})
+    assert learn(tmp_path, reward).seconds == first.seconds
+
+
+def test_no_score_from_before_a_mend_chooses_the_result(tmp_path):
+    def two(trials):
+        trials.score(["first", "second"], 4)
+        return ["first", "second"]
+
+    source = "n = []\ndef f(outputs, *_):\n n.append(1)\n return [RESULT] * len(outputs)"
+    task = {"model": echo, "learner": two, "max_samples": 160, "out": tmp_path}
+    faulty = defined(source.replace("RESULT", "0.9 * (3 - len(n)) / (3 - len(n))"))
+    with pytest.raises(ZeroDivisionError):
+        optimize(INPUTS, **task, rewards={"r": faulty})
+    assert load_run(tmp_path).validated["r"].tolist() == pytest.approx([0.9])
+    result = optimize(INPUTS, **task, rewards={"r": defined(source.replace("RESULT", "0.1"))})
+    assert result.validated["r"].tolist() == pytest.approx([0.1, 0.1])
 
 
 CACHING = """

@@ -8,7 +8,8 @@ from typing import Any
 from morl_lib.base import fingerprint
 from morl_lib.base.settings import Settings
 
-PINS = ("revision", "policy_revision")  # they may come and go, since the weights are what counts
+# These may change: the weights are what counts, and not the commit or the key that fetched them.
+UNCOMPARED = ("revision", "policy_revision", "api_key_env")
 CODE = "code"  # in a function's description: the checksums of its code and its values
 
 
@@ -60,7 +61,7 @@ def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
         if saved != given:
             yield f"{path}: saved {saved!r}, now {given!r}"
         return
-    keys = [key for key in saved | given if key not in PINS]
+    keys = [key for key in saved | given if key not in UNCOMPARED]
     if is_function(saved) and is_function(given):
         keys = [key for key in saved if key in given and key != CODE]
     for key in keys:

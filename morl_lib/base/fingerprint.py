@@ -8,6 +8,7 @@ import dataclasses
 import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import re
 import sys
@@ -24,7 +25,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, PydanticUserError
 
 Fingerprint = dict[str, str | None]  # by each part's name; None if the function changes it itself
 
@@ -34,14 +35,17 @@ LIBRARIES = (
     str(Path(__file__).parents[1]),
 )
 SECRET_NAME = re.compile(
-    r"api_?key|(access|auth|hf|api)_?token|secret|password|credential|^auth(orization)?$|headers",
+    r"api[_-]?key|(access|auth|hf|api)_?token|secret|password|credential|^auth(orization)?$",
     re.IGNORECASE,
 )
 SECRET_TEXT = re.compile(r"(sk-|hf_|Bearer )\S+")
 KEY_NAME = re.compile(r"(^|_)(key|token)$", re.IGNORECASE)
 KEY_TEXT = re.compile(r"(?=.*\d)\S{16,}")  # unlike `key="name"`
+TOKEN_TEXT = re.compile(r"(?=.*[\d_-])\S{6,}")  # unlike `token="word"`
+SHOWN_KEY = re.compile(r"[A-Za-z_]{1,24}")  # any other may be a secret, or a text of the data
 SCALARS = str | bytes | Number | PurePath | Enum | date | timedelta | range | None
 MOST_ENTRIES = 32  # of a dict whose values are told apart, since a counter may be among them
+MOST_OBJECTS = 1024  # that are followed in any other collection
 DEEPEST = 12  # levels of one thing inside another
 
 # The parts that each function has been seen to change, by the checksum of its code.
@@ -117,18 +121,16 @@ def bound_to(thing: Any, is_own: bool) -> dict[str, Any]:
         return {"self": thing.__self__, "func": thing.__func__}
     if inspect.isfunction(thing):
         return bound_to_function(thing, is_own)
-    if isinstance(thing, dict):
-        if len(thing) > MOST_ENTRIES:
-            return {}
-        return {str(plain(key)): value for key, value in thing.items()}
-    if isinstance(thing, list | tuple):  # as of rewards, of which `plain` has only the names
-        parts = enumerate(thing[:MOST_ENTRIES])
-        return {str(place): part for place, part in parts if callable(part) or is_users(part)}
+    if isinstance(thing, dict | list | tuple):
+        return entries(thing)
     if isinstance(thing, staticmethod | classmethod | property):
         return {"func": getattr(thing, "__func__", None) or getattr(thing, "fget", None)}
     if inspect.isclass(thing):
         bases = [base for base in reversed(thing.__mro__) if base is thing or is_users(base)]
         members = {key: part for base in bases for key, part in vars(base).items()}
+        if is_own and issubclass(thing, BaseModel):
+            with suppress(PydanticUserError):  # a field's type may have no schema
+                members["schema"] = str(thing.model_json_schema())
         return public(members) if is_own else {}
     attributes = dict(getattr(thing, "__dict__", {}))
     if is_own and not inspect.ismodule(thing):
@@ -138,8 +140,29 @@ def bound_to(thing: Any, is_own: bool) -> dict[str, Any]:
     if isinstance(thing, SimpleNamespace | BaseModel) or dataclasses.is_dataclass(thing):
         return attributes
     # Of a library's object, only what it wraps and which model it is.
-    wanted = ("__wrapped__", "model", "name_or_path", "model_name", "base_url")
+    wanted = ("__wrapped__", "func", "template", "model", "name_or_path", "model_name", "base_url")
     return {key: attributes[key] for key in wanted if key in attributes}
+
+
+def entries(collection: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> dict[str, Any]:
+    """All of a small dict. Of any other, those of which `plain` gives only a name."""
+    is_dict = isinstance(collection, dict)
+    items = list(collection.items() if isinstance(collection, dict) else enumerate(collection))
+    if not is_dict or len(items) > MOST_ENTRIES:
+        items = [(key, part) for key, part in items[:MOST_OBJECTS] if holds_objects(part)]
+    return {entry_name(key): part for key, part in items if not is_secret(str(key), part)}
+
+
+def entry_name(key: Any) -> str:
+    is_shown = isinstance(key, int) or (isinstance(key, str) and SHOWN_KEY.fullmatch(key))
+    return str(key) if is_shown else checksum(plain(key))
+
+
+def holds_objects(value: Any, depth: int = DEEPEST) -> bool:
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return bool(depth) and any(holds_objects(part, depth - 1) for part in parts)
+    return not isinstance(value, SCALARS)
 
 
 def bound_to_function(function: Any, is_own: bool) -> dict[str, Any]:
@@ -153,15 +176,23 @@ def bound_to_function(function: Any, is_own: bool) -> dict[str, Any]:
         if parameter.default is not parameter.empty:
             bound[name] = parameter.default
     steps = list(all_steps(function.__code__))
-    attributes = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     for step in steps:
         if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
             bound[step.argval] = function.__globals__[step.argval]
-    for name, module in list(bound.items()):
-        if inspect.ismodule(module) and is_users(module):
-            bound |= {
-                f"{name}.{key}": vars(module)[key] for key in attributes if key in vars(module)
-            }
+        if step.opname == "IMPORT_NAME" and is_users_package(step.argval.partition(".")[0]):
+            with suppress(ImportError):
+                bound[step.argval] = importlib.import_module(step.argval)
+    reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    attributes = dict.fromkeys(step.argval for step in steps if step.opname in reads)
+    modules = {name: part for name, part in bound.items() if inspect.ismodule(part)}
+    seen = set()
+    while modules:
+        name, module = modules.popitem()
+        if module not in seen and is_users(module):
+            seen.add(module)
+            used = {f"{name}.{key}": vars(module)[key] for key in attributes if key in vars(module)}
+            modules |= {key: part for key, part in used.items() if inspect.ismodule(part)}
+            bound |= used
     return bound
 
 
@@ -180,16 +211,35 @@ def is_users(thing: Any) -> bool:
         name = thing.__name__ if inspect.ismodule(thing) else kind.__module__
         if name == "__main__" or name not in sys.modules:
             return True
-        file = getattr(sys.modules[name], "__file__", None) or "<frozen"
-    return not file.startswith(("<frozen", *LIBRARIES)) and "site-packages" not in file
+        module = sys.modules[name]
+        file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", [])), "")
+    return is_users_file(file)
+
+
+def is_users_package(name: str) -> bool:
+    """Without importing it."""
+    if name in sys.modules:
+        return is_users(sys.modules[name])
+    spec = importlib.util.find_spec(name) if name else None
+    return bool(spec and spec.has_location and is_users_file(spec.origin or ""))
+
+
+def is_users_file(file: str) -> bool:
+    return (
+        bool(file) and not file.startswith(("<frozen", *LIBRARIES)) and "site-packages" not in file
+    )
 
 
 def is_secret(name: str, value: Any) -> bool:
-    if SECRET_NAME.search(name) or name.lower() == "token":
+    if callable(value):
+        return False
+    if SECRET_NAME.search(name) or ("headers" in name.lower() and isinstance(value, dict)):
         return True
     if not isinstance(value, str):
         return False
-    return bool(SECRET_TEXT.fullmatch(value) or (KEY_NAME.search(name) and KEY_TEXT.match(value)))
+    is_key = KEY_NAME.search(name) and KEY_TEXT.match(value)
+    is_token = name.lower() == "token" and TOKEN_TEXT.match(value)
+    return bool(SECRET_TEXT.fullmatch(value) or is_key or is_token)
 
 
 def plain(value: Any, depth: int = DEEPEST) -> Any:
@@ -217,6 +267,8 @@ def plain(value: Any, depth: int = DEEPEST) -> Any:
 def all_steps(code: CodeType) -> Iterator[dis.Instruction]:
     """With those of the functions and comprehensions inside it."""
     for step in dis.get_instructions(code):
+        if step.opname == "KW_NAMES":  # whose value Python 3.11 does not look up
+            step = step._replace(argval=code.co_consts[step.arg or 0])
         yield step
         if isinstance(step.argval, CodeType):
             yield from all_steps(step.argval)

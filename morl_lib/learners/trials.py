@@ -19,7 +19,7 @@ from morl_lib.data.rows import with_prompts
 from morl_lib.goal import Goal
 from morl_lib.learners.protocol import Batch, InputOrder, Job, Learner, Log
 from morl_lib.learners.validation import Entry, Validation
-from morl_lib.models.ledger import OutOfMoney
+from morl_lib.models.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.task import CHUNK, CUT_OFF, mean_scores
 
 VALIDATION_SHARE = 8  # one output in this many is set aside
@@ -36,7 +36,6 @@ class Trials:
 
     Attributes:
         left: The outputs that it may still ask for.
-        reserved: The outputs that are set aside for validating what it returns.
         task: The model, rewards and template.
         goal: The method and the floors.
         train: The inputs, as a table with `input` and perhaps `reference`.
@@ -73,12 +72,18 @@ class Trials:
         self._left = outputs
         self._is_first_budget = number == 1
         self.starting_prompts = list(starts)
-        self.reserved = reserved
+        self._reserved = reserved
         self.rng = np.random.default_rng([self._job.seed, number])
 
     @property
     def left(self) -> int:
         return int(max(min(self._left, self._affordable), 0))
+
+    @property
+    def reserved(self) -> int:
+        """The outputs that are set aside for validating what it returns."""
+        for_the_money = (self._spent + self._affordable) * (1 - TRAINING_MONEY) / TRAINING_MONEY
+        return int(min(self._reserved, for_the_money))
 
     @property
     def outputs(self) -> pd.DataFrame:

@@ -32,12 +32,15 @@ from morl_lib.models.protocol import (
 CHAT_TOKENS = 1024  # for a chat's reply, unless `max_tokens` is given
 TOKEN_SLACK = 16  # a plain completion may have twice the tokens of its input, and so many more
 CLIENT_OPTIONS = ("extra_headers", "extra_query")  # all others go into a request's body
-NOT_IDENTITY = {"api_key_env", "concurrency", "price", "timeout", "retries"}  # of the outputs
+NOT_IDENTITY = {"concurrency", "price", "timeout", "retries"}  # of the outputs
 # What OpenAI, Azure, vLLM, llama.cpp and others say when one text is at fault, and no setting.
 TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
 FILTERED = re.compile(
     r"content.(filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE
 )
+OUT_OF_TOKENS = re.compile(r"max_tokens or model output limit was reached")
+# Options that shape a task's outputs, and would spoil a verdict or a rewrite.
+SHAPING = re.compile(r"stop|grammar|json_schema|guided_\w+|structured_outputs|response_format")
 RENAMED_LIMIT = re.compile(r"supported.*max_completion_tokens")  # as reasoning models answer
 
 
@@ -99,6 +102,8 @@ class Endpoint(Model):
     @field_serializer("options")
     def _public_options(self, given: dict[str, Any]) -> dict[str, Any]:
         public = {name: value for name, value in given.items() if name not in CLIENT_OPTIONS}
+        if version := given.get("extra_query", {}).get("api-version"):  # Azure's
+            public["extra_query"] = {"api-version": version}
         return dict(without_secrets(public))
 
     def describe(self) -> Any:
@@ -122,7 +127,9 @@ class Endpoint(Model):
     def as_helper(self, tokens: int) -> Self:
         default = CHAT_TOKENS if self.chat else 0
         limit = max(self.max_tokens or default, tokens)
-        return self.model_copy(update={"max_tokens": limit, "response_format": None})
+        options = {name: v for name, v in self.options.items() if not SHAPING.fullmatch(name)}
+        changes = {"max_tokens": limit, "response_format": None, "options": options}
+        return self.model_copy(update=changes)
 
     def key(self) -> str:
         """A local server takes any."""
@@ -171,14 +178,16 @@ class Connection:
                 if is_refusal and limit_name == "max_tokens" and RENAMED_LIMIT.search(said):
                     self.limit_name = "max_completion_tokens"
                     return self.ask(model, request)
-                if is_refusal and TOO_LONG.search(said):
+                if is_refusal and OUT_OF_TOKENS.search(said):
+                    return Reply("", rough_tokens(request.text), model.limit(request.input), True)
+                if (is_refusal and TOO_LONG.search(said)) or "exceed_context_size" in said:
                     return blank(model, "the server finds it too long")
                 if is_refusal and FILTERED.search(said):
                     return blank(model, "the server's content filter refuses it")
                 raise failure(model, error.message) from None
             except json.JSONDecodeError:  # as from a proxy that lost the answer
                 continue
-            if getattr(response, "choices", None):
+            if getattr(response, "choices", None) and response.choices[0].finish_reason != "error":
                 return read(model, request, response)
         raise failure(model, "its answers hold no reply. Check that `base_url` ends as in /v1.")
 

@@ -21,6 +21,7 @@ from morl_lib.models.portable import tidy_output
 from morl_lib.models.protocol import FunctionModel, Model, Reply, Request, Stop
 
 USAGE = ["requests", "input_tokens", "output_tokens", "cost"]
+TRAINING_MONEY = 0.8  # the share of `max_cost` that a learner may spend before validation
 MOST_BLANKS = 40  # from a server in a row, after which its settings must be at fault
 
 
@@ -34,18 +35,20 @@ class Ledger:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self.limit = math.inf  # of dollars, beyond which it sends no more
-        self.reward = ""  # the name of the one that is scoring, which tells two judges apart
+        self.judges: dict[int, tuple[Any, str]] = {}  # each function, and what it was at first
         self.usage: dict[str, Counter[str]] = defaultdict(Counter)
         self.replies: dict[str, Reply] = {}
         self.from_functions: set[str] = set()
         self.in_flight = 0
-        self.dearest = 0.0  # the cost of one request
+        self.dearest: dict[str, float] = defaultdict(float)  # one request's cost, in each role
         self.blanks: deque[bool] = deque(maxlen=MOST_BLANKS)
         self.has_answered = False
         self.changed = threading.Condition()
         for line in path.read_bytes().splitlines() if path and path.exists() else []:
             with suppress(ValueError):  # a kill may have cut it short
                 self.apply(json.loads(line))
+        # A refusal was free, and the server may have been mended since.
+        self.replies = {key: reply for key, reply in self.replies.items() if not reply.refused}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -76,8 +79,7 @@ class Ledger:
             replies = model.answer(requests, stop)
             self.record(role, model, replies, [])
             return replies
-        known_as = {name: part for name, part in model.describe().items() if name != CODE}
-        asker = digest(role, self.reward if role == "judge" else "", known_as)
+        asker = self.name_of(role, model)
         words = {text: digest(text) for text in {request.words for request in requests}}
         keys = [
             digest(asker, r._replace(seed=0 if is_repeatable else r.seed, words=words[r.words]))
@@ -90,13 +92,23 @@ class Ledger:
             self.record(role, model, model.answer(list(new.values()), stop), list(new))
         return [self.replies[key] for key in keys]
 
+    def name_of(self, role: str, model: Model) -> str:
+        """A run has one model and one rewriter, but only their code may tell two judges apart."""
+        if role == "judge" and isinstance(model, FunctionModel):
+            function = model.function
+            if id(function) not in self.judges:
+                self.judges[id(function)] = function, digest(role, model.describe())
+            return self.judges[id(function)][1]
+        ignored = (CODE, "api_key_env")
+        return digest(role, {key: v for key, v in model.describe().items() if key not in ignored})
+
     def ask_server(self, role: str, model: Endpoint, requests: dict[str, Request]) -> None:
         """After a failure nothing more is sent, but the requests in flight are waited for."""
         failed = threading.Event()
 
         def ask_one(key: str) -> None:
             try:
-                with self.turn(model):
+                with self.turn(role, model):
                     if not failed.is_set():
                         [reply] = model.answer([requests[key]], None)
                         self.record(role, model, [reply], [key])
@@ -114,17 +126,17 @@ class Ledger:
                 failed.set()
 
     @contextmanager
-    def turn(self, model: Endpoint) -> Iterator[None]:
+    def turn(self, role: str, model: Endpoint) -> Iterator[None]:
         """Wait until one more request fits the limit, were all those in flight the dearest yet."""
 
         def fits() -> bool:
             is_free = self.limit == math.inf or not any(model.price or ())
-            at_stake = (self.in_flight + 1) * (self.dearest or math.inf)
+            at_stake = (self.in_flight + 1) * (self.dearest[role] or math.inf)
             return is_free or not self.in_flight or self.spent() + at_stake <= self.limit
 
         with self.changed:
             self.changed.wait_for(fits)
-            if any(model.price or ()) and self.spent() + self.dearest > self.limit:
+            if any(model.price or ()) and self.spent() + self.dearest[role] > self.limit:
                 raise OutOfMoney
             self.in_flight += 1
         try:
@@ -169,7 +181,7 @@ class Ledger:
             self.apply(entry)
             if self.path:
                 with naming_a_full_disk(self.path):
-                    self.path.parent.mkdir(exist_ok=True)
+                    self.path.parent.mkdir(parents=True, exist_ok=True)
                     with self.path.open("a", encoding="utf-8") as file:
                         file.write("\n" + json.dumps(entry))
 
@@ -177,8 +189,9 @@ class Ledger:
         if entry.get("forget"):
             self.replies = {k: r for k, r in self.replies.items() if k not in self.from_functions}
             return
-        self.usage[entry["role"]].update(entry["usage"])
-        self.dearest = max(self.dearest, entry["usage"].get("cost", 0))
+        role = entry["role"]
+        self.usage[role].update(entry["usage"])
+        self.dearest[role] = max(self.dearest[role], entry["usage"].get("cost", 0))
         for key, reply in entry.get("replies", {}).items():
             self.replies[key] = Reply(*reply)
             if entry["function"]:

@@ -80,6 +80,12 @@ class Model(Settings):
         """Itself as a judge or a rewriter, which writes up to so many tokens of free text."""
         return self
 
+    def beside(self, model: "Model") -> Self:
+        """Itself as a helper of a task's `model`, whose system message is not meant for it."""
+        system = getattr(self, "system", None)
+        is_shared = system and system == getattr(model, "system", None)
+        return self.model_copy(update={"system": None}) if is_shared else self
+
     @property
     def escape(self) -> Callable[[str], str]:
         """Marks a user's text, so that no part of it is read as a control token."""

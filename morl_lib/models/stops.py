@@ -8,6 +8,12 @@ QUOTES = {'"': '"', "'": "'", "“": "”", "«": "»", "`": "`"}
 TITLES = ["Mr", "Mrs", "Ms", "Dr", "Prof", "St", "vs"]
 # A full stop that ends no title, and nothing like "e.g." or "U.S.".
 NO_ABBREVIATION = r"(?<!\b[A-Za-z]\.[A-Za-z]\.)" + "".join(rf"(?<!\b{title}\.)" for title in TITLES)
+MONTHS = ["Jan", "Feb", "Mar", "Apr", "Aug", "Sep", "Sept", "Oct", "Nov", "Dec"]
+SHORT_FORMS = ["Inc", "Ltd", "Co", "Corp", "Jr", "etc", "approx", "No", *MONTHS]
+# Those may end a sentence too, so they go on only before a small letter or a digit.
+# The end of the text decides nothing, since the sampler asks about outputs that are unfinished.
+NO_ABBREVIATION += "".join(rf"(?!(?<=\b{word}\.) (?:[a-z\d]|\Z))" for word in SHORT_FORMS)
+NO_ABBREVIATION += r"(?!(?<=\b[A-Z]\.) [A-Z](?:\.|\Z))(?<!\b[A-Z]\. [A-Z]\.)"  # "J. K. Rowling"
 FULL_WIDTH_MARKS = "\u3002\uff01\uff1f"  # of Chinese and Japanese, which no space follows
 SENTENCE_END = (
     rf"""(?:(?<=[.!?।؟]){NO_ABBREVIATION}|(?<=[.!?]["”')]))(?=\s)|(?<=[{FULL_WIDTH_MARKS}])"""

@@ -32,11 +32,13 @@ REMINDERS = [
     '\n\nReply in just this form: "Score: 7. The reason."',
     "\n\nReply with one number from 0 to 10, and nothing else.",
 ]
-NUMBER = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?"
-VERDICTS = [
-    re.compile(rf"(?i)\b(?:score|rating)\b[\s\"'*:=]*(?:is|of)?\s*{NUMBER}"),
-    re.compile(rf"\A[\s\"'*#\[]*{NUMBER}(?![\w%])"),
-    re.compile(r"(?<![\d.])(\d+(?:\.\d+)?)\s*(?:/|out of)\s*(10)\b"),
+# With any scale of its own, and neither a percentage nor the start of a range.
+NUMBER = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?(?![\w%]|\.\d| to \d|-\d)"
+VERDICTS = [  # the plainest first
+    re.compile(rf"(?i)\b(?:score|rating)[\s\"'*]*[:=][\s\"'*]*{NUMBER}"),
+    re.compile(r"(?<![\d.-])(\d+(?:\.\d+)?)\s*(?:/|out of)\s*(10)\b"),
+    re.compile(rf"(?i)\b(?:score|rating)\b[\s\"'*]*(?:is|of)?\s*{NUMBER}"),
+    re.compile(rf"(?s)\A(?!1\..*\n2\.)[\s\"'*#\[]*{NUMBER}"),  # but not that of a list
 ]
 YES_OR_NO = re.compile(r"(?i)\A[\s\"'*#]*(?:(?:score|answer):[\s*]*)?(yes|no)\b(?! \w)")
 
@@ -44,7 +46,7 @@ YES_OR_NO = re.compile(r"(?i)\A[\s\"'*#]*(?:(?:score|answer):[\s*]*)?(yes|no)\b(
 class Judge(BuiltIn):
     """How well an output meets a `rubric`, in the view of a `model`, whose reason is the feedback.
 
-    The judge sees the input, the output and any reference, and is asked each text once in a run.
+    The judge sees the template's fields, the output and any reference. It is asked each text once.
     """
 
     rates_words: ClassVar[bool] = False

@@ -185,6 +185,8 @@ class Log:
         best = [
             p for p in dict.fromkeys(best) if p not in self.job.starting_prompts and not p.nearest
         ]
+        if is_ending and not best:
+            best = list(map(as_prompt, self.job.starting_prompts))
         self.inherited_prompts = best[: self.MOST_INHERITED]
         if validated and not self.leader:  # the result, until something is validated again
             self.leader = (0, next((p for p in validated if not p.nearest), validated[0]), None)

@@ -19,7 +19,7 @@ from morl_lib.methods import hvi
 from morl_lib.models.ledger import USAGE
 from morl_lib.models.portable import rough_tokens
 from morl_lib.policy import Policy
-from morl_lib.prompt import Pool, Prompt, as_prompt
+from morl_lib.prompt import Parts, Pool, Prompt, as_prompt
 from morl_lib.run.outputs import SavedOutputs
 from morl_lib.show.text import Table, brief
 from morl_lib.sql import SQL
@@ -119,12 +119,12 @@ class Result:
             if tokens is None:
                 texts = self.params["template"] + " " + outputs["prompt"] + " "
                 tokens = (texts + outputs.get("input", "")).map(rough_tokens).mean()
-            rows.append({"step": entry["step"], **estimates(outputs, self.names), "cost": tokens})
+            means = estimates(outputs, self.names)
+            rows.append({"step": entry["step"], **means, self.cost_column: tokens})
         measures = [f"{name}{end}" for name in [*self.names, "product"] for end in ("", "_se")]
-        table = pd.DataFrame(rows, columns=["step", *measures, "average", "cost"])
+        table = pd.DataFrame(rows, columns=["step", *measures, "average", self.cost_column])
         prompts = [self.restored(entry) for entry in self.summary["validated"]]
         table.insert(1, "prompt", pd.Series(prompts, dtype=object))
-        table = table.rename(columns={"cost": self.cost_column})
         return table if self.conditioned else table.drop(columns="step").drop_duplicates("prompt")
 
     @property
@@ -298,7 +298,8 @@ class Result:
         known = {
             entry["text"]: entry for entry in self.summary["leaders"] + self.summary["validated"]
         }
-        return self.restored(known.get(text) or Prompt(text).saved())
+        typed = Prompt(text, Parts(text, words=self.best_prompt.words))
+        return self.restored(known.get(text) or typed.saved())
 
     def caption(self) -> str:
         caption = (

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from tqdm.auto import tqdm
@@ -18,7 +19,7 @@ from morl_lib.learners.protocol import Job, Learner
 from morl_lib.learners.trials import Diverged, FunctionLearner
 from morl_lib.learners.validation import Entry, Validation
 from morl_lib.models.endpoint import Endpoint
-from morl_lib.models.ledger import Ledger, OutOfMoney
+from morl_lib.models.ledger import TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.models.pretrained import load_config
 from morl_lib.models.source import Pretrained
 from morl_lib.run import folder as run_folder
@@ -30,7 +31,8 @@ from morl_lib.run.result import FINISHED, Result
 from morl_lib.run.upgrade import FORMAT_VERSION
 
 Callback = Callable[[pd.DataFrame], None]
-TRAINING_MONEY = 0.8  # the share of `max_cost` that a learner may spend before validation
+LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
+VALIDATION_OUTPUTS = 1 / 4  # the share of `max_samples` that validation takes at most
 
 
 class Training:
@@ -123,19 +125,44 @@ class Training:
                 warnings.warn(f"{change}. The run goes on, with its earlier scores.", stacklevel=1)
             if place.endswith(("model", "rewriter")):
                 self.log.ledger.forget_functions()
-        if not standing.replays:
+        if self.has_stale_validation([place for place, _ in standing.mended]):
+            left = 1 - self.log.samples_used() / self.job.max_samples
+            self.log.carry_over(is_ending=left <= VALIDATION_OUTPUTS or not self.can_start_again())
+        elif not standing.replays:
             self.carry_over()
+
+    def has_stale_validation(self, mended: list[str]) -> bool:
+        """Whether a mended reward gives other scores to the outputs that choose the result."""
+        task = self.job.task
+        names = [name for name in task.rewards if f"rewards.{name}" in mended]
+        names = [name for name in names if "probabilities" not in task.extras(name)]  # not saved
+        with self.log.ledger.active():
+            for batch in self.log.batches("validation") if names else []:
+                outputs = batch[["row", "prompt", "output"]].merge(self.job.validation, on="row")
+                if not all(np.allclose(task.reward(name, outputs), batch[name]) for name in names):
+                    return True
+        return False
 
     def carry_over(self) -> None:
         """Start the learner again on what is left, or only validate if that is too little."""
-        log = self.log
-        starts = len(self.job.starting_prompts) + log.MOST_INHERITED
+        if self.can_start_again():
+            self.log.carry_over()
+            return
+        if self.is_out_of_money():
+            warnings.warn("`max_cost` leaves too little to learn and validate again.", stacklevel=1)
+        self.end()
+
+    def can_start_again(self) -> bool:
+        starts = len(self.job.starting_prompts) + self.log.MOST_INHERITED
         try:
-            self.learner.check_budget(self.job.max_samples - log.samples_used(), starts)
+            self.learner.check_budget(self.job.max_samples - self.log.samples_used(), starts)
         except ValueError:
-            self.end()
-        else:
-            log.carry_over()
+            return False
+        return not self.is_out_of_money()
+
+    def is_out_of_money(self) -> bool:
+        cap = self.job.max_cost
+        return cap is not None and self.log.ledger.spent() > (TRAINING_MONEY - LEAST_MONEY) * cap
 
     def end(self) -> None:
         """Leave nothing to do but to validate, if the run's best prompts still need that."""
@@ -180,7 +207,7 @@ class Training:
     def spend(self) -> str:
         """Returns why it stopped."""
         log = self.log
-        stop_reason = "max_samples"
+        stop_reason = "max_cost" if log.is_ending and self.is_out_of_money() else "max_samples"
         try:
             self.learn()
         except Diverged:
@@ -192,7 +219,8 @@ class Training:
             stop_reason = "max_cost"
             self.end()
         if log.is_ending and log.inherited_prompts:
-            entries = [Entry(p, 0) for p in [*log.inherited_prompts, *self.job.starting_prompts]]
+            prompts = dict.fromkeys([*log.inherited_prompts, *self.job.starting_prompts])
+            entries = [Entry(prompt, 0) for prompt in prompts]
             with suppress(OutOfMoney):
                 if entries := entries[: log.budgets[-1]]:
                     Validation(self.job, log, race=False).run(entries, log.budgets[-1])
@@ -207,9 +235,7 @@ class Training:
         if log.is_ending:
             return
         starts = [*log.inherited_prompts, *self.job.starting_prompts]
-        limit = self.job.max_cost
-        if limit is not None:
-            limit = log.inherited_cost + TRAINING_MONEY * (limit - log.inherited_cost)
+        limit = self.job.max_cost and TRAINING_MONEY * self.job.max_cost
         with log.ledger.limited(limit):
             self.learner.learn(replace(self.job, starting_prompts=starts), log)
 

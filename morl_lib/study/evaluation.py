@@ -18,6 +18,7 @@ from morl_lib.data.rows import checksum, references_of, with_prompts
 from morl_lib.goal import Goal
 from morl_lib.learners.label_words import WordFitter, with_words
 from morl_lib.models import identity
+from morl_lib.models.ledger import Ledger
 from morl_lib.profiles.profile import SECOND
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.prompt import as_prompt
@@ -81,20 +82,25 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     recipe = recipe_of(study, row, task)
     if is_current(study, row, recipe, made_by, before):
         return
-    if isinstance(row, Run):
-        outputs = score_run(study, row)
-    elif twin := scored_elsewhere(study, row, recipe, made_by):
-        outputs = SavedOutputs(twin).read()
-    else:
-        outputs = score_baseline(study, row)
-    test = outputs.query("split == 'test'")
-    checks = audit(study, row, test)
+    replies = folder / "replies.jsonl"  # so that none is paid for twice after a failure
+    ledger = Ledger(replies if task.has_paid_rewards() else None)
+    ledger.forget_functions()
+    with ledger.active():
+        if isinstance(row, Run):
+            outputs = score_run(study, row)
+        elif twin := scored_elsewhere(study, row, recipe, made_by):
+            outputs = SavedOutputs(twin).read()
+        else:
+            outputs = score_baseline(study, row)
+        test = outputs.query("split == 'test'")
+        checks = audit(study, row, test)
     (folder / "evaluation.json").unlink(missing_ok=True)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
     write_table(folder / "audit.parquet", checks)
     save(folder, outputs, list(task.rewards))
     summary = {"recipe": after_use(recipe, recipe_of(study, row, task)), "provenance": made_by}
     write_json(folder / "evaluation.json", summary | summarise(study, row, test))
+    replies.unlink(missing_ok=True)
 
 
 def recipe_of(study: Study, row: Row, task: Task) -> dict[str, Any]:

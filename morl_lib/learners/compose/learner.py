@@ -353,7 +353,7 @@ class Composer:
     def finalists(self) -> list[Draft]:
         """The best, and as much of the front as validation can tell apart, by their tokens."""
         starts = self.job.starting_prompts
-        ranked = self.best() or self.leaders
+        ranked = self.race.without_stock_openers(self.best()) or self.leaders
         if not self.race.is_greedy:  # the starting prompts are validated anyway
             ranked = [d for d in ranked if self.writer.write(d) not in starts] or ranked
         self.leaders = ranked[:LEADERS]
@@ -361,7 +361,7 @@ class Composer:
         if self.job.task.local_model and not self.race.is_greedy:
             needed = SAMPLED_VALIDATION
         count = int(np.clip(self.trials.reserved // needed - len(starts) + 1, 1, MOST_FINALISTS))
-        count = min(count, self.trials.reserved - len(starts))
+        count = min(count, max(self.trials.reserved - len(starts), 1))
         if self.edits:  # many edits on a few rows overfit them, so validation chooses
             return ranked[: min(count, 4)]
         plain = [Draft(text, self.layouts[0]) for text in self.options.instruction]

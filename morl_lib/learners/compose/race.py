@@ -154,6 +154,10 @@ class Race:
             stock_openings(table).mean() > self.max_opening + 1 / len(table) for table in tables
         ]
 
+    def without_stock_openers(self, drafts: list[Draft]) -> list[Draft]:
+        pairs = zip(drafts, self.stock_openers(drafts), strict=True)
+        return [draft for draft, is_opener in pairs if not is_opener]
+
     def proven(self) -> list[Draft]:
         """Those that have met enough rows, the best first."""
         if not self.drafts:
@@ -170,8 +174,7 @@ class Race:
     def front(self, first: list[Draft], count: int = FRONT_SIZE) -> list[Draft]:
         """Those, and the drafts that add most to their hypervolume, up to `count` in all."""
         others = [draft for draft in self.estimates.numbers if draft not in first]
-        others = [d for d, bad in zip(others, self.stock_openers(others), strict=True) if not bad]
-        drafts = [*first, *others]
+        drafts = [*first, *self.without_stock_openers(others)]
         points = self.points(drafts, self.cautious(drafts), first[0])
         return [drafts[place] for place in widen_front(points, list(range(len(first))), count)]
 

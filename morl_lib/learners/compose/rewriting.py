@@ -1,6 +1,8 @@
 """New instructions: written by a model from a prompt's failures, or edited by a masked model."""
 
+import math
 import re
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +14,7 @@ from morl_lib.models import ledger
 from morl_lib.models.hf import MASK, HFModel, as_model
 from morl_lib.models.portable import fill_fields, tidy_output
 from morl_lib.models.pretrained import whole_words
-from morl_lib.models.protocol import Model, Request
+from morl_lib.models.protocol import Model, Reply, Request
 from morl_lib.prompt import Prompt
 from morl_lib.rewards import PromptLength
 from morl_lib.rewards.builtin import each
@@ -23,6 +25,7 @@ CASES = 3  # shown for each
 WORST = 12  # failures that those are drawn from
 GOOD_ENOUGH = 0.9  # a reward from which an output is no failure
 REWRITE_TOKENS = 400
+REWRITER_MONEY = 1 / 3  # the most that a round's rewrites cost, of what the learner has left
 REQUEST = """\
 An assistant was given this instruction:
 ```
@@ -67,6 +70,7 @@ def rewrite(
     rewriter: Model, task: Task, prompt: Prompt, failed: pd.DataFrame, seed: int
 ) -> list[str]:
     """As GEPA does (Agrawal et al. 2025). Each is written from a few of the failures."""
+    rewriter = rewriter.beside(task.model)
     requests = []
     for number in range(seed, seed + REWRITES):
         rows = failed.sample(min(CASES, len(failed)), random_state=number).to_dict("records")
@@ -76,9 +80,24 @@ def rewrite(
                 rewriter.check_length([request], ["a request"])
                 requests.append(request)
                 break
-    replies = ledger.current().ask("rewriter", rewriter, requests) if requests else []
+    replies = affordable_replies(rewriter, requests) if requests else []
+    if replies and all(reply.cut_off for reply in replies):
+        warnings.warn("The rewriter's replies were cut off. Give it more tokens.", stacklevel=1)
     instructions = [instruction_in(reply.output) for reply in replies if not reply.cut_off]
     return list(dict.fromkeys(filter(None, instructions)))
+
+
+def affordable_replies(rewriter: Model, requests: list[Request]) -> list[Reply]:
+    """A rewriter may be far dearer than the task's model, which needs money to try its rewrites."""
+    books = ledger.current()
+    if books.limit == math.inf:
+        return books.ask("rewriter", rewriter, requests)
+    replies = []
+    limit = books.spent() + REWRITER_MONEY * (books.limit - books.spent())
+    with suppress(ledger.OutOfMoney), books.limited(limit):
+        for request in requests:
+            replies += books.ask("rewriter", rewriter, [request])
+    return replies
 
 
 def reflection(task: Task, prompt: Prompt, rows: list[dict[Any, Any]]) -> str:
