@@ -259,6 +259,7 @@ def curves(trained):
     for axis, (task, runs) in zip(axes, trained.items(), strict=True):
         for (name, policies), colour, marker in zip(runs.items(), COLOURS, MARKERS, strict=False):
             means = judged(policies, task, "product").mean(1)
+            means[0] = np.nan  # an untrained policy has no likeliest prompt
             look = {"color": colour, "marker": marker, "markevery": [-1], "label": name}
             axis.plot(CHECK_EVERY * np.arange(len(means)), means, **look)
         axis.set(title=task, xlabel="steps", ylabel="1000 × the expected product")

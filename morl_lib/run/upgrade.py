@@ -136,5 +136,7 @@ def pool(folder: Path) -> pd.DataFrame:
     parts = [read_table(path) for path in sorted(folder.glob("input-*.parquet"))]
     scores = pd.concat(parts, ignore_index=True)
     sources = dict(zip(prompts["prompt"], prompts["source"], strict=True))
-    scores.attrs = parts[-1].attrs | {"recipe": task(prompts.attrs["recipe"]), "sources": sources}
+    scores.attrs = parts[-1].attrs | {"sources": sources}
+    if "recipe" in prompts.attrs:  # which only a pool that is to grow needs
+        scores.attrs["recipe"] = task(prompts.attrs["recipe"])
     return scores
