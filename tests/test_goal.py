@@ -6,8 +6,8 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, Search, Shortlist, load_run, optimize, score, tchebycheff
 from morl_lib.goal import Goal
-from morl_lib.learners.floors import LagrangeMultipliers
 from morl_lib.methods import weighted_tchebycheff
+from morl_lib.sql import LagrangeMultipliers
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
 
@@ -73,7 +73,7 @@ def test_a_starting_prompt_wins_a_tie(learn):
     assert result.best_prompt == "Thank you"
 
 
-def test_a_starting_prompt_is_scored_first_and_kept_if_nothing_beats_it(learn, tmp_path):
+def test_a_starting_prompt_is_validated_and_kept_if_nothing_beats_it(learn, tmp_path):
     secret, seen = " =Open, $esame; and more than five tokens\n", []
 
     def knows(outputs, inputs, references):
@@ -86,9 +86,10 @@ def test_a_starting_prompt_is_scored_first_and_kept_if_nothing_beats_it(learn, t
     starts = ["", secret]
     learn(model=model, rewards={"knows": knows}, starting_prompts=starts, out=tmp_path)
     result = load_run(tmp_path)
-    assert result.history["prompt"].tolist()[:2] == starts
+    assert result.history.query("step == 0")["prompt"].tolist() == starts
     assert (result.best_prompt, result.best_step) == (secret, 0)
-    assert result.prompt_for(["a"]) == result.front["prompt"].tolist() == [secret]
+    assert result.prompt_for(["a"]) == [secret]
+    assert result.front["prompt"].tolist() == [secret, ""]  # which is the cheapest
     assert result.samples_used == len(seen) <= 3000
     with pytest.raises(ValueError, match="no policy"):
         result.policy()

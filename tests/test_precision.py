@@ -5,7 +5,7 @@ from precisions import force
 from transformers import LlamaConfig
 
 from morl_lib import HFModel
-from morl_lib.learners.search.likelihood import Likelihood
+from morl_lib.learners.search.scout import Likelihood
 from morl_lib.learners.words import Words
 from morl_lib.models import pretrained
 from morl_lib.models.kernels import Int8Linear
@@ -47,7 +47,8 @@ def test_a_float32_stand_in_learns_the_same_on_a_processor_with_bfloat16(
 ):
     settings = {"label": "modern", "corpus": "style-sample", "pairs": 16, "precision": asked}
     options, heads = stand_in.StandIn(model=tiny("encoder"), **settings), []
-    tokenizer, (_, pairs, _) = pretrained.load_tokenizer(options.model), stand_in.recipe(options)
+    tokenizer = pretrained.load_tokenizer(options.model)
+    pairs, _ = stand_in.pairs_of(options)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for cpu in (AMD, AMD | {"avx512_bf16": True}):
         monkeypatch.setattr(torch.cpu, "get_capabilities", cpu.copy)

@@ -1,6 +1,5 @@
 """Laws that hold for any input. The examples are the same on every run."""
 
-import dataclasses
 import tempfile
 
 import numpy as np
@@ -36,12 +35,13 @@ def test_hypervolume_never_falls_and_ignores_order(points, random):
     assert volume(points[order]) == pytest.approx(volume(points))
 
 
-@given(POINTS)
+@given(POINTS.filter(lambda points: points.shape[1] > 1))
 def test_the_front_is_exactly_the_non_dominated_set(points):
-    run, names = load_run(ROOT / "tests/format1/search"), list("abcd")[: points.shape[1]]
-    history = pd.DataFrame(points, columns=names).reset_index(names="prompt")
-    history = history.assign(split="validation", product=points.prod(1), average=points.mean(1))
-    run = dataclasses.replace(run, history=history, params=run.params | {"rewards": names})
+    run = load_run(ROOT / "tests/format1/search")
+    points = np.unique(points, axis=0)[::-1]  # the first is a best one, as in a run
+    run.names = list("abcd")[: points.shape[1] - 1]
+    table = pd.DataFrame(points[:, :-1], columns=run.names).reset_index(names="prompt")
+    run.validated = table.assign(tokens=-points[:, -1], product=points.prod(1))
     beaten = [any((q >= p).all() and (q > p).any() for q in points) for p in points]
     assert sorted(run.front["prompt"]) == [i for i, lost in enumerate(beaten) if not lost]
 
