@@ -59,6 +59,17 @@ def test_a_pool_has_every_prompt_on_each_input(task, inputs):
     assert scores["row"].diff().ne(0).sum() == inputs  # each input's outputs stand together
 
 
+@pytest.mark.parametrize(("task", "least"), [("style", 40_000), ("translation", 20_000)])
+def test_every_chosen_prompt_has_fresh_outputs_on_inputs_outside_the_pool(task, least):
+    scores = pd.read_parquet(PUBLISHED / "confirmation" / f"{task}.parquet")
+    choices = pd.read_parquet(PUBLISHED / "confirmation" / "choices.parquet")
+    pool = pd.read_parquet(PUBLISHED / "pool" / f"{task}.parquet")
+    assert len(scores) >= least
+    assert set(scores["prompt"]) == set(choices["prompt"][choices["task"] == task])
+    assert set(scores.groupby("prompt")["row"].nunique()) == {scores["row"].nunique()}
+    assert not scores["row"].isin(pool["row"]).any()
+
+
 def test_the_pools_verdicts_are_current():
     assert list(saved_verdicts(PUBLISHED / "pool")["claims"]) == [rule.title for rule in RULES]
 
