@@ -7,8 +7,9 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
 INSTALLED = $(VENV)/.installed
 TINY_MODELS = outputs/tiny-models/.built
-# The stored notebook outputs come from a CPU and an empty cache.
-AS_STORED = $(RUN) OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
+# The stored notebook outputs come from a CPU and an empty cache, and a warning names no process.
+AS_STORED = $(RUN) OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= IPYKERNEL_CELL_NAME=cell \
+	MORL_CACHE_DIR="$(CURDIR)/outputs/tiny/cache"
 
 .PHONY: study lab bench gpu-check test test-code test-notebooks test-all lint tiny-models notebooks
 

@@ -40,6 +40,7 @@ reference_column = None  # the wanted outputs, if your file has them; in remarks
 instruction = "Name the thing that the review is about."
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 classifier = None  # a sentiment classifier, to reward positive outputs too
+precision = "auto"  # or "float32", in which processors agree most closely
 max_samples = 800
 max_tokens = None  # that the model may read for an input; by default half of the best prompt's
 out = None  # the run's folder; by default outputs/subjects
@@ -84,10 +85,10 @@ if "reference" in rows:
 else:  # with a guard, since a copy of the review is faithful too
     goals = {"faithful": faithful, "short": rewards.length(most=3), "new": rewards.not_copied()}
 if classifier:
-    goals["positive"] = rewards.classifier(classifier, label="positive")
+    goals["positive"] = rewards.classifier(classifier, label="positive", precision=precision)
 
-task = {
-    "model": HFModel(model, temperature=0, chat=False),  # plain text takes fewer tokens than a chat
+task = {  # as plain text, which takes fewer tokens than a chat
+    "model": HFModel(model, temperature=0, chat=False, precision=precision),
     "template": "{prompt}\nReview: {input}\nSubject:",
     "stop": "line",
     "rewards": goals,

@@ -85,7 +85,7 @@ task = {
 folder = Path(str(out or project / "outputs/classifier")).expanduser()
 result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
 
-# %%
+# %% tags=["nbval-ignore-output"]
 prompt = result.best_prompt
 print("The prompt is", quote(prompt))
 words = [
@@ -101,7 +101,7 @@ Table(pd.DataFrame(words, columns=["label", "words"]), "The words that speak mos
 # labels' recalls, so it gains nothing by that. The matrix shows which labels are taken for which.
 
 
-# %%
+# %% tags=["nbval-ignore-output"]
 @styled
 def confusion(outputs):
     names = sorted({*outputs["reference"], *outputs["output"]})
@@ -129,7 +129,7 @@ prompt.export(folder / "classifier.py")
 transformers.logging.set_verbosity_error()  # or it lists the weights that it does not need
 exported = runpy.run_path(str(folder / "classifier.py"))
 
-# %%
+# %% tags=["nbval-ignore-output"]
 texts = unseen["input"][-5:]
 probabilities = pd.DataFrame([exported["probabilities"](text) for text in texts])
 probabilities.insert(0, "", list(map(quote, texts)))

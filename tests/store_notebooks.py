@@ -19,6 +19,7 @@ COPIES["05_explore"] = {"out": "../../outputs/tiny/style"}
 COPIES["06_your_own_task"] = {
     "model": "../../outputs/tiny-models/seq2seq",
     "classifier": "../../outputs/tiny-models/sentiment",
+    "precision": "float32",
     "max_samples": 120,
     "out": "../../outputs/tiny/own",
 }
