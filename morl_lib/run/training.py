@@ -247,7 +247,7 @@ class Training:
             after_use(self.params, self.job.describe_functions() | self.learner.describe())
             if repr(self.params) != before:
                 write_json(self.folder / "params.json", self.params)
-        spent = {"samples_used": self.log.samples_used(), "seconds": self.log.seconds()}
+        spent = {name: self.log.rows[-1][name] for name in ("samples_used", "seconds")}
         write_json(self.folder / run_folder.PROGRESS, spent | {"provenance": self.made_by})
 
     def keep_work(self, error: Exception) -> None:
