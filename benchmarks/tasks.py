@@ -4,6 +4,7 @@ import json
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from morl_lib import DataFile, HFModel, rewards
@@ -26,6 +27,7 @@ INSTRUCTIONS = INDUCTION | {
 }
 ROWS = 120  # to learn from; bookings gives all that it has
 TEST_ROWS = 100
+MOST_TOKENS = 512  # at which a prompt adds nothing to a hypervolume
 
 
 class Benchmark(NamedTuple):
@@ -37,6 +39,13 @@ class Benchmark(NamedTuple):
 
 def shortness(outputs, inputs, references):
     return [max(1 - len(a) / len(b), 0) for a, b in zip(outputs, inputs, strict=True)]
+
+
+def axes_of(name, means):
+    """`[prompts, 2]`: what a front is measured on, from the prompts' mean rewards and tokens."""
+    if name == "asset":
+        return means[["chrF", "shortness"]].to_numpy()
+    return np.column_stack([means["right"], (1 - means["tokens"] / MOST_TOKENS).clip(lower=0)])
 
 
 def induction(name, part):
