@@ -162,6 +162,7 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     prefixes = [opening + rest for opening in openings for rest in PREFIXES]
     limits, read = [8, 3, 6, 5] * 3, []
     monkeypatch.setattr(stems, "BLOCK", 3)  # so that the longer rests take several
+    monkeypatch.setattr(stems, "LEAST_SAVED", 0)
     embedding = HFModel(folder, precision="float32").load().get_input_embeddings()
     with embedding.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel())):
         shared = draw(folder, "float32", prefixes, limits, top_k=3)

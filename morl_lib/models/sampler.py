@@ -21,6 +21,9 @@ from morl_lib.models.stems import Stems, find_stems
 
 # Each batch ends on steps that read all the weights for a few rows, so fewer batches are faster.
 CPU_CACHE_BYTES = 1_000_000_000
+# But a CPU pays for padding. Above SHORT tokens, the longest row is within BAND times the shortest.
+SHORT = 64
+BAND = 1.5
 SPAN = 2**32  # more than any vocabulary, so one number can hold a branch and a token
 
 
@@ -80,7 +83,7 @@ def row_batches(
     """Rows that fit in `budget` tokens, and that change nothing for each other."""
     can_pad = paddable(model)
     switch = rope_switch(model)
-    groups: dict[int | str, list[int]] = {}
+    groups: dict[tuple[int | str, int], list[int]] = {}
     for row in rows:
         length = len(prefixes[row])
         kind: int | str = length  # it may join only rows of its own length
@@ -88,7 +91,8 @@ def row_batches(
             kind = "short"
         elif can_pad and length > switch:
             kind = "long"
-        groups.setdefault(kind, []).append(row)
+        band = int(math.log(max(length / SHORT, 1), BAND)) if model.device.type == "cpu" else 0
+        groups.setdefault((kind, band), []).append(row)
     for group in groups.values():
         for batch in batches([len(prefixes[i]) + limits[i] for i in group], budget):
             yield [group[i] for i in batch]

@@ -6,6 +6,7 @@ Each row then attends to its stem's keys and to its own, as in Hydragen (Juravsk
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +19,8 @@ from morl_lib.models.kernels import using_attention
 from morl_lib.models.pretrained import Tokens, forward, pad, to_device
 
 SHORTEST = 16  # tokens; a shorter stem is as quickly read again
+LEAST_SAVED = 128  # tokens; every stem costs as much attention as the one with the most rows
+HIDDEN = -1e4  # a score that gets no weight, yet keeps a row of padding finite
 BLOCK = 64  # new tokens that attend at once; their scores then take less memory than the cache
 # These take any attention function, and need nothing of it but a scaled dot product.
 SHARING = {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "qwen2", "qwen3"}
@@ -48,7 +51,7 @@ def find_stems(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
     for group, length, parts in reversed(splits):
         saved[group] = sum(saved[part] for part in parts)
         together = (len(group) - 1) * length
-        if length >= SHORTEST and together >= saved[group]:
+        if length >= SHORTEST and together >= max(saved[group], LEAST_SAVED):
             saved[group] = together
             members = ordered[group.start : group.stop]
             stems |= dict.fromkeys(members, members[0][:length])
@@ -61,15 +64,17 @@ def shared_length(one: Tokens, other: Tokens) -> int:
 
 
 class Stems:
-    """Each layer's keys and values `[stems, heads, tokens, width]`."""
+    """Each layer's keys and values `[stems, heads, 1 + tokens, width]`. The first place is blank."""
 
     def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
         lazy.transformers.AttentionInterface.register("stems", attend)
         self.model = model
-        ids, self.mask = pad(stems, 0)
-        _, cache = forward(model.base_model, None, input_ids=ids, attention_mask=self.mask)
-        self.layers = [(layer.keys, layer.values) for layer in cache.layers]
-        self.lengths = self.mask.sum(1)
+        ids, mask = pad(stems, 0)
+        _, cache = forward(model.base_model, None, input_ids=ids, attention_mask=mask)
+        blank = partial(torch.nn.functional.pad, pad=(0, 0, 1, 0))
+        self.layers = [(blank(layer.keys), blank(layer.values)) for layer in cache.layers]
+        self.lengths = mask.sum(1)
+        self.padding = blank(mask[..., None].to(model.dtype).log()).mT[:, None]  # 0 or -inf
 
     @contextmanager
     def attended(self, stem: np.ndarray, mask: Tensor) -> Iterator[dict[str, Any]]:
@@ -82,12 +87,12 @@ class Attention:
     """For one pass. The rows of a stem stand side by side, so one matrix product serves them."""
 
     def __init__(self, stems: Stems, stem: np.ndarray, mask: Tensor) -> None:
-        counts = np.eye(len(stems.mask), dtype=np.int64)[stem].cumsum(0)
-        self.layers = stems.layers
+        counts = np.eye(len(stems.lengths), dtype=np.int64)[stem].cumsum(0)
+        self.stems = stems
         self.stem = to_device(stem)
         self.place = to_device(counts[np.arange(len(stem)), stem] - 1)  # among its stem's rows
         self.places = int(counts.max())
-        self.padding = torch.cat([stems.mask[self.stem], mask], dim=1)[:, None, None, None] == 0
+        self.padding = mask[:, None, None, None] == 0
 
     def __call__(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """From `[rows, heads, tokens, width]` to `[rows, new, heads, width]`."""
@@ -99,28 +104,36 @@ class Attention:
         return torch.cat(outputs, dim=1)
 
     def attend_block(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """The tokens of `query` are the last of `keys`."""
-        stem_keys, stem_values = self.layers[layer]
-        rows, heads, new, _ = query.shape
-        key_heads = keys.shape[1]
-        total = stem_keys.shape[2] + keys.shape[2]
+        """The tokens of `query` are the last of `keys`.
+
+        A row's own tokens enter its stem's softmax as one score, in the blank place.
+        """
+        stem_keys, stem_values = self.stems.layers[layer]
+        rows, heads, new, width = query.shape
+        _, key_heads, total, _ = keys.shape
+        query = query.reshape(rows, key_heads, -1, width)  # some heads share their keys
+
         hidden = self.padding[..., :total]
         if new > 1:  # no token may see a later one
             hidden = hidden | hidden.new_ones(new, total).triu(total - new + 1)
-        query = query.reshape(rows, key_heads, -1, query.shape[-1])  # some heads share their keys
-        scores = torch.cat([self.times(query, stem_keys.mT), query @ keys.mT], dim=-1)
-        scores = scores.unflatten(2, (-1, new)).masked_fill_(hidden, -torch.inf)
-        weights = scores.softmax(-1).flatten(2, 3)
-        on_stem, on_own = weights.split([stem_keys.shape[2], keys.shape[2]], dim=-1)
-        output = self.times(on_stem, stem_values) + on_own @ values
+        own = (query @ keys.mT).float().unflatten(2, (-1, new))
+        own = own.masked_fill_(hidden, HIDDEN).flatten(2, 3)
+        own_output = own.softmax(-1).to(values.dtype) @ values
+
+        scores = (self.by_stem(query) @ stem_keys.mT).add_(self.stems.padding)
+        scores[..., :1] = self.by_stem(own.logsumexp(-1, keepdim=True))
+        weights = scores.softmax(-1)
+        output = self.by_row(weights @ stem_values) + self.by_row(weights[..., :1]) * own_output
         return output.reshape(rows, heads, new, -1).transpose(1, 2)
 
-    def times(self, rows: Tensor, stems: Tensor) -> Tensor:
-        """Each of `[rows, heads, m, k]` times its stem's matrices in `[stems, heads, k, n]`."""
-        grid = rows.new_zeros(len(stems), rows.shape[1], self.places, *rows.shape[2:])
+    def by_stem(self, rows: Tensor) -> Tensor:
+        """From `[rows, heads, m, n]` to `[stems, heads, places * m, n]`."""
+        grid = rows.new_zeros(len(self.stems.lengths), rows.shape[1], self.places, *rows.shape[2:])
         grid[self.stem, :, self.place] = rows
-        product = (grid.flatten(2, 3) @ stems).unflatten(2, (self.places, -1))
-        return product[self.stem, :, self.place]
+        return grid.flatten(2, 3)
+
+    def by_row(self, grid: Tensor) -> Tensor:
+        return grid.unflatten(2, (self.places, -1))[self.stem, :, self.place]
 
 
 def attend(
