@@ -174,6 +174,13 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     assert set(ARCHITECTURES) > stems.SHARING
 
 
+def test_a_prompt_that_extends_another_keeps_its_own_stem():
+    short, long = tuple(range(100)), tuple(range(190))
+    prefixes = [(*prompt, -row, 0) for prompt in (short, long) for row in range(1, 31)]
+    found = stems.find_stems(SimpleNamespace(config=hf.GPT2Config()), prefixes)
+    assert [found[prefix] for prefix in prefixes] == [short] * 30 + [long] * 30
+
+
 def test_texts_that_each_extend_the_last_find_their_stems():
     model = SimpleNamespace(config=hf.GPT2Config())
     prefixes = [tuple(range(20 + extra)) for extra in range(1100)]

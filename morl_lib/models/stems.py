@@ -45,15 +45,16 @@ def find_stems(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
             splits.append((group, length, parts))
             pending += parts
 
-    # From the smallest up, a group takes one stem if that saves as many tokens as its parts' do.
+    # From the smallest up, a part takes its group's stem if that saves more than its own stems do.
     saved: Counter[range] = Counter()
     stems: dict[Tokens, Tokens] = {}
     for group, length, parts in reversed(splits):
         saved[group] = sum(saved[part] for part in parts)
-        together = (len(group) - 1) * length
-        if length >= SHORTEST and together >= max(saved[group], LEAST_SAVED):
-            saved[group] = together
-            members = ordered[group.start : group.stop]
+        joining = [part for part in parts if len(part) * length > saved[part]]
+        gain = sum(len(part) * length - saved[part] for part in joining) - length
+        if length >= SHORTEST and gain >= LEAST_SAVED:
+            saved[group] += gain
+            members = [ordered[place] for part in joining for place in part]
             stems |= dict.fromkeys(members, members[0][:length])
     return stems
 
@@ -64,7 +65,7 @@ def shared_length(one: Tokens, other: Tokens) -> int:
 
 
 class Stems:
-    """Each layer's keys and values `[stems, heads, 1 + tokens, width]`. The first place is blank."""
+    """Each layer's keys and values `[stems, heads, 1 + tokens, width]`. The first is blank."""
 
     def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
         lazy.transformers.AttentionInterface.register("stems", attend)
