@@ -30,7 +30,7 @@ GEPA_ROWS = 50
 GEPA_MINIBATCH = 3
 MOST_REWRITES = 30
 REWRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-REWRITE_TOKENS = 128
+REWRITE_TOKENS = 96
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -174,6 +174,17 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     assert set(ARCHITECTURES) > stems.SHARING
 
 
+def test_a_stem_is_read_again_only_once_it_has_been_let_go(monkeypatch):
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)).eval()
+    first, second = (1, 2, 3), (4, 5, 6)
+    states = stems.read(model, first)
+    assert stems.read(model, first) is states
+    monkeypatch.setattr(stems, "KEPT_BYTES", states.nbytes)
+    stems.read(model, second)
+    assert list(stems.recent_stems(model)) == [second]
+    assert stems.read(model, first).equal(states)
+
+
 def test_a_prompt_that_extends_another_keeps_its_own_stem():
     short, long = tuple(range(100)), tuple(range(190))
     prefixes = [(*prompt, -row, 0) for prompt in (short, long) for row in range(1, 31)]

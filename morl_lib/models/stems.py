@@ -6,13 +6,14 @@ Each row then attends to its stem's keys and to its own, as in Hydragen (Juravsk
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from morl_lib.base import lazy
 from morl_lib.models.kernels import using_attention
@@ -21,6 +22,7 @@ from morl_lib.models.pretrained import Tokens, forward, pad, to_device
 SHORTEST = 16  # tokens; a shorter stem is as quickly read again
 LEAST_SAVED = 128  # tokens; every stem costs as much attention as the one with the most rows
 HIDDEN = -1e4  # a score that gets no weight, yet keeps a row of padding finite
+KEPT_BYTES = 300_000_000  # of recent stems, since a race asks about the same prompts again
 BLOCK = 64  # new tokens that attend at once; their scores then take less memory than the cache
 # These take any attention function, and need nothing of it but a scaled dot product.
 SHARING = {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "qwen2", "qwen3"}
@@ -64,16 +66,36 @@ def shared_length(one: Tokens, other: Tokens) -> int:
     return next(unequal, min(len(one), len(other)))
 
 
+def read(model: Any, stem: Tokens) -> Tensor:
+    """`[tokens, layers, 2, heads, width]`: its keys and values, kept for later calls."""
+    known = recent_stems(model)
+    states = known.pop(stem, None)
+    if states is None:
+        _, cache = forward(model.base_model, None, input_ids=pad([stem], 0)[0])
+        layers = [torch.cat([layer.keys, layer.values]) for layer in cache.layers]
+        states = torch.stack(layers).permute(3, 0, 1, 2, 4)
+    known[stem] = states
+    while sum(kept.nbytes for kept in known.values()) > KEPT_BYTES:
+        del known[next(iter(known))]
+    return states
+
+
+@lru_cache(1)
+def recent_stems(model: Any) -> dict[Tokens, Tensor]:
+    return {}
+
+
 class Stems:
     """Each layer's keys and values `[stems, heads, 1 + tokens, width]`. The first is blank."""
 
     def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
         lazy.transformers.AttentionInterface.register("stems", attend)
         self.model = model
-        ids, mask = pad(stems, 0)
-        _, cache = forward(model.base_model, None, input_ids=ids, attention_mask=mask)
+        _, mask = pad(stems, 0)
+        states = [read(model, stem) for stem in stems]
+        both = pad_sequence(states, batch_first=True).permute(2, 3, 0, 4, 1, 5)
         blank = partial(torch.nn.functional.pad, pad=(0, 0, 1, 0))
-        self.layers = [(blank(layer.keys), blank(layer.values)) for layer in cache.layers]
+        self.layers = [(blank(keys), blank(values)) for keys, values in both]
         self.lengths = mask.sum(1)
         self.padding = blank(mask[..., None].to(model.dtype).log()).mT[:, None]  # 0 or -inf
 
