@@ -16,6 +16,7 @@ import pandas as pd
 from tasks import INDUCTION, INSTRUCTIONS, axes_of, benchmark
 
 from morl_lib import Compose, optimize
+from morl_lib.data.rows import references_of
 
 BUDGET = 1000
 # For the peers, the best of 2, 4, 8 and 16 random examples on training rows, at no charge.
@@ -36,7 +37,7 @@ OURS = {
     "average": {"method": "average"},
     "hvi": {"method": "hvi"},
 }
-PEERS = ["mipro", "capo", "knn", "gepa"]
+PEERS = ["mipro", "capo", "capo-shortest", "knn", "gepa"]
 
 
 def is_planned(name, way, seed):
@@ -44,7 +45,7 @@ def is_planned(name, way, seed):
         return seed == 0
     if way == "compose-half":
         return name in INDUCTION
-    return name == "asset" or way not in ("average", "hvi")
+    return name == "asset" or way not in ("average", "hvi", "capo-shortest")
 
 
 def our_prompts(name, way, bench, seed, folder):
@@ -61,7 +62,11 @@ def our_prompts(name, way, bench, seed, folder):
 def peer_prompts(name, way, bench, seed):
     """The chosen prompt, the bare instruction, and all that no other beat in validation."""
     scorer = optimisers.Scorer(bench.task, bench.rows, BUDGET)
-    chosen = getattr(optimisers, way)(scorer, bench.instruction, bench.rows, EXAMPLES[name], seed)
+    rows = bench.rows
+    if way == "capo-shortest":  # a peer shows a row's first reference, where `compose` chooses one
+        rows = rows.assign(reference=[min(some, key=len) for some in references_of(rows)])
+    optimiser = getattr(optimisers, way.removesuffix("-shortest"))
+    chosen = optimiser(scorer, bench.instruction, rows, EXAMPLES[name], seed)
     if name in INDUCTION:
         return [chosen], len(scorer.known)
     groups = scorer.table().groupby("prompt")

@@ -102,5 +102,6 @@ def benchmark(name, seed, model=SMALL, chat=False):
     if name == "asset":
         goals = {"chrF": rewards.chrf(), "shortness": shortness}
     task = {"template": TEMPLATE, "stop": "line", "rewards": goals}
-    task["model"] = HFModel(model, temperature=0, chat=chat)
+    room = 0 if name == "asset" else None  # a simplification needs no more than its input
+    task["model"] = HFModel(model, temperature=0, chat=chat, room=room)
     return Benchmark(INSTRUCTIONS[name], rows, test, task)

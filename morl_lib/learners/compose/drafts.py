@@ -37,7 +37,7 @@ class Example(NamedTuple):
     """Of its row."""
     tokens: int
     merit: float
-    """Of one of the run's own outputs: from 0 for the worst of all to 1 for the best."""
+    """By its own rewards, if they are known: from 0 for the worst of all to 1 for the best."""
 
     @property
     def output(self) -> str:

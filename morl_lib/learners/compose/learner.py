@@ -185,6 +185,10 @@ def is_before_input(task: Task) -> bool:
     return "{input}" not in task.template.partition("{prompt}")[0]
 
 
+def on_unit_scale(values: pd.Series) -> pd.Series:
+    return (values - values.min()) / (values.max() - values.min() or 1)
+
+
 class Composer:
     """A function of `Trials`. It keeps its drafts, so a raised budget goes on from them."""
 
@@ -370,7 +374,8 @@ class Composer:
         if not self.race.drafts:
             return best
         front = [d for d in self.race.front([*best, *plain], count + len(plain)) if d not in plain]
-        return sorted(front, key=self.writer.tokens)  # a tie in validation goes to the first
+        runners_up = [draft for draft in ranked[:LEADERS] if draft not in [*front, *plain]]
+        return self.race.rank([*front, *runners_up][:count])  # a tie goes to the first
 
     def new_drafts(
         self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
@@ -385,7 +390,9 @@ class Composer:
             if (parent.size or parent.tokens) and proposer.happens(FROM_LEADER):
                 imagined = [proposer.changed(parent) for _ in range(IMAGINED)]
             else:
-                size = max(parent.size, 1) if merit or parent.size else TYPICAL_EXAMPLES
+                size = max(parent.size, 1)
+                if not merit:  # more examples often pay, which one poor draft can hide
+                    size = proposer.pick([size, 2 * max(size, TYPICAL_EXAMPLES)])
                 imagined = [proposer.random(size) for _ in range(IMAGINED)]
             for draft in self.by_promise(imagined, merit):
                 prompt = self.writer.write(draft)
@@ -444,18 +451,22 @@ class Composer:
         self.proposer.examples = list({e.fields: e for e in [*new, *kept]}.values())
 
     def references(self, count: int) -> pd.DataFrame:
-        """With several rewards, any of a row's references may be the one that serves them best."""
+        """Random rows. With several rewards, each has the reference that serves them best."""
+        task = self.job.task
         rows = self.usable.sample(min(count, len(self.usable)), random_state=self.trials.rng)
-        outputs = rows["reference"].tolist()
-        if len(self.job.task.rewards) > 1:
-            outputs = [self.proposer.pick(each(right)) for right in references_of(rows) or []]
-        return rows.assign(output=outputs, merit=0.0)
+        if len(task.rewards) == 1 or task.has_paid_rewards() or task.model.label_names():
+            return rows.assign(output=rows["reference"], merit=0.0)
+        outputs = [each(right) for right in references_of(rows) or []]
+        rows = rows.assign(prompt="", output=outputs).explode("output", ignore_index=True)
+        means = self.trials.remember(lambda: task.judge(rows)[self.job.goal.names].to_numpy())
+        values = pd.Series(self.job.goal.guess(np.array(means), self.race.samples))
+        rows = rows.assign(merit=on_unit_scale(values))
+        return rows.loc[rows.groupby("row", sort=False)["merit"].idxmax()]
 
     def best_outputs(self) -> pd.DataFrame:
         """Each row's best so far, the best first."""
         outputs = self.trials.outputs
-        values = outputs["value"].astype(float)
-        outputs = outputs.assign(merit=(values - values.min()) / (values.max() - values.min() or 1))
+        outputs = outputs.assign(merit=on_unit_scale(outputs["value"].astype(float)))
         written = outputs[outputs["output"] != ""]
         goal = self.job.goal
         order = goal.order(written["value"].to_numpy(float), written[goal.names].to_numpy(float))

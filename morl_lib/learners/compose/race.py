@@ -24,7 +24,7 @@ PROVEN = 12  # rows that a leader must have met more than, if the budget allows
 # validation on other rows. A prompt that validation finds below a floor loses to any above it.
 FLOOR_MARGIN = 0.4
 FLOOR_PENALTY = 4  # for each unit below that aim, in units of a typical value
-TOKEN_PRICE = 0.02  # of one trial's noise, which a prompt of twice the tokens must gain
+TOKEN_PRICE = 0.005  # of one trial's noise, which a prompt of twice the tokens must gain
 FRONT_SIZE = 6  # drafts that stand for the front while it is searched
 LEAST_REWARD = 0.01  # on the front, so that one reward of 0 does not hide the others
 
