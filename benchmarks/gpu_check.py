@@ -27,6 +27,7 @@ from morl_lib.study.grid import run_study
 ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()
 WARM_UP, TIMED = (3, 20) if GPU else (1, 2)  # steps of a run
+NIGHT_HOURS = 10
 MODELS = {"style": "gpt2", "translation": "flan-t5-small"}
 
 
@@ -90,7 +91,15 @@ def paper_profile() -> dict[str, Any]:
             seconds[run.task] = round(float(history["seconds"].diff()[WARM_UP:].mean()), 3)
     steps = len(paper.seeds) * len(paper.runs) * paper.max_samples / outputs  # for each task
     hours = round(steps * sum(seconds.values()) / 3600, 1)
-    return {"outputs a step": outputs, "seconds a step": seconds, "projected hours": hours}
+    night = load_profile("gpu")
+    runs = len(night.seeds) * len(night.runs)  # for each task
+    night_steps = int(NIGHT_HOURS * 3600 / (runs * sum(seconds.values())))
+    return {
+        "outputs a step": outputs,
+        "seconds a step": seconds,
+        "projected hours": hours,
+        "max_samples for a night of the profile gpu": night_steps * outputs,
+    }
 
 
 def main() -> None:

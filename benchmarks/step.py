@@ -32,6 +32,7 @@ STEPS = {  # prompts, samples, BERTScore's encoder and its layer
     "paper": (8, 128, "FacebookAI/roberta-large", 17),
     "cpu": (32, 4, "distilbert/distilroberta-base", 5),
 }
+CLASSIFIER = "distilbert/distilbert-base-uncased"
 LENGTHS = ["short", "typical", "long", "mixed"]
 WORDS = {"style": [3, 7, 17], "translation": [5, 12, 28]}  # the corpora's deciles 1, 5 and 9
 OURS, INT8, BASELINE, BATCHED = "ours", "int8", "baseline", "batched"
@@ -44,9 +45,11 @@ Row = dict[str, Any]
 def make_task(
     name: str, step: str, random_weights: bool, int8: bool = False, narrow: bool = False
 ) -> Task:
-    """The `quick` profile's task, whose models are shaped like `cpu`'s, with a step's encoder."""
+    """The `quick` profile's task, with a step's encoder, and classifiers of DistilBERT's size."""
     task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name], STEPS[step]
     model, scorers = task.model, {**task.rewards, "content": rewards.bertscore(encoder)}
+    if "style" in scorers:
+        scorers["style"] = scorers["style"].model_copy(update={"model": CLASSIFIER})
     if random_weights:
         build = partial(random_models.build, narrow=narrow)
         model = HFModel(build(model.name.split("/")[1]))

@@ -44,8 +44,7 @@ class Stock:
         limits = self.options.least_limits(requests)
         tokens = self.model.generate(
             **batch,
-            do_sample=True,
-            top_k=self.options.top_k,
+            **{"do_sample": True, "top_k": self.options.top_k} if self.options.temperature else {},
             max_new_tokens=max(limits),
             pad_token_id=self.tokenizer.pad_token_id,
         )

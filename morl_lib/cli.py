@@ -53,7 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
     fresh.add_argument("folder", metavar="DIR", help="a study's folder; it gains confirmation/")
     fresh.add_argument("task", help="one of the study's tasks")
     fresh.add_argument("--outputs", type=int, default=20_000, help="the fewest; default: 20000")
-    new = commands.add_parser("init", help="copy the notebooks and params into a folder")
+    new = commands.add_parser("init", help="copy the notebooks, params and manual into a folder")
     new.add_argument("folder", metavar="DIR", type=Path)
     return parser
 

@@ -122,7 +122,7 @@ class Prompt(str):
         """What a chat model reads for one input, given any further columns by name."""
         template = self.params["template"]
         known = self.params.get("columns", [])
-        needed = [name for name in known if f"{{{name}}}" in template]
+        needed = portable.named_in(template, known)
         if not set(needed) <= set(columns) <= set(known):
             raise TypeError(f"This prompt takes the columns {needed}, not {list(columns)}.")
         turns = self.turns(template, {"input": text, **columns})

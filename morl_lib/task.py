@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from morl_lib.base import limits
 from morl_lib.base.describe import describe
@@ -20,7 +20,7 @@ from morl_lib.data.table import REFERENCE_LIST
 from morl_lib.models import ledger
 from morl_lib.models.endpoint import Endpoint
 from morl_lib.models.hf import MASK, HFModel, as_model
-from morl_lib.models.portable import fill_fields, tidy_output
+from morl_lib.models.portable import fill_fields, named_in, tidy_output
 from morl_lib.models.protocol import Model, Request, Stop, saveable
 from morl_lib.models.source import Pretrained
 from morl_lib.models.stops import STOPS, stop_for
@@ -256,7 +256,7 @@ class Task:
 
     def example(self, row: Mapping[Any, Any], output: str) -> Example:
         """A row as a prompt shows it: with only the template's fields, and a label as its word."""
-        names = ["input", *(name for name in self.columns if f"{{{name}}}" in self.template)]
+        names = ["input", *named_in(self.template, self.columns)]
         fields = {name: fill_fields("{cell}", {"cell": row[name]}) for name in names}
         words = self.local_model.labels if self.local_model else None
         word = words.get(output.strip(), output) if isinstance(words, dict) else output
@@ -320,7 +320,7 @@ class Task:
 
     def with_fields(self, table: pd.DataFrame) -> list[str]:
         """Each input, under a line for each further column that the model reads."""
-        names = [name for name in self.columns if f"{{{name}}}" in self.template]
+        names = named_in(self.template, self.columns)
         form = "".join(f"{name}: {{{name}}}\n" for name in names) + "{input}"
         return [fill_fields(form, row) for row in table[["input", *names]].to_dict("records")]
 

@@ -38,6 +38,7 @@ from morl_lib.study import (
     questions,
     show_table3,
     show_table4,
+    write_tables,
 )
 
 # %% tags=["parameters"]
@@ -64,11 +65,13 @@ print(study.profile.note)
 # | copy the input | what doing nothing scores (style only) |
 #
 # `search` and `compose` are [our own learners](../docs/learners.md), with no part in the paper's
-# claims. The scores are saved, and are not computed again unless the settings change.
+# claims. The scores are saved, and are not computed again unless the settings change. The tables
+# are written beside them, as `table1.csv` and so on.
 
 # %% tags=["nbval-ignore-output"]
 if may_write and not saved_only:
     evaluate(study)
+    write_tables(study)
 
 # %% [markdown]
 # ## One row, by hand

@@ -118,25 +118,17 @@ for task in tasks[:1]:
     show(pairwise_name(task), plots.pairwise(study, task))
 
 # %% [markdown]
-# Where the clouds are far wider than the gaps between their centres, the input matters more than
-# the method. Where the seeds mingle in the last row, so does luck.
+# Where the clouds are far wider than the gaps between their means, the input matters more than
+# the method. Where the seeds mingle in the lower row, so does luck.
 #
-# ## Figure 6: the same for translation, or any further task
+# The paper's Figure 6 is the same for translation. Any further task follows it, and then what more
+# outputs buy, if the profile sets `evaluation.curve_points`.
 
 # %%
 for task in tasks[1:]:
     show(pairwise_name(task), plots.pairwise(study, task))
-
-# %% [markdown]
-# ## What do more outputs buy?
-#
-# This shows what each run had reached as it drew its outputs.
-
-# %%
 if study.profile.evaluation.curve_points:
     show("budget", plots.budget(study))
-else:
-    print("This profile scored no curves. To get them, set evaluation.curve_points.")
 
 # %% [markdown]
 # Numbers cannot say whether the outputs read well. [04_prompt_tables](04_prompt_tables.ipynb) shows

@@ -54,9 +54,9 @@ explorer
 #    that you leave as it is keeps its turns and its nearest examples.
 # 5. **Take it away.** `explorer.export("prompt.py")` or `"prompt.json"` saves the one in the box.
 #
-# The scores are those that each run saved, on its validation inputs and under the rewards that it
-# trained with. So score your choice on fresh inputs before you quote it. `explorer.means` has the
-# ranking that is on screen, on 0–1.
+# Several runs of a study stand side by side as their results, with the report's test scores. Pick
+# one run to see every prompt that it validated, under the rewards that it trained with. Either way,
+# score your choice on fresh inputs before you quote it. `explorer.means` has the ranking, on 0–1.
 #
 # The panel needs a running kernel. Its plot is a plain figure, which a saved notebook keeps:
 

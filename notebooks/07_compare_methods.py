@@ -41,7 +41,6 @@ from morl_lib.losses import shape_reward
 from morl_lib.study import (
     COLOURS,
     MARKERS,
-    PUBLISHED,
     RULES,
     WEAKEST,
     Comparison,
@@ -52,9 +51,9 @@ from morl_lib.study import (
     check_parameters,
     claims,
     confirmation,
-    find_project,
     load_pool,
     panels,
+    published_folder,
     quote,
     save_verdicts,
     styled,
@@ -89,7 +88,7 @@ def leave_out(source, pools):
 check_parameters()
 if save and without:
     raise ValueError("Only the verdicts of a whole pool are saved. Give `save` or `without`.")
-folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
+folder = Path(pool or published_folder() / "pool").expanduser()
 pools = load_pool(folder)
 if without:
     pools = dict(leave_out(without, pools))

@@ -1,18 +1,18 @@
 # A first look, in minutes on a laptop. docs/parameters.md explains each line.
 note: >-
-  One seed, about 2,000 outputs a run and a small model-written sample: too few to rank the
+  One seed, about 1,500 outputs a run and a small model-written sample: too few to rank the
   methods. The reward models are stand-ins, so values are not comparable with the paper's.
 
 seeds: [0]
 runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
-max_samples: 2000
+max_samples: 1500
 
 sql:
   prompts: 32
   samples: 4
   shortlist: {per_reward: 16, common: 16}
   replay: 3
-  validations: 3
+  validations: 2
   validation_inputs: 24
   validation_samples: 2
 
@@ -40,28 +40,27 @@ tasks:
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
-    training_precision: int8
+    training_precision: int7
     rewards:
-      content: &content {kind: bertscore, model: distilbert/distilroberta-base}
-      style:
+      content: &content
+        kind: bertscore
+        model: sentence-transformers/all-MiniLM-L6-v2
+        layer: 6
+        baseline: 0.19  # the mean F1 of unrelated sentences of the sample
+      style: &style
         kind: stand-in
-        model: distilbert/distilbert-base-uncased
+        model: sentence-transformers/all-MiniLM-L6-v2
         label: shakespearean
         corpus: style-sample
         pairs: 144
-        epochs: 2
+        epochs: 3
+        learning_rate: 2.0e-4
       sentiment: &sentiment
         kind: classifier
         model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
         label: positive
     second_opinions:
-      style:
-        kind: stand-in
-        model: distilbert/distilroberta-base
-        label: shakespearean
-        corpus: style-sample
-        pairs: 144
-        epochs: 2
+      style: {<<: *style, model: sentence-transformers/all-MiniLM-L12-v2}
     instruction: "Rewrite in the style of Shakespeare:"
     published_prompts:  # the paper's Table 2; scored as baselines, never used in training
       product: " whereinWhereasWhereas whereinYe"
@@ -76,7 +75,7 @@ tasks:
     corpus: translation-sample
     model: {name: google/flan-t5-small}
     template: "{prompt} {input}"
-    training_precision: int8
+    training_precision: int7
     rewards:
       content: *content
       BLEU: {kind: bleu}

@@ -12,6 +12,7 @@ from morl_lib import Compose, HFModel, Search, load_run, optimize, rewards
 from morl_lib.explore import Explorer
 from morl_lib.explore.trial import rebuilt
 from morl_lib.profiles.profile import load_profile
+from morl_lib.study import Study, scored_prompts
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
 STARTS = ["you you you you you", "the the the the the", "you you the the the", " <b>$you$"]
@@ -187,17 +188,34 @@ def test_the_published_study_opens_on_its_tasks_with_every_run():
     assert list(explorer.tasks)[:2] == ["style", "translation"]
     assert "style (ablation)" in explorer.tasks
     assert len(explorer.runs.value) == 15
-    assert "validated with other models" in explorer.chosen.value
+    [reported, *_] = [
+        prompt
+        for prompt in scored_prompts(Study.evaluated(explorer.folder), "style")
+        if "seed" in prompt.label
+    ]
+    assert chosen(explorer) == reported.text
+    assert 1000 * explorer.means["product"].iloc[0] == pytest.approx(reported.scores["product"])
     front = drawn(explorer, "front")
     best = 100 * explorer.means[["content", "style"]].max()
     assert (front[-1, 0], front[0, 1]) == pytest.approx(tuple(best))
 
-    # Seed 0 of the searches does not list two model options that the others leave unset.
     explorer.task.value = "translation"
-    explorer.runs.value = [run for run in explorer.runs.options if "search" in run]
-    assert "validated with other models" not in explorer.chosen.value
+    explorer.runs.value = explorer.runs.options[:1]
+    assert len(explorer.means) > 1
+    assert "test scores" not in explorer.chosen.value
     assert "BLEU (unigram)" in explorer.chosen.value
     assert list(explorer.form.typed_inputs()) == ["row", "input", "reference"]
+
+
+def test_runs_that_were_validated_with_other_models_are_said_to_be(tmp_path):
+    left_out = shutil.ignore_patterns("evaluation", "baselines", "transfer")
+    shutil.copytree(ROOT / "outputs/published/style", tmp_path / "style", ignore=left_out)
+    shutil.copy(ROOT / "outputs/published/profile.json", tmp_path)
+    explorer = Explorer(tmp_path)
+    assert "validated with other models" in explorer.chosen.value
+    # Seed 0 of the searches does not list two model options that the others leave unset.
+    explorer.runs.value = [run for run in explorer.runs.options if "search" in run]
+    assert "validated with other models" not in explorer.chosen.value
 
 
 def test_another_prompt_clears_the_form_and_another_axis_changes_nothing(folder):

@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from conftest import ROOT
 
 from morl_lib.base.storage import write_json
 from morl_lib.profiles.profile import load_profile
+from morl_lib.profiles.project import init
 from morl_lib.study import RULES, claims, report
 from morl_lib.study.notebook import open_study
 from morl_lib.study.pool import load_pool, saved_verdicts
@@ -125,6 +127,23 @@ def test_notebooks_show_the_published_study_in_place_of_one_not_yet_run(saved_on
     study, may_write = open_study("quick", None, ["name=never-run"], saved_only)
     assert (study.folder, study.profile.name, may_write) == (PUBLISHED, "cpu", False)
     assert "shows the published study" in capsys.readouterr().out
+
+
+def test_a_project_without_the_published_study_says_how_to_get_it(tmp_path, monkeypatch):
+    init(tmp_path)
+    monkeypatch.chdir(tmp_path / "notebooks")
+    with pytest.raises(FileNotFoundError, match="Copy outputs/published here"):
+        open_study("quick", None, [])
+    text = "".join(path.read_text(encoding="utf-8") for path in Path().glob("*.py"))
+    links = re.findall(r"\]\((\.\./[^#)]+)", text)
+    assert links
+    assert all(Path(link).exists() for link in links)
+
+
+def test_a_run_outside_the_grid_is_named(tiny, tmp_path, capsys):
+    write_json(tmp_path / "style/sql-product/seed5/result.json", {})
+    open_study("tiny", str(tmp_path), [], saved_only=False)
+    assert "style/sql-product/seed5 is left out" in capsys.readouterr().out
 
 
 def test_another_profiles_folder_is_shown_and_not_scored_again(tiny):

@@ -59,6 +59,7 @@ class Explorer:
         self.tasks = saved.find_runs(self.folder)
         self.open = cache(lambda name: load_run(self.folder / name))
         self.candidates = cache(lambda name: saved.candidates(name, self.open(name)))
+        self.tested = cache(lambda n: saved.tested_result(n, self.open(n), self.folder / n))
 
         self.task = w.Dropdown(options=list(self.tasks), description="task", layout=WIDE)
         self.filters = w.VBox()
@@ -135,7 +136,11 @@ class Explorer:
     def choose(self, _: Any = None) -> None:
         """Rank the prompts under the weights and limits, and select the first."""
         runs = self.chosen_runs()
-        entries = [each for run in runs for each in self.candidates(run)]
+        self.is_tested = len(runs) > 1 and all(saved.is_tested(self.folder / run) for run in runs)
+        if self.is_tested:
+            entries = list(map(self.tested, runs))
+        else:
+            entries = [each for run in runs for each in self.candidates(run)]
         self.point.index = None
         if not entries:
             self.means = pd.DataFrame()
@@ -163,10 +168,15 @@ class Explorer:
         self.is_ranking = False
         self.chosen.value = self.leaders(goal)._repr_html_()
         params = [self.open(run).params for run in runs]
-        if not all(saved.scored_alike(params[0], other) for other in params):
+        if self.is_tested:
+            self.chosen.value += note(
+                "These are the runs' results, with the report's test scores. Pick one run to see "
+                "all that it validated."
+            )
+        elif not all(saved.scored_alike(params[0], other) for other in params):
             self.chosen.value += note(
                 "Some of these runs were validated with other models, so their scores do not "
-                "compare exactly. The study's report scores all of them alike."
+                "compare exactly. Notebook 02 scores all of them alike."
             )
 
     def leaders(self, goal: Goal) -> Table:
@@ -208,6 +218,8 @@ class Explorer:
         # Runs that were scored alike have the same baselines.
         baselines = pd.concat(self.open(run).baselines for run in self.chosen_runs())
         baselines = self.scaled(baselines.groupby(level=0).first())
+        if self.is_tested:  # they were scored on validation rows
+            baselines = baselines[:0]
         if any(each.value != 1 for each in self.weights.values()):
             baselines = baselines.drop(columns="product", errors="ignore")  # it has no weights
         limits = {name: each.value for name, each in self.floors.items() if each.value}
@@ -261,7 +273,7 @@ class Scatter:
         self.places = np.empty((0, 2))
         self.axis.clear()
         self.axis.set(xlabel=x_label, ylabel=y_label)
-        self.axis.set_title("Validated prompts, with 95% intervals", fontsize=11)
+        self.axis.set_title("Prompts, with 95% intervals", fontsize=11)
         self.canvas.draw_idle()
 
     @styled

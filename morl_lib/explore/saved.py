@@ -14,6 +14,7 @@ from morl_lib.base.storage import read_table
 from morl_lib.goal import Goal
 from morl_lib.prompt import Prompt
 from morl_lib.run import upgrade
+from morl_lib.run.outputs import SavedOutputs
 from morl_lib.run.result import Result, estimates
 from morl_lib.show.text import brief
 
@@ -141,6 +142,20 @@ def candidates(name: str, run: Result) -> list[Candidate]:
         )
         found.append(candidate)
     return found
+
+
+def is_tested(folder: Path) -> bool:
+    return (folder / "evaluation" / "evaluation.json").is_file()
+
+
+def tested_result(name: str, run: Result, folder: Path) -> Candidate:
+    """A study's run as its report has it: the result alone, with its scores on test inputs."""
+    outputs = SavedOutputs(folder / "evaluation").read().query("split == 'test'")
+    prompt = run.best_prompt if run.conditioned else run.choose()
+    means = pd.Series(estimates(outputs, run.names)).drop("average")
+    means[run.cost_column] = run.validated[run.cost_column].iloc[0]
+    key = f"step {run.best_step}" if run.conditioned else str(prompt)
+    return Candidate(name, key, prompt, outputs, means, prompt in run.params["starting_prompts"])
 
 
 def rank(

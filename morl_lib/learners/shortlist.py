@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from morl_lib.base.describe import after_use, changes, describe
 from morl_lib.base.settings import Settings

@@ -28,6 +28,11 @@ def fill_fields(
     return re.sub(r"\{([^{}]+)\}", text, template)
 
 
+def named_in(template: str, columns: Sequence[str]) -> list[str]:
+    """The columns that a template fills in."""
+    return [name for name in columns if f"{{{name}}}" in template]
+
+
 def prompt_text(
     parts: Mapping[str, Any], template: str, examples: list[Any], escape: Callable[[str], str] = str
 ) -> str:

@@ -66,7 +66,8 @@ def fetch(name: str) -> Path:
     own = os.environ.get("MORL_DATA_DIR")
     if not own:
         try:
-            return Path(pooch.retrieve(url, expected, name, cache_folder() / "corpora"))
+            folder = cache_folder() / "corpora"
+            return Path(pooch.retrieve(url, expected, name, folder, progressbar=True))
         except OSError as error:
             raise OSError(
                 f"Cannot download {url}. Save it as {name} in a folder and set MORL_DATA_DIR to "

@@ -6,7 +6,7 @@ from pathlib import Path
 from morl_lib.base.storage import as_path
 
 PACKAGE = Path(__file__).parents[1]
-PARTS = ["notebooks", "params"]
+PARTS = ["notebooks", "params", "docs"]
 
 
 def find_project(params_file: str | Path = "") -> Path:
@@ -23,7 +23,7 @@ def find_project(params_file: str | Path = "") -> Path:
 
 
 def init(folder: str | Path) -> None:
-    """Copy the notebooks and params into `folder`. A file that differs is never overwritten."""
+    """Copy the notebooks, params and manual into `folder`. It overwrites nothing."""
     source = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parent
     files = [file for part in PARTS for file in (source / part).glob("[!.]*.*")]
     files.remove(source / "params" / "tiny.yaml")  # only the tests have its models

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
@@ -127,7 +127,7 @@ def fine_tune(options: StandIn, tokenizer: Any, pairs: Dataset) -> Any:
     adam = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, total_iters=len(order))
     mixed = options.precision != "float32" and pretrained.resolve_precision("auto") == "bfloat16"
-    for batch in tqdm(order, desc="style classifier", unit="batch", leave=False):
+    for batch in tqdm(order, desc=f"fine-tuning {Path(options.model).name}", unit="batch"):
         with torch.autocast(model.device.type, torch.bfloat16, enabled=mixed):
             loss = model(**labelled(tokenizer, pairs[batch])).loss
         loss.backward()

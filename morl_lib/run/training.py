@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from morl_lib.base.describe import after_use, functions_in, unverified
 from morl_lib.base.storage import locked, write_json

@@ -36,9 +36,11 @@ def grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure
     return figure, axes
 
 
-def panels(count: int, title: str, size: float = 3.6) -> tuple[Figure, Any]:
+def panels(
+    count: int, title: str, size: float = 3.6, most_in_a_row: int = PANELS_IN_A_ROW
+) -> tuple[Figure, Any]:
     """A figure with `count` panels, in rows of equal length."""
-    rows = math.ceil(count / PANELS_IN_A_ROW)
+    rows = math.ceil(count / most_in_a_row)
     figure, axes = grid(rows, math.ceil(count / rows), title, size)
     for spare in axes.flat[count:]:
         spare.remove()

@@ -24,6 +24,7 @@ from morl_lib.study.notebook import PUBLISHED as PUBLISHED
 from morl_lib.study.notebook import LivePlot as LivePlot
 from morl_lib.study.notebook import check_parameters as check_parameters
 from morl_lib.study.notebook import open_study as open_study
+from morl_lib.study.notebook import published_folder as published_folder
 from morl_lib.study.observations import observations as observations
 from morl_lib.study.pairs import pairs as pairs
 from morl_lib.study.pool import Pool as Pool
@@ -33,6 +34,7 @@ from morl_lib.study.questions import questions as questions
 from morl_lib.study.report import pairwise_name as pairwise_name
 from morl_lib.study.report import save_figure as save_figure
 from morl_lib.study.report import write_report as write_report
+from morl_lib.study.report import write_tables as write_tables
 from morl_lib.study.study import Study as Study
 from morl_lib.study.summary import scored_prompts as scored_prompts
 from morl_lib.study.tables import main_tables as main_tables

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sacrebleu import corpus_bleu
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from morl_lib.base.describe import after_use, changes, describe, functions_in, unverified
 from morl_lib.base.storage import DamagedFile, write_json, write_table

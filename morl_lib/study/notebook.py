@@ -4,6 +4,7 @@ import ast
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import pandas as pd
 from IPython import get_ipython
@@ -49,12 +50,12 @@ def open_study(
     The published study stands in for one that has not been run. `saved_only` needs its scores.
     """
     study = Study.open(profile, out, overrides)
-    if not (out or any(study.folder.glob("*/*/*/result.json"))):
-        published = find_project(profile) / PUBLISHED
-        if (published / "profile.json").is_file():
-            print(f"This shows the published study, since {study.profile.name!r} has no run yet.")
-            print("`make study` makes them all, and notebook 01 one at a time.")
-            return Study.evaluated(published), False
+    saved_runs = {path.parent for path in study.folder.glob("*/*/seed*/result.json")}
+    if not (out or saved_runs):
+        published = Study.evaluated(published_folder(profile))
+        print(f"This shows the published study, since {study.profile.name!r} has no run yet.")
+        print("`make study` makes them all, and notebook 01 one at a time.")
+        return published, False
     if saved_only:
         return Study.evaluated(study.folder), True
     with suppress(FileNotFoundError, DamagedFile):  # it has no scores to show
@@ -62,7 +63,20 @@ def open_study(
         if saved.profile.name != study.profile.name and not has_finished_run(study):
             print(f"This shows the folder's saved scores, of profile {saved.profile.name!r}.")
             return saved, False
+    for folder in sorted(saved_runs - set(map(study.path, study.grid()))):
+        name = folder.relative_to(study.folder).as_posix()
+        print(f"{name} is left out. To include it, add to `seeds` or `runs` in `overrides`.")
     return study, True
+
+
+def published_folder(profile: str = "") -> Path:
+    folder = find_project(profile) / PUBLISHED
+    if not (folder / "profile.json").is_file():
+        raise FileNotFoundError(
+            f"There is no study to show yet. Copy {PUBLISHED} here from MORL-Prompt's "
+            "repository, or make your own with `morl study params/quick.yaml`."
+        )
+    return folder
 
 
 def has_finished_run(study: Study) -> bool:

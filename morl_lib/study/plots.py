@@ -19,6 +19,7 @@ from morl_lib.study.tables import scale
 BARS_FRAME = 1.3  # inches of a panel of bars, for its title and axis
 BAR_HEIGHT = 0.26  # inches, which fit a line of text
 MOST_LEGEND_COLUMNS = 6  # more would not fit
+VOLUMES_IN_A_ROW = 3  # panels, whose text is then legible on a page
 MOST_FULLY_PAIRED = 4  # rewards, whose six pairs fill a row of panels
 
 
@@ -85,34 +86,27 @@ def products(study: Study) -> Figure:
 
 @styled
 def pairwise(study: Study, task: str) -> Figure:
-    """Figures 5 and 6, with a row of panels for each method, and a last row for their centres."""
-    runs = study.evaluated_runs(task)
+    """Figures 5 and 6: a panel for each pair of rewards, and under it each seed's mean."""
     styles = looks(study)
     settings = study.profile.tasks[task]
-    points = {run: study.scores(run, "figure").groupby("row").mean() for run in runs}
-    everyone = pd.concat(points.values())
+    runs = study.evaluated_runs(task)
+    by_input = [study.scores(run, "figure").groupby("row").mean() for run in runs]
+    points = pd.concat(by_input, keys=[(r.label, r.seed) for r in runs], names=["method", "seed"])
+    centres = points.groupby(["method", "seed"], sort=False).mean()
+    labels = points.index.unique("method")
     pairs = reward_pairs(objectives_of(study, task))
-    labels = list(dict.fromkeys(run.label for run in runs))
-    figure, rows = grid(len(labels) + 1, len(pairs), pairwise_title(study, task))
-    for axes, (x, y) in zip(rows.T, pairs, strict=True):
-        for axis, label in zip(axes, labels, strict=False):
-            seeds = [means for run, means in points.items() if run.label == label]
-            own = pd.concat(seeds)
-            centres = pd.DataFrame([means.mean() for means in seeds])
-            axis.scatter(everyone[x], everyone[y], s=6, color="0.88", lw=0)
-            axis.scatter(own[x], own[y], s=12, alpha=0.7, lw=0, **styles[label])
-            centre = own[x].mean(), own[y].mean()
-            axis.scatter(*centre, s=110, color="black", marker="+")
-            axis.set_title(f"{label} ({centre[0]:.2f}, {centre[1]:.2f})", fontsize=10, wrap=True)
-            axis.set(xlim=UNIT, ylim=UNIT)
-            hollow = {"marker": styles[label]["marker"], "edgecolor": styles[label]["color"]}
-            axes[-1].scatter(centres[x], centres[y], s=45, facecolor="none", lw=1.5, **hollow)
-        axes[-1].set_title("each seed's centre, enlarged", fontsize=10)
-        axes[-1].margins(0.15)
-        for axis in axes:
+    figure, axes = grid(2, len(pairs), f"{task.capitalize()}, profile {study.profile.name}")
+    for (whole, enlarged), (x, y) in zip(axes.T, pairs, strict=True):
+        for label in labels:
+            whole.scatter(x, y, data=points.loc[label], s=9, alpha=0.6, lw=0, **styles[label])
+            enlarged.scatter(x, y, data=centres.loc[label], s=45, lw=0, **styles[label])
+        whole.set(xlim=UNIT, ylim=UNIT, title="each input")
+        enlarged.set(xmargin=0.15, ymargin=0.15, title="each seed's mean, enlarged")
+        for axis in (whole, enlarged):
+            axis.title.set_fontsize(10)
             axis.set(xlabel=settings.label(x), ylabel=settings.label(y))
     columns = min(len(labels), 2 * len(pairs), MOST_LEGEND_COLUMNS)
-    figure.legend(rows[-1, 0].collections, labels, loc="outside lower center", ncols=columns)
+    figure.legend(axes[1, 0].collections, labels, loc="outside lower center", ncols=columns)
     return figure
 
 
@@ -126,22 +120,10 @@ def reward_pairs(names: list[str]) -> list[tuple[str, str]]:
     return list(itertools.combinations(names, 2))
 
 
-def pairwise_title(study: Study, task: str) -> str:
-    samples = study.profile.evaluation.figure_samples
-    prompts = "under its run's prompt"
-    if any(run.entry.has_policy for run in study.evaluated_runs(task)):
-        prompts = "under a prompt sampled from the policy, if any; Table 1 has the greedy prompt"
-    return (
-        f"{task.capitalize()}, profile {study.profile.name}. A mark is the mean of {samples} "
-        f"outputs for one validation input, {prompts}. A cross is a method's centre, and grey "
-        "marks are the other methods'."
-    )
-
-
 @styled
 def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
     """A panel for each set of outputs on two rewards, with both measures of volume shaded."""
-    figure, axes = panels(len(clouds), title)
+    figure, axes = panels(len(clouds), title, size=3, most_in_a_row=VOLUMES_IN_A_ROW)
     for axis, (label, cloud) in zip(axes, clouds.items(), strict=True):
         points = cloud.to_numpy()
         front = moocore.filter_dominated(points, maximise=True)
@@ -154,9 +136,9 @@ def volumes(clouds: Mapping[str, pd.DataFrame], title: str) -> Figure:
         axis.add_patch(Rectangle((0, 0), width, height, color=COLOURS[0], alpha=0.55, lw=0))
         axis.scatter(*points.T, s=16, color="0.15", alpha=0.7, lw=0, zorder=3)
         volume = hvi(torch.tensor(points)[None]).item()
-        measures = f"average {mean.mean():.2f}, product {expected:.2f}, hypervolume {volume:.2f}"
+        measures = f"product {expected:.2f}, hypervolume {volume:.2f}"
         axis.set(xlabel=cloud.columns[0], ylabel=cloud.columns[1], xlim=UNIT, ylim=UNIT)
-        axis.set_title(f"{label}\n{measures}", fontsize=9)
+        axis.set_title(f"{label}\n{measures}", fontsize=10)
     shapes = [axes[0].collections[1], axes[0].collections[0], axes[0].patches[0]]
     labels = ["output", "hypervolume", "expected product"]
     figure.legend(shapes, labels, loc="outside lower center", ncols=3, fontsize=9)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from morl_lib.base.describe import after_use, changes, unverified
 from morl_lib.base.settings import check_choice, check_integer
