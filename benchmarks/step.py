@@ -45,10 +45,11 @@ Row = dict[str, Any]
 def make_task(
     name: str, step: str, random_weights: bool, int8: bool = False, narrow: bool = False
 ) -> Task:
-    """The `quick` profile's task, with a step's encoder, and classifiers of DistilBERT's size."""
+    """The `quick` profile's task, with a step's encoder, and models of the sizes in `cpu`."""
     task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name], STEPS[step]
     model, scorers = task.model, {**task.rewards, "content": rewards.bertscore(encoder)}
-    if "style" in scorers:
+    if name == "style":
+        model = HFModel("openai-community/gpt2", room=0)
         scorers["style"] = scorers["style"].model_copy(update={"model": CLASSIFIER})
     if random_weights:
         build = partial(random_models.build, narrow=narrow)
@@ -57,7 +58,9 @@ def make_task(
         scorers["content"] = rewards.bertscore(folder, layer=layer, baseline=0)
         for reward in scorers.keys() & {"style", "sentiment"}:
             scorers[reward] = rewards.classifier(build("distilbert"), "positive")
-    task = task.model_copy(update={"model": model, "rewards": scorers})
+    task = task.model_copy(
+        update={"model": model, "rewards": scorers, "training_precision": "int8"}
+    )
     return task.training_task() if int8 else task.task()
 
 

@@ -1,23 +1,23 @@
 # A first look, in minutes on a laptop. docs/parameters.md explains each line.
 note: >-
-  One seed, about 1,500 outputs a run and a small model-written sample: too few to rank the
-  methods. The reward models are stand-ins, so values are not comparable with the paper's.
+  One seed, about 1,000 outputs a run and a small model-written sample: too few to rank the
+  methods. The models are small stand-ins, so values are not comparable with the paper's.
 
 seeds: [0]
 runs: [{method: average}, {method: product}, {method: hvi}, {method: mgda}]
-max_samples: 1500
+max_samples: 1000
 
 sql:
   prompts: 32
   samples: 4
-  shortlist: {per_reward: 16, common: 16}
+  shortlist: {words: 12000, per_reward: 16, common: 16}
   replay: 3
   validations: 2
   validation_inputs: 24
   validation_samples: 2
 
 search:
-  shortlist: {per_reward: 16, common: 16}
+  shortlist: {words: 12000, per_reward: 16, common: 16}
   rounds: 8
   candidates: 32
   scouts: 2
@@ -28,16 +28,16 @@ evaluation:
   test_inputs: 32
   test_samples: 2
   figure_inputs: 16
-  figure_samples: 4
-  volume_samples: 32
+  figure_samples: 2
+  volume_samples: 16
 
 tasks:
   style:
     about: >-
-      GPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
+      distilGPT-2 rewrites a modern sentence. The rewards are keeping its content, sounding like
       Shakespeare, and a positive sentiment.
     corpus: style-sample
-    model: {name: openai-community/gpt2}
+    model: {name: distilbert/distilgpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
     training_precision: int7
@@ -47,7 +47,7 @@ tasks:
         model: sentence-transformers/all-MiniLM-L6-v2
         layer: 6
         baseline: 0.19  # the mean F1 of unrelated sentences of the sample
-      style: &style
+      style:
         kind: stand-in
         model: sentence-transformers/all-MiniLM-L6-v2
         label: shakespearean
@@ -59,8 +59,6 @@ tasks:
         kind: classifier
         model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
         label: positive
-    second_opinions:
-      style: {<<: *style, model: sentence-transformers/all-MiniLM-L12-v2}
     instruction: "Rewrite in the style of Shakespeare:"
     published_prompts:  # the paper's Table 2; scored as baselines, never used in training
       product: " whereinWhereasWhereas whereinYe"
