@@ -31,6 +31,14 @@ def test_the_paper_profile_has_the_papers_settings():
     ]
 
 
+def test_the_gpu_profile_is_the_papers_with_fewer_steps():
+    gpu, paper = load_profile("gpu"), load_profile("paper")
+    assert (gpu.tasks, gpu.runs) == (paper.tasks, paper.runs)
+    assert {plan(gpu.sql, gpu.max_samples, rows).steps for rows in (99, 100)} == {1000}
+    differences = {name for name, value in gpu.sql if value != getattr(paper.sql, name)}
+    assert differences == {"validations", "validation_samples"}
+
+
 @pytest.mark.parametrize("name", ["quick", "cpu"])
 def test_laptop_profiles_treat_all_methods_alike(name):
     profile = load_profile(name)
