@@ -96,6 +96,16 @@ def test_an_example_is_written_in_the_template(template, form):
     assert example_form(template) == form
 
 
+def test_of_several_references_it_shows_the_one_that_serves_the_rewards():
+    rows = [
+        row | {"reference": [row["reference"] + " and so on", row["reference"]]} for row in ROWS
+    ]
+    goals = {"right": rewards.exact(), "short": rewards.length(1)}
+    result = optimize(rows, **TASK | {"rewards": goals}, instruction="Shout.", max_samples=200)
+    assert "and so on" not in "".join(result.outputs["prompt"])
+    assert result.best_prompt.examples
+
+
 def test_without_references_examples_are_its_own_best_outputs_and_improve():
     def one_more(texts):
         """It writes as many marks as the best example has, and for some inputs one more."""

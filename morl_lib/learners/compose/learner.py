@@ -375,7 +375,8 @@ class Composer:
             return best
         front = [d for d in self.race.front([*best, *plain], count + len(plain)) if d not in plain]
         runners_up = [draft for draft in ranked[:LEADERS] if draft not in [*front, *plain]]
-        return self.race.rank([*front, *runners_up][:count])  # a tie goes to the first
+        # A tie in validation goes to the first, which is the cheapest.
+        return sorted([*front, *runners_up][:count], key=self.writer.tokens)
 
     def new_drafts(
         self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
