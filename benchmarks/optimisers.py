@@ -22,6 +22,7 @@ from morl_lib.task import TOKENS, Task
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or DSPy downloads a price list
 
 MIPRO_ROWS = 50  # the most that it validates whole; above that it wants more trials than we have
+GOOD_SCORE = 0.2  # for an output to become an example; on ASSET few reach it
 CAPO_ROWS = 80
 CAPO_BLOCK = 10  # at its defaults, 10 prompts and blocks of 30, one race takes 420 outputs
 CAPO_POPULATION = 4
@@ -148,6 +149,7 @@ def mipro(scorer, instruction, rows, examples, seed):
     with dspy_answering(lambda p, text: scorer([p], [text])[0]["output"], [Batching()]):
         optimiser = ExamplesOnly(
             metric=lambda row, guess, trace=None: scorer.score_of(row.input, guess.output),
+            metric_threshold=GOOD_SCORE,
             max_bootstrapped_demos=1,
             max_labeled_demos=examples,
             auto=None,
@@ -263,7 +265,10 @@ def gepa(scorer, instruction, rows, examples, seed):
 
     def rewrite(request):
         asked = pd.DataFrame({"row": [len(rewrites)], "prompt": "", "input": request})
-        rewrites.extend(rewriting.sample(asked, 1, seed)["output"])
+        try:
+            rewrites.extend(rewriting.sample(asked, 1, seed)["output"])
+        except Exception as error:  # GEPA would log it, and return its first prompt
+            raise SystemExit(f"The rewriter failed: {error!r}") from error
         return rewrites[-1]
 
     class Adapter:

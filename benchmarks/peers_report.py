@@ -1,4 +1,7 @@
-"""The tables and the figure of `peers.py`. Every score is on test rows."""
+"""The tables and the figure of `peers.py`. Every score is on test rows.
+
+The interval of a difference covers rows and seeds, and that of a ratio rows alone.
+"""
 
 import argparse
 from pathlib import Path
@@ -34,8 +37,9 @@ def by_row(outputs, measure):
 def gain(ours, theirs, measure="right"):
     """In points, paired by seed and row. A peer's only seed meets each of ours."""
     ours, theirs = (100 * by_row(side, measure) for side in (ours, theirs))
-    gaps = ours - (theirs.iloc[0] if len(theirs) == 1 else theirs)
-    gaps = gaps.dropna(how="all").dropna(axis=1).to_numpy()
+    gaps = (ours - (theirs.iloc[0] if len(theirs) == 1 else theirs)).to_numpy()
+    if np.isnan(gaps).any():
+        return "some runs are missing"
     paired = gaps if len(gaps) > 1 else gaps[0]
     return difference(paired, np.zeros(gaps.shape[1])).text("+.1f", " to ")
 
@@ -67,7 +71,8 @@ def report_bookings(outputs):
         first = fitting[fitting["point"] == fitting.groupby("seed")["point"].transform("min")]
         print(
             f"Within {limit:.0f} tokens: {first['right'].mean():.3f} in "
-            f"{first['tokens'].mean():.0f}, less knn: {gain(first, chosen['knn'])}"
+            f"{first['tokens'].mean():.0f}, on {first['seed'].nunique()} seeds; "
+            f"less knn: {gain(first, chosen['knn'])}"
         )
 
 

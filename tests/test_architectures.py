@@ -174,6 +174,15 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     assert set(ARCHITECTURES) > stems.SHARING
 
 
+def test_padding_stays_hidden_when_all_scores_are_very_low():
+    """As Pythia's are. The row's first place is padding, so its second takes all the weight."""
+    states = torch.ones(1, 1, 2, 1)
+    stem = SimpleNamespace(layers=[(2 * states, 0 * states)], lengths=[1], padding=torch.zeros(2))
+    attention = stems.Attention(stem, np.array([0]), torch.tensor([[0, 1]]))
+    values = torch.tensor([5.0, 7.0]).view(states.shape)
+    assert attention(0, torch.full((1, 1, 1, 1), -1e5), states, values).item() == 7
+
+
 def test_a_stem_is_read_again_only_once_it_has_been_let_go(monkeypatch):
     model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)).eval()
     first, second = (1, 2, 3), (4, 5, 6)

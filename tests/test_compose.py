@@ -100,8 +100,15 @@ def test_of_several_references_it_shows_the_one_that_serves_the_rewards():
     rows = [
         row | {"reference": [row["reference"] + " and so on", row["reference"]]} for row in ROWS
     ]
-    goals = {"right": rewards.exact(), "short": rewards.length(1)}
-    result = optimize(rows, **TASK | {"rewards": goals}, instruction="Shout.", max_samples=200)
+    asked = []
+
+    def short(outputs, *_):
+        asked.extend(text for text in outputs if "so on" in text)
+        return [1 / len(text.split()) for text in outputs]
+
+    goals = {"right": rewards.exact(), "short": short}
+    result = optimize(rows, **TASK | {"rewards": goals}, instruction="Shout.", max_samples=400)
+    assert len(asked) == len(set(asked)) > 0
     assert "and so on" not in "".join(result.outputs["prompt"])
     assert result.best_prompt.examples
 

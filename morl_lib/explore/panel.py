@@ -136,7 +136,8 @@ class Explorer:
     def choose(self, _: Any = None) -> None:
         """Rank the prompts under the weights and limits, and select the first."""
         runs = self.chosen_runs()
-        self.is_tested = len(runs) > 1 and all(saved.is_tested(self.folder / run) for run in runs)
+        are_tested = (saved.is_tested(self.open(run), self.folder / run) for run in runs)
+        self.is_tested = len(runs) > 1 and all(are_tested)
         if self.is_tested:
             entries = list(map(self.tested, runs))
         else:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.base.describe import differences
-from morl_lib.base.storage import read_table
+from morl_lib.base.storage import read_json, read_table
 from morl_lib.goal import Goal
 from morl_lib.prompt import Prompt
 from morl_lib.run import upgrade
@@ -144,17 +144,25 @@ def candidates(name: str, run: Result) -> list[Candidate]:
     return found
 
 
-def is_tested(folder: Path) -> bool:
-    return (folder / "evaluation" / "evaluation.json").is_file()
+def is_tested(run: Result, folder: Path) -> bool:
+    """Whether it has test scores, and has not been trained further since."""
+    path = folder / "evaluation" / "evaluation.json"
+    if not path.is_file():
+        return False
+    recipe = read_json(path).get("recipe")  # format 1 has none
+    if recipe is None:
+        return bool(run.summary["format_version"] == 1)
+    return bool(recipe["prompts"]["seconds"] == run.seconds)
 
 
 def tested_result(name: str, run: Result, folder: Path) -> Candidate:
     """A study's run as its report has it: the result alone, with its scores on test inputs."""
     outputs = SavedOutputs(folder / "evaluation").read().query("split == 'test'")
-    prompt = run.best_prompt if run.conditioned else run.choose()
+    is_policy = run.conditioned and run.has_policy
+    prompt = run.best_prompt if is_policy else run.choose()
     means = pd.Series(estimates(outputs, run.names)).drop("average")
     means[run.cost_column] = run.validated[run.cost_column].iloc[0]
-    key = f"step {run.best_step}" if run.conditioned else str(prompt)
+    key = f"step {run.best_step}" if is_policy else str(prompt)
     return Candidate(name, key, prompt, outputs, means, prompt in run.params["starting_prompts"])
 
 

@@ -21,7 +21,7 @@ from morl_lib.models.pretrained import Tokens, forward, pad, to_device
 
 SHORTEST = 16  # tokens; a shorter stem is as quickly read again
 LEAST_SAVED = 128  # tokens; every stem costs as much attention as the one with the most rows
-HIDDEN = -1e4  # a score that gets no weight, yet keeps a row of padding finite
+HIDDEN = -1e30  # a score that gets no weight, yet keeps a row of padding finite
 KEPT_BYTES = 300_000_000  # of recent stems, since a race asks about the same prompts again
 BLOCK = 64  # new tokens that attend at once; their scores then take less memory than the cache
 # These take any attention function, and need nothing of it but a scaled dot product.

@@ -29,7 +29,8 @@ def init(folder: str | Path) -> None:
     files.remove(source / "params" / "tiny.yaml")  # only the tests have its models
     copies = {as_path(folder) / file.relative_to(source): file for file in files}
     for copy, file in copies.items():
-        if copy.exists() and copy.read_bytes() != file.read_bytes():
+        is_needed = file.parent.name != "docs"
+        if is_needed and copy.exists() and copy.read_bytes() != file.read_bytes():
             raise FileExistsError(f"{copy} has been changed. Move it, or choose another folder.")
     for copy, file in copies.items():
         if not copy.exists():

@@ -91,9 +91,9 @@ def pairwise(study: Study, task: str) -> Figure:
     settings = study.profile.tasks[task]
     runs = study.evaluated_runs(task)
     by_input = [study.scores(run, "figure").groupby("row").mean() for run in runs]
-    points = pd.concat(by_input, keys=[(r.label, r.seed) for r in runs], names=["method", "seed"])
-    centres = points.groupby(["method", "seed"], sort=False).mean()
-    labels = points.index.unique("method")
+    points = pd.concat(by_input, keys=[(r.label, r.seed) for r in runs])
+    centres = points.groupby(level=[0, 1], sort=False).mean()
+    labels = points.index.unique(0)
     pairs = reward_pairs(objectives_of(study, task))
     figure, axes = grid(2, len(pairs), f"{task.capitalize()}, profile {study.profile.name}")
     for (whole, enlarged), (x, y) in zip(axes.T, pairs, strict=True):

@@ -40,6 +40,7 @@ from morl_lib.models.hf import HFModel
 from morl_lib.models.ledger import OutOfMoney
 from morl_lib.models.pretrained import load_tokenizer
 from morl_lib.prompt import Layout, Parts, Prompt
+from morl_lib.rewards import Judge
 from morl_lib.rewards.builtin import each
 from morl_lib.task import Task
 
@@ -53,6 +54,7 @@ MOST_VALIDATION = 1 / 4
 SURVEY = 1 / 8
 LAST_RACE = 1 / 5
 FRONT = 1 / 5  # of a round and of the last race; the rest is for the best prompt
+NEAREST = 1 / 4  # of a round, for drafts that have only nearest examples
 RUNGS = [0.4, 0.3]  # of a race; what is left is for its winners against the leaders
 
 MOST_ROUNDS = 24
@@ -204,6 +206,7 @@ class Composer:
         self.is_masked = bool(job.task.local_model and job.task.local_model.is_masked())
         self.edits = self.is_masked and self.has_references
         self.leaders: list[Draft] = []
+        self.reference_rewards: dict[tuple[int, str], np.ndarray] = {}  # by row and text
         for text in self.instructions:
             if options.max_tokens and self.writer.count(text) > options.max_tokens:
                 raise ValueError(f"The instruction {text!r:.80} is longer than `max_tokens`.")
@@ -300,7 +303,7 @@ class Composer:
             proposer.sizes(self.most_examples), key=lambda n: abs(math.log(n / TYPICAL_EXAMPLES))
         )
         drafts = [plain._replace(examples=proposer.examples_for(size)) for size in sizes]
-        drafts += [plain._replace(nearest=size) for size in proposer.sizes(self.most_nearest)[:3]]
+        drafts += [plain._replace(nearest=size) for size in proposer.sizes(self.most_nearest)]
         drafts[1:1] = [d._replace(layout=other) for other in self.layouts[1:] for d in drafts[:3]]
         return [draft for draft in map(proposer.tidied, drafts) if draft.size]
 
@@ -317,12 +320,20 @@ class Composer:
         self.offer_examples()
         given = self.rewritten() if self.options.rewriter else []
         given += self.edited() if self.edits else []
+        if self.most_nearest:
+            self.race.run(self.nearest_alone(), int(NEAREST * budget))
+            budget -= int(NEAREST * budget)
         for_front = int(FRONT * budget) if self.most_examples else 0
         self.contest(given, self.leaders, self.leaders[:2], budget - for_front, None)
         self.leaders = self.best()[:LEADERS] or self.leaders
         if for_front:
             front = self.race.front(self.leaders[:1])
             self.contest([], front, [], for_front, self.race.gain_over(front))
+
+    def nearest_alone(self) -> list[Draft]:
+        """With each number of nearest examples. No luck of the draw is in them, so they stay."""
+        drafts = self.race.estimates.numbers
+        return [d for d in drafts if d.nearest and not d.examples and d.layout in self.layouts]
 
     def best(self) -> list[Draft]:
         return [draft for draft in self.race.proven() if draft.layout in self.layouts]
@@ -369,7 +380,8 @@ class Composer:
         if self.edits:  # many edits on a few rows overfit them, so validation chooses
             return ranked[: min(count, 4)]
         plain = [Draft(text, self.layouts[0]) for text in self.options.instruction]
-        best = list(dict.fromkeys([ranked[0], *self.best_fixed()]))[:count]
+        best_nearest = self.race.rank(self.nearest_alone())[:1]
+        best = list(dict.fromkeys([ranked[0], *self.best_fixed(), *best_nearest]))[:count]
         plain = [draft for draft in plain if draft not in best and self.race.estimates.count(draft)]
         if not self.race.drafts:
             return best
@@ -455,14 +467,27 @@ class Composer:
         """Random rows. With several rewards, each has the reference that serves them best."""
         task = self.job.task
         rows = self.usable.sample(min(count, len(self.usable)), random_state=self.trials.rng)
-        if len(task.rewards) == 1 or task.has_paid_rewards() or task.model.label_names():
+        if len(task.rewards) == 1:
             return rows.assign(output=rows["reference"], merit=0.0)
         outputs = [each(right) for right in references_of(rows) or []]
+        has_judge = any(isinstance(reward, Judge) for reward in task.rewards.values())
+        if has_judge or task.model.label_names():  # a judge costs too much, and labels are equal
+            return rows.assign(output=list(map(self.proposer.pick, outputs)), merit=0.0)
         rows = rows.assign(prompt="", output=outputs).explode("output", ignore_index=True)
-        means = self.trials.remember(lambda: task.judge(rows)[self.job.goal.names].to_numpy())
-        values = pd.Series(self.job.goal.guess(np.array(means), self.race.samples))
-        rows = rows.assign(merit=on_unit_scale(values))
+        rows = rows.assign(merit=on_unit_scale(self.values_of(rows)))
         return rows.loc[rows.groupby("row", sort=False)["merit"].idxmax()]
+
+    def values_of(self, rows: pd.DataFrame) -> pd.Series:
+        """The method's value for each row's `output`. The rewards are asked about each once."""
+        goal = self.job.goal
+        keys = list(zip(rows["row"], rows["output"], strict=True))
+        new = rows[[key not in self.reference_rewards for key in keys]]
+        if len(new):
+            scored = self.job.task.judge(new)[goal.names].to_numpy()
+            new_keys = zip(new["row"], new["output"], strict=True)
+            self.reference_rewards |= zip(new_keys, scored, strict=True)
+        rewards = np.array([self.reference_rewards[key] for key in keys])
+        return pd.Series(goal.guess(rewards, self.race.samples))
 
     def best_outputs(self) -> pd.DataFrame:
         """Each row's best so far, the best first."""
