@@ -78,8 +78,8 @@ class Choice:
         return best
 
     def ranked(self) -> list[Candidate]:
-        """The complete ones, the best first. Nearest examples must do better than fixed ones."""
-        left = sorted(self.complete(), key=lambda candidate: not candidate.prompt.nearest)
+        """The complete ones, the best first."""
+        left = self.complete()
         ranked = []
         while best := self.best(left):
             ranked.append(best)

@@ -129,7 +129,7 @@ class Attention:
     def attend_block(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """The tokens of `query` are the last of `keys`.
 
-        A row's own tokens enter its stem's softmax as one score, in the blank place.
+        A row's own tokens enter its stem's softmax as one score, their log-sum-exp, in the blank.
         """
         stem_keys, stem_values = self.stems.layers[layer]
         rows, heads, new, width = query.shape
@@ -141,10 +141,12 @@ class Attention:
             hidden = hidden | hidden.new_ones(new, total).triu(total - new + 1)
         own = (query @ keys.mT).float().unflatten(2, (-1, new))
         own = own.masked_fill_(hidden, HIDDEN).flatten(2, 3)
-        own_output = own.softmax(-1).to(values.dtype) @ values
+        own_weights = own.softmax(-1)
+        own_output = own_weights.to(values.dtype) @ values
+        own_score = own.amax(-1, keepdim=True) - own_weights.amax(-1, keepdim=True).log()
 
         scores = (self.by_stem(query) @ stem_keys.mT).add_(self.stems.padding)
-        scores[..., :1] = self.by_stem(own.logsumexp(-1, keepdim=True))
+        scores[..., :1] = self.by_stem(own_score)
         weights = scores.softmax(-1)
         output = self.by_row(weights @ stem_values) + self.by_row(weights[..., :1]) * own_output
         return output.reshape(rows, heads, new, -1).transpose(1, 2)
