@@ -14,7 +14,7 @@ from morl_lib.models.pretrained import resolve_precision
 from morl_lib.profiles.corpora import PAIRS
 from morl_lib.task import Task
 
-PROMPTS = 8
+PROMPTS = 4
 EXAMPLES = 4
 NEW_TOKENS = 12
 TASK = {"rewards": {"short": rewards.length(NEW_TOKENS)}, "template": "{prompt}\nIn: {input}\nOut:"}
@@ -35,7 +35,7 @@ def case(sentences, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", type=int, default=[6, 24], help="for each prompt")
+    parser.add_argument("--rows", nargs="+", type=int, default=[4, 16], help="for each prompt")
     args = parser.parse_args()
     sentences = PAIRS["style-sample"]().to_pandas()
     precision = resolve_precision("auto")

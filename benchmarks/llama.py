@@ -19,7 +19,7 @@ SLOT_TOKENS = 1024
 
 
 def write_gguf(path):
-    """SmolLM2 in llama.cpp's format, with 8-bit weights."""
+    """SmolLM2 in llama.cpp's format. conda-forge's build has no AVX, and is fastest in float32."""
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     config = model.config
@@ -52,9 +52,7 @@ def write_gguf(path):
         if re.search("[qk]_proj", name):  # its rotary embedding pairs neighbouring features
             halves = weight.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        kind = gguf.GGMLQuantizationType["Q8_0" if weight.ndim == 2 else "F32"]
-        name = renamed.get_name(name, try_suffixes=[".weight"])
-        writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
+        writer.add_tensor(renamed.get_name(name, try_suffixes=[".weight"]), weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
