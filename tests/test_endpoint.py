@@ -208,7 +208,8 @@ def test_max_cost_holds_and_the_run_ends_on_a_validated_result(serve, tiny, tmp_
     if kind == "compose":
         assert result.front["right"][0] == 1
         more = learn(model, **options, max_cost=0.3)
-        assert 250 < len(server.requests) <= 300
+        # The learner's share is 240, and validation asks nothing again of the first finalists.
+        assert 230 < len(server.requests) <= 300
         assert more.front["right"][0] == 1
 
 
@@ -231,7 +232,7 @@ def test_a_judge_is_asked_each_text_once_and_an_unreadable_verdict_is_counted(se
     model = Endpoint("m", server.url, price=PRICE, response_format={"type": "json_object"})
     goals = TASK["rewards"] | {"loud": rewards.judge(model, "Is it loud?")}
     with pytest.warns(UserWarning, match="verdicts were unreadable"):
-        result = learn(model, rewards=goals)
+        result = learn(model, rewards=goals, validation=ROWS[:4])
     scores = result.outputs.groupby(result.outputs["input"] == "word3")["loud"].unique()
     assert scores.map(list).to_dict() == {False: [0.8], True: [0]}
     judged = [request["text"] for request in server.requests if "rubric" in request["text"]]

@@ -101,8 +101,8 @@ def test_bad_parameters_name_the_cause(override, message):
 
 
 def test_an_unknown_profile_lists_the_known_ones():
-    with pytest.raises(ValueError, match="cpu, few-shot, paper, quick, reviews, tiny"):
-        load_profile("params/gpu.yaml")
+    with pytest.raises(ValueError, match="cpu, few-shot, gpu, paper, quick, reviews, tiny"):
+        load_profile("params/tpu.yaml")
 
 
 @pytest.mark.parametrize(

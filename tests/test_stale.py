@@ -102,6 +102,7 @@ def test_remarks_and_secrets_do_not(source):
 def test_an_edit_in_a_package_of_the_users_counts(source, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)  # another test's
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/__init__.py").touch()
 

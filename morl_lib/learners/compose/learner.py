@@ -387,8 +387,9 @@ class Composer:
             return best
         front = [d for d in self.race.front([*best, *plain], count + len(plain)) if d not in plain]
         runners_up = [draft for draft in ranked[:LEADERS] if draft not in [*front, *plain]]
-        # A tie in validation goes to the first, which is the cheapest.
-        return sorted([*front, *runners_up][:count], key=self.writer.tokens)
+        # A tie in validation goes to the first: the cheapest that training did not find worse.
+        by_tokens = sorted([*front, *runners_up][:count], key=self.writer.tokens)
+        return sorted(by_tokens, key=lambda draft: self.race.trails(draft, ranked[0]))
 
     def new_drafts(
         self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None

@@ -144,6 +144,17 @@ class Race:
         merits = (merit or self.utility)(drafts, self.estimates.predict(drafts))
         return [drafts[i] for i in np.lexsort([-merits, np.array(self.stock_openers(drafts))])]
 
+    def trails(self, draft: Draft, leader: Draft) -> bool:
+        """Whether it did worse on the rows that both have met."""
+        outputs = self.trials.outputs
+        own, leaders = (
+            outputs[outputs["prompt"] == self.writer.write(each)]
+            .groupby("position")["value"]
+            .mean()
+            for each in (draft, leader)
+        )
+        return bool((own - leaders).sum() < 0)
+
     def stock_openers(self, drafts: list[Draft]) -> list[bool]:
         if self.max_opening is None:
             return [False] * len(drafts)
