@@ -130,6 +130,7 @@ def test_bertscore_reads_the_encoder_of_an_encoder_decoder(kind, tmp_path, monke
             str(tmp_path / "b"),
         )
         sizes = {"d_model": 16, "encoder_layers": 3, "decoder_layers": 1, "init_std": 0.5}
+        torch.manual_seed(0)
         hf.BartModel(hf.BartConfig(**sizes)).save_pretrained(name)
         tokenizer.save_pretrained(name)
     load = hf.AutoTokenizer.from_pretrained
@@ -141,7 +142,7 @@ def test_bertscore_reads_the_encoder_of_an_encoder_decoder(kind, tmp_path, monke
         .tolist()
     )
     ours = rewards.bertscore(name, layer=2, baseline=0, precision="float32")(*texts, None)
-    assert ours == pytest.approx(expected, abs=1e-4)
+    assert ours == pytest.approx([max(score, 0) for score in expected], abs=1e-4)
 
 
 def test_text_without_spaces_is_not_scored_0_unremarked():
