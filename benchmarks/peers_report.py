@@ -158,4 +158,7 @@ if __name__ == "__main__":
     report_methods(outputs)
     prompts = outputs.groupby(["task", "way", "seed", "outputs", "point", "prompt"])
     prompts[MEASURES].mean().to_csv(folder / "scores.csv", float_format="%.3f")
+    scores = outputs.drop(columns=["prompt", "reference", "output"])
+    scores["input"] = scores.groupby("task")["input"].rank(method="dense").astype(int)
+    scores.to_parquet(folder / "rows.parquet", compression="zstd")  # without the corpora's texts
     figure(outputs).savefig(folder / "fronts.png", dpi=150)
