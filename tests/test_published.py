@@ -94,7 +94,8 @@ def test_the_report_leads_with_the_confirmation_or_else_shows_the_pool(tmp_path,
     verdicts = {"about": "<b>About</b>", "sentences": ["<u>It holds.</u>"], "table": [row]}
     write_json(copy / "confirmation" / "verdicts.json", verdicts)
     page = write_report(study).read_text(encoding="utf-8")
-    parts = ["<u>It holds.", "<i>1</i>", "<b>About", "These runs leave", "The best prompt is"]
+    parts = ["supports 1 and contradicts none", "<i>1</i>", "<b>About", "<u>It holds."]
+    parts += ["These runs leave", "The best prompt is"]
     places = [page.index(html.escape(part)) for part in parts]
     assert places == sorted(places)
     assert "on the pool" not in page

@@ -248,7 +248,8 @@ class Explorer:
 
 
 def slider(name: str, value: float, most: float, step: float = 1) -> w.FloatSlider:
-    look = {"description": name, "readout_format": "g", "layout": {"width": "22em"}}
+    shown = ".1f" if step < 1 else ".0f"
+    look = {"description": name, "readout_format": shown, "layout": NARROW}
     return w.FloatSlider(value, max=most, step=step, continuous_update=False, **look)
 
 
@@ -259,7 +260,7 @@ class Scatter:
     def __init__(self, on_select: Callable[[int], None]) -> None:
         self.on_select = on_select
         self.places = np.empty((0, 2))
-        self.figure = Figure((5.6, 4.4), layout="constrained")
+        self.figure = Figure((5.2, 4.4), layout="constrained")
         self.axis = self.figure.subplots()
         self.canvas = Canvas(self.figure)
         FigureManager(self.canvas, 0)

@@ -87,6 +87,19 @@ def verdict(claim: Claim) -> str:
     return VERDICTS.get(claim.verdict(), f"These runs find {claim.verdict()}.")
 
 
+def headline(verdicts: list[dict[str, str]]) -> str:
+    """How the paper's claims fare on each task."""
+    sentences = []
+    for task in dict.fromkeys(row["task"] for row in verdicts):
+        own = [row["verdict"] for row in verdicts if row["task"] == task]
+        sentences.append(
+            f"On {task}, of {len(own)} claims of the paper the evidence supports "
+            f"{own.count('supported') or 'none'} and contradicts "
+            f"{own.count('contradicted') or 'none'}."
+        )
+    return " ".join(sentences)
+
+
 def without_counts(answer: str) -> str:
     """A pool's saved answer may start as in "Undecided (6 undecided)."."""
     return re.sub(r"^(\w+) \(\d.*?\)", r"\1", answer)
