@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tasks import INDUCTION, SMALL, benchmark
+from tasks import INDUCTION, SMALL, benchmark, few_shot, pairs_of
 
 from morl_lib import Compose, compare, optimize
 from morl_lib.base.intervals import difference
@@ -24,10 +24,7 @@ HELP = (
 
 def prompt_of(way, bench, seed, outputs, folder):
     if way == "random":
-        chosen = bench.rows.sample(4, random_state=seed).itertuples()
-        return bench.instruction + "".join(
-            f"\nInput: {r.input}\nOutput: {r.reference}" for r in chosen
-        )
+        return few_shot(bench.instruction, pairs_of(bench.rows.sample(4, random_state=seed)))
     learner = Compose(rewriter=REWRITER if way == "rewriter" else None)
     options = {"learner": learner, "max_samples": outputs, "seed": seed, "out": folder}
     return optimize(bench.rows, **bench.task, instruction=bench.instruction, **options).choose()

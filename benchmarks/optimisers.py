@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+from tasks import few_shot, pairs_of
 
 from morl_lib import HFModel
 from morl_lib.data.rows import with_prompts
@@ -71,14 +72,6 @@ class Scorer:
         """Of an output that the model has given for this input."""
         records = reversed(self.known.values())
         return next(r["score"] for r in records if (r["input"], r["output"]) == (text, output))
-
-
-def few_shot(instruction, examples):
-    return instruction + "".join(f"\nInput: {text}\nOutput: {answer}" for text, answer in examples)
-
-
-def pairs_of(rows):
-    return list(zip(rows["input"], rows["reference"], strict=True))
 
 
 def dspy_prompt(signature, demos):

@@ -37,6 +37,14 @@ class Benchmark(NamedTuple):
     task: dict
 
 
+def few_shot(instruction, examples):
+    return instruction + "".join(f"\nInput: {text}\nOutput: {answer}" for text, answer in examples)
+
+
+def pairs_of(rows):
+    return list(zip(rows["input"], rows["reference"], strict=True))
+
+
 def shortness(outputs, inputs, references):
     return [max(1 - len(a) / len(b), 0) for a, b in zip(outputs, inputs, strict=True)]
 
