@@ -19,11 +19,12 @@ from morl_lib import Compose, optimize
 from morl_lib.data.rows import references_of
 
 BUDGET = 1000
-# For the peers, the best of 2, 4, 8 and 16 random examples on training rows, at no charge.
+# For the peers, at no charge: the best of 2, 4, 8 and 16 random examples on training rows, or 32
+# where that gains over 3 points on 16.
 EXAMPLES = {
     "active_to_passive": 16,
-    "negation": 16,
-    "sentiment": 16,
+    "negation": 32,
+    "sentiment": 32,
     "singular_to_plural": 8,
     "translation_en-es": 4,
     "bookings": 16,

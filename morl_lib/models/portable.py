@@ -1,6 +1,7 @@
 """How a model's text is written and read. An exported prompt carries copies of these functions.
 
-So each may use only the standard library, its arguments and the others here.
+So each may use only its arguments, the others here and the standard library, and those for nearest
+examples NumPy and SciPy.
 """
 
 import functools
@@ -11,6 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import Any
+
+import numpy as np
+import scipy  # which imports `sparse` on first use
 
 
 def fill_fields(
@@ -171,48 +175,90 @@ def rough_tokens(text: str) -> int:
 
 
 def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
-    """A function from a row to the 32 others in `pool` that are most like it, the nearest first.
+    """A function from a row to the 32 others in `pool` that suit it best as examples, best first.
 
-    Likeness is the cosine of the TF-IDF vectors of their character n-grams. All digits count as
-    one, since a number's place says more about an answer than its value.
+    A good example has an input like the row's, is short, and above all has the right kind of
+    output, since a model imitates that. Kernel ridge regression predicts which outputs do.
     """
+    shape_share = 0.3  # of two inputs' likeness; the rest is their spelling
+    ridge = 0.5
+    output_weight = 2  # against the likeness of the inputs
+    length_weight = 0.3  # for each unit of the logarithm of an example's length
     names = [name for name in pool[0] if name != "output"]
 
-    def key(row: Mapping[str, Any]) -> str:
+    def text_of(row: Mapping[str, Any]) -> str:
         text = " | ".join(fill_fields("{cell}", {"cell": row.get(name, "")}) for name in names)
-        return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+        return " ".join(unicodedata.normalize("NFC", text).split())
 
-    def grams(text: str) -> Counter[str]:
-        text = " " + re.sub(r"\d", "0", text) + " $"
-        return Counter(text[i : i + n] for n in (2, 3, 4) for i in range(len(text) - n + 1))
+    texts = [text_of(row) for row in pool]
+    spelt_like = cosines_with([spelling_grams(text) for text in texts])
+    shaped_like = cosines_with([shape_grams(text) for text in texts])
 
-    texts = [key(row) for row in pool]
-    counts = [grams(text) for text in texts]
-    spread = Counter(gram for count in counts for gram in count)
+    def likeness(some: list[str]) -> Any:
+        spelling = spelt_like([spelling_grams(text) for text in some])
+        shape = shaped_like([shape_grams(text) for text in some])
+        return (1 - shape_share) * spelling + shape_share * shape
 
-    def vector(count: Counter[str]) -> dict[str, float]:
-        weights = {
-            gram: (1 + math.log(n)) * math.log((len(texts) + 2) / (spread[gram] + 1))
-            for gram, n in count.items()
-        }
-        norm = math.hypot(*weights.values()) or 1
-        return {gram: weight / norm for gram, weight in weights.items()}
-
-    postings: dict[str, list[tuple[int, float]]] = {}
-    for place, count in enumerate(counts):
-        for gram, weight in vector(count).items():
-            postings.setdefault(gram, []).append((place, weight))
+    added = [added_words(text, row["output"]) for text, row in zip(texts, pool, strict=True)]
+    output_likeness = cosines_with(added, by_rarity=False)(added)
+    inverse = np.linalg.inv(likeness(texts) + ridge * np.eye(len(pool)))
+    lengths = [len(text + row["output"]) + 1 for text, row in zip(texts, pool, strict=True)]
+    folded = [text.casefold() for text in texts]
 
     @functools.lru_cache(4096)
     def places(text: str) -> list[int]:
-        likeness = [0.0] * len(texts)
-        for gram, weight in vector(grams(text)).items():
-            for place, other in postings.get(gram, []):
-                likeness[place] += weight * other
-        others = [place for place in range(len(texts)) if texts[place] != text]
-        return sorted(others, key=lambda place: -likeness[place])[:32]
+        own = np.flatnonzero([other == text.casefold() for other in folded])
+        [input_likeness] = likeness([text])
+        weights = inverse @ input_likeness
+        # As if fitted without the row itself, whose output would give its answer away.
+        weights -= inverse[:, own] @ np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
+        merits = input_likeness + output_weight * weights @ output_likeness
+        merits -= length_weight * np.log(lengths)
+        order = np.argsort(-merits.round(9), kind="stable")  # so that all machines tie alike
+        return list(order[~np.isin(order, own)][:32])
 
-    return lambda row: [pool[place] for place in places(key(row))]
+    return lambda row: [pool[place] for place in places(text_of(row))]
+
+
+def spelling_grams(text: str) -> list[str]:
+    """All digits count as one, since a number's place says more about an answer than its value."""
+    text = " " + re.sub(r"\d", "0", text.casefold()) + " $"
+    return [text[i : i + n] for n in (2, 3, 4) for i in range(len(text) - n + 1)]
+
+
+def shape_grams(text: str) -> list[str]:
+    """Of a text in which "Ann Lee, 12pm" is "Aa Aa, 00a"."""
+    kinds = ("A" if c.isupper() else "a" if c.isalpha() else "0" if c.isdigit() else c for c in text)
+    shape = "^" + re.sub(r"(\D)\1+", r"\1", "".join(kinds)) + "$"
+    return [shape[i : i + n] for n in (3, 4, 5, 6) for i in range(len(shape) - n + 1)]
+
+
+def added_words(text: str, output: str) -> list[str]:
+    """What an output does not copy from its input, such as a label or the keys of an object."""
+    given = set(re.findall(r"\w+", text.casefold()))
+    return [word for word in re.findall(r"\w+", output.casefold()) if word not in given] or [""]
+
+
+def cosines_with(known: list[list[str]], by_rarity: bool = True) -> Callable[[list[Any]], Any]:
+    """A function from lists of terms to their TF-IDF cosines `[lists, known]`."""
+    spread = Counter(term for terms in known for term in dict.fromkeys(terms))
+    columns = {term: column for column, term in enumerate(spread)}
+
+    def weight(term: str, count: int) -> float:
+        rarity = math.log((len(known) + 2) / (spread[term] + 1)) if by_rarity else 1
+        return (1 + math.log(count)) * rarity
+
+    def vectors(documents: list[list[str]]) -> Any:
+        matrix = scipy.sparse.lil_array((len(documents), len(columns)))
+        for row, terms in enumerate(documents):
+            weights = {term: weight(term, count) for term, count in Counter(terms).items()}
+            norm = math.hypot(*weights.values()) or 1
+            shared = [term for term in weights if term in columns]
+            matrix[row, [columns[term] for term in shared]] = [weights[t] / norm for t in shared]
+        return matrix.tocsr()
+
+    transposed = vectors(known).T.tocsr()
+    return lambda documents: (vectors(documents) @ transposed).toarray()
 
 
 def with_nearest(fixed: list[Any], nearest: list[Any], count: int) -> list[Any]:

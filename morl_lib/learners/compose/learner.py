@@ -44,7 +44,7 @@ from morl_lib.rewards import Judge
 from morl_lib.rewards.builtin import each
 from morl_lib.task import Task
 
-MOST_EXAMPLES = 16  # unless `examples` is given
+MOST_EXAMPLES = 32  # unless `examples` is given
 MOST_NEAREST = 8
 MOST_FINALISTS = 6
 COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortlist
