@@ -196,20 +196,24 @@ class Goal:
         labels = np.tile(np.arange(inputs), prompts)
         return self.values(rewards.flatten(0, 1), labels, self.choose_by).view(prompts, inputs)
 
-    def ranks(self, rewards: Tensor, labels: Any = None) -> list[tuple[float, float, float]]:
+    def ranks(
+        self, rewards: Tensor, labels: Any = None, handicaps: Any = 0
+    ) -> list[tuple[float, float, float]]:
         """Keys that order prompts by their rewards `[prompts, inputs, samples, objectives]`.
 
         Floors come first. The mean reward settles ties, such as products of 0, so that the best
         is not dominated. Given the inputs' `labels`, the method weighs those against each other.
+        `handicaps` are taken off the values.
         """
         if labels is None:
             values = self.choice_values(rewards).mean(1).numpy()
         else:
             values = self.label_values(rewards.prod(-1).mean(-1).numpy(), labels, self.choose_by)
-        return [
-            (-float(self.shortfall(own.mean((0, 1)).numpy())), float(value), own.mean().item())
-            for own, value in zip(rewards, values, strict=True)
-        ]
+        keys = []
+        for own, value in zip(rewards, values - handicaps, strict=True):
+            shortfall = self.shortfall(own.mean((0, 1)).numpy())
+            keys.append((-float(shortfall), float(value), own.mean().item()))
+        return keys
 
     def label_values(
         self, scores: np.ndarray, labels: Any, method: Method | None = None

@@ -163,21 +163,18 @@ class Prompt(str):
             counts.append(f"{self.nearest} nearest")
         if not counts:
             return "no examples" if self else "no prompt"
-        summary = " + ".join(counts)
         if not (self.nearest or inputs):
-            summary = "1 example" if len(self.examples) == 1 else f"{len(self.examples)} examples"
-        if inputs:
-            summary += {"turns": ", as turns", "raw": ", as plain text"}.get(self.parts.layout, "")
-            summary += ", instruction repeated" * self.parts.repeated
-            openings = [
-                quote(example["input"][:OPENING]) for example in self.examples[:MOST_QUOTED]
-            ]
-            summary += (
-                ": " * bool(openings)
-                + " ".join(openings)
-                + " …" * (len(self.examples) > MOST_QUOTED)
-            )
-        return summary
+            return "1 example" if len(self.examples) == 1 else f"{len(self.examples)} examples"
+        summary = " + ".join(counts)
+        if not inputs:
+            return summary
+        summary += {"turns": ", as turns", "raw": ", as plain text"}.get(self.parts.layout, "")
+        if self.parts.repeated:
+            summary += ", instruction repeated"
+        openings = [quote(example["input"][:OPENING]) for example in self.examples]
+        if len(openings) > MOST_QUOTED:
+            openings[MOST_QUOTED:] = ["…"]
+        return f"{summary}: {' '.join(openings)}" if openings else summary
 
 
 def as_prompt(text: str) -> Prompt:

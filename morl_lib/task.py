@@ -20,9 +20,9 @@ from morl_lib.data.table import REFERENCE_LIST
 from morl_lib.models import ledger
 from morl_lib.models.endpoint import Endpoint
 from morl_lib.models.hf import MASK, HFModel, as_model
+from morl_lib.models.identity import Pretrained
 from morl_lib.models.portable import fill_fields, named_in, tidy_output
 from morl_lib.models.protocol import Model, Request, Stop, saveable
-from morl_lib.models.source import Pretrained
 from morl_lib.models.stops import STOPS, stop_for
 from morl_lib.prompt import Example, Prompt
 from morl_lib.rewards import Fields, Judge
@@ -269,14 +269,8 @@ class Task:
         if prompt.parts.layout == "turns" and not is_chat:
             prompt = Prompt(prompt, prompt.parts._replace(layout="message"), prompt.pool)
         *turns, (_, text) = prompt.turns(self.template, row, escape)
-        return Request(
-            text,
-            row["input"],
-            seed,
-            tuple(turns),
-            prompt.parts.layout == "raw",
-            prompt.words_as_json,
-        )
+        is_raw = prompt.parts.layout == "raw"
+        return Request(text, row["input"], seed, tuple(turns), is_raw, prompt.words_as_json)
 
     def judge(
         self, outputs: pd.DataFrame, probabilities: Any = None, feedback: bool = False
@@ -380,8 +374,5 @@ def mean_scores(prompts: list[str], scored: pd.DataFrame, names: list[str]) -> p
     position = np.arange(len(scored)) // (len(scored) // len(prompts))
     means = objectives(scored, names).groupby(position).mean()
     has_layouts = any(isinstance(prompt, Prompt) for prompt in prompts)
-    return (
-        pd.Series(prompts, name="prompt", dtype=object if has_layouts else str)
-        .to_frame()
-        .join(means)
-    )
+    column = pd.Series(prompts, name="prompt", dtype=object if has_layouts else str)
+    return column.to_frame().join(means)

@@ -9,6 +9,7 @@ from test_compose import TASK, imitate, parse
 from toys import Counting
 
 from morl_lib import Compose, compare, load_run, optimize, rewards
+from morl_lib.models.portable import nearest_among
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = [
@@ -126,3 +127,58 @@ def test_a_run_with_nearest_examples_resumes_exactly(tmp_path):
         pass
     assert_same(result, run(None, None))
     assert result.choose().nearest
+
+
+def test_a_prompt_that_trailed_in_training_must_make_that_up_in_validation(tmp_path):
+    def model(texts):
+        """The lucky prompt is right on every input, and the sound one on all but one in eight."""
+        wrong = [text.startswith("sound") and int(text.split()[-1]) % 8 == 0 for text in texts]
+        return ["no" if is_wrong else "yes" for is_wrong in wrong]
+
+    def run(gap, rows):
+        def learner(trials):
+            trials.score(["sound"], 1)
+            trials.handicap({"lucky": gap})
+            return ["sound", "lucky"]
+
+        def table(numbers):
+            return [{"input": str(number), "reference": "yes"} for number in numbers]
+
+        task = {"model": model, "rewards": {"right": rewards.exact()}, "learner": learner}
+        options = {"max_samples": 16 * rows, "out": tmp_path / f"{gap}-{rows}"}
+        optimize(table(range(100, 110)), validation=table(range(rows)), **task, **options)
+        return load_run(options["out"])
+
+    assert run(gap=1, rows=16).choose() == "lucky"  # it leads by 2 rows of 16
+    assert run(gap=3, rows=32).choose() == "lucky"
+    result = run(gap=3, rows=16)
+    assert result.choose() == result.best_prompt == "sound"
+    assert "The best is #2, since #1 did worse on training rows." in str(result)
+
+
+def test_compose_handicaps_the_cheap_points_of_its_front(result):
+    handicaps = dict(zip(result.validated["prompt"], result.handicaps, strict=True))
+    best, *cheaper, instruction = result.front["prompt"]
+    assert handicaps[best] == handicaps[instruction] == 0
+    assert all(handicaps[prompt] > 0 for prompt in cheaper)
+
+
+def names_and_numbers():
+    names = ["Ann Lee", "Omar Diaz", "Eva Kruse", "Yuki Sato", "Noor Khan", "Bo Chen"]
+    pool = [{"input": name, "output": f"name: {name}"} for name in names]
+    counts = ["two of us", "six of us", "a party of ten", "four people", "in total nine"]
+    return pool + [{"input": count, "output": f"people: {count}"} for count in counts]
+
+
+def test_the_nearest_example_has_the_right_kind_of_output_though_another_is_spelt_more_alike():
+    nearest = nearest_among(names_and_numbers())
+    assert nearest({"input": "Tina Total"})[0]["output"].startswith("name")
+
+
+def test_a_rows_own_output_has_no_say_in_its_examples():
+    pool = names_and_numbers()
+    row = {"input": "two  of US"}
+    mislabelled = [*pool[:6], pool[6] | {"output": "name: two of us"}, *pool[7:]]
+    chosen = nearest_among(pool)(row)
+    assert pool[6] not in chosen
+    assert chosen == nearest_among(mislabelled)(row)

@@ -15,7 +15,7 @@ from toys import INPUTS, echo, has
 
 from morl_lib import SQL, HFModel, Prompt, Search, compare, load_run, optimize, rewards, score
 from morl_lib.explore import Explorer
-from morl_lib.learners.words import Words
+from morl_lib.learners.search.words import Words
 from morl_lib.models.protocol import Request
 from morl_lib.policy import Policy
 from morl_lib.profiles.profile import load_profile

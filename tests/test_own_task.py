@@ -14,7 +14,7 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, score
 from morl_lib.cli import main
-from morl_lib.learners.words import Words
+from morl_lib.learners.search.words import Words
 from morl_lib.models.protocol import Request
 from morl_lib.study.study import Study
 from morl_lib.task import Task

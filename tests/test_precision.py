@@ -6,7 +6,7 @@ from transformers import LlamaConfig
 
 from morl_lib import HFModel
 from morl_lib.learners.search.scout import Likelihood
-from morl_lib.learners.words import Words
+from morl_lib.learners.search.words import Words
 from morl_lib.models import pretrained
 from morl_lib.models.kernels import Int8Linear
 from morl_lib.profiles import stand_in

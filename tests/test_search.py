@@ -14,7 +14,7 @@ from morl_lib.goal import Goal
 from morl_lib.learners.search.archive import Archive
 from morl_lib.learners.search.effects import TokenPool
 from morl_lib.learners.search.scout import Embeddings, Likelihood
-from morl_lib.learners.words import Words
+from morl_lib.learners.search.words import Words
 from morl_lib.models.pretrained import device
 from morl_lib.models.protocol import Reply
 from morl_lib.task import Task

@@ -225,9 +225,8 @@ def is_users_package(name: str) -> bool:
 
 
 def is_users_file(file: str) -> bool:
-    return (
-        bool(file) and not file.startswith(("<frozen", *LIBRARIES)) and "site-packages" not in file
-    )
+    is_library = file.startswith(("<frozen", *LIBRARIES)) or "site-packages" in file
+    return bool(file) and not is_library
 
 
 def is_secret(name: str, value: Any) -> bool:

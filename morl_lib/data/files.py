@@ -40,7 +40,7 @@ def read_file(file: DataFile, column: str, reference: str = "reference") -> pd.D
         raise ValueError(
             f"The suffix of {file.path} is none of {', '.join(KINDS)}. If each line is one "
             f"input, give {file.example(format='lines')}. Otherwise name another `format`, "
-            "or load the file yourfile and give the table."
+            "or load the file yourself and give the table."
         )
     try:
         return READERS[kind](file, column, reference)

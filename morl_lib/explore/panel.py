@@ -59,6 +59,7 @@ class Explorer:
         self.tasks = saved.find_runs(self.folder)
         self.open = cache(lambda name: load_run(self.folder / name))
         self.candidates = cache(lambda name: saved.candidates(name, self.open(name)))
+        self.has_test = cache(lambda name: saved.is_tested(self.open(name), self.folder / name))
         self.tested = cache(lambda n: saved.tested_result(n, self.open(n), self.folder / n))
 
         self.task = w.Dropdown(options=list(self.tasks), description="task", layout=WIDE)
@@ -136,8 +137,7 @@ class Explorer:
     def choose(self, _: Any = None) -> None:
         """Rank the prompts under the weights and limits, and select the first."""
         runs = self.chosen_runs()
-        are_tested = (saved.is_tested(self.open(run), self.folder / run) for run in runs)
-        self.is_tested = len(runs) > 1 and all(are_tested)
+        self.is_tested = len(runs) > 1 and all(map(self.has_test, runs))
         if self.is_tested:
             entries = list(map(self.tested, runs))
         else:
@@ -285,9 +285,7 @@ class Scatter:
         is_best = moocore.is_nondominated(self.places, maximise=[x != cost, y != cost])
         front.draw_points(self.axis, points[~is_best], x, y, front.BEATEN, "beaten by another")
         front.draw_points(self.axis, points[is_best], x, y, front.FRONT, "the front")
-        steps = front.staircase(points[is_best], x, y, cost)
-        where: Any = "post" if x == cost else "pre"
-        self.axis.step(steps[x], steps[y], where=where, color=front.FRONT, lw=1.2, gid="front")
+        front.draw_staircase(self.axis, points[is_best], x, y, cost)
 
         methods = np.array([re.sub(r".*?([^/]+)/seed\d+$", r"\1", run) for run, _ in points.index])
         if len(set(methods)) > 1:

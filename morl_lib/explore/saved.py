@@ -114,6 +114,7 @@ class Candidate(NamedTuple):
     means: pd.Series
     """Its row of `Result.validated`."""
     is_start: bool
+    handicap: float = 0
 
     def title(self) -> str:
         if self.prompt.examples or self.prompt.nearest:
@@ -139,6 +140,7 @@ def candidates(name: str, run: Result) -> list[Candidate]:
             outputs=run.checks[place],
             means=means.drop(["prompt", "step", "average"], errors="ignore").astype(float),
             is_start=not is_policy and prompt in run.params["starting_prompts"],
+            handicap=run.handicaps[place],
         )
         found.append(candidate)
     return found
@@ -158,7 +160,7 @@ def is_tested(run: Result, folder: Path) -> bool:
 def tested_result(name: str, run: Result, folder: Path) -> Candidate:
     """A study's run as its report has it: the result alone, with its scores on test inputs."""
     outputs = SavedOutputs(folder / "evaluation").read().query("split == 'test'")
-    is_policy = run.conditioned and run.has_policy
+    is_policy = run.has_conditioned_policy
     prompt = run.best_prompt if is_policy else run.choose()
     means = pd.Series(estimates(outputs, run.names)).drop("average")
     means[run.cost_column] = run.validated[run.cost_column].iloc[0]
@@ -177,5 +179,8 @@ def rank(
     means = pd.DataFrame(
         [{**each.means, **each.weighted_product(weights)} for each in entries], index
     )
-    order = np.lexsort([-means["product"], goal.shortfall(means[goal.names].to_numpy()), excess])
+    values = means["product"]
+    if set(weights.values()) == {1}:  # as `choose()` has it
+        values = values - [each.handicap for each in entries]
+    order = np.lexsort([-values, goal.shortfall(means[goal.names].to_numpy()), excess])
     return [entries[place] for place in order], means.iloc[order]

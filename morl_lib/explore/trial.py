@@ -12,8 +12,8 @@ from morl_lib.base.describe import functions_in
 from morl_lib.data import as_table, cross
 from morl_lib.learners.label_words import sharing_words
 from morl_lib.models.hf import HFModel, as_model
+from morl_lib.models.identity import Pretrained
 from morl_lib.models.protocol import ModelFunction
-from morl_lib.models.source import Pretrained
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.profiles.tasks import AnyReward
 from morl_lib.prompt import Prompt

@@ -38,6 +38,7 @@ class Choice:
         self.goal = goal
         self.labels = labels
         self.candidates: dict[Key, Candidate] = {}
+        self.handicaps: dict[str, float] = {}  # of the prompts that did worse in training
 
     def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Candidate:
         """A prompt's outputs on its next rows."""
@@ -72,10 +73,17 @@ class Choice:
                 best = candidate
                 continue
             labels = None if self.labels is None else self.labels[: best.rows]
-            new, old = self.goal.ranks(torch.stack([candidate.rewards, best.rewards]), labels)
+            rewards = torch.stack([candidate.rewards, best.rewards])
+            handicaps = [self.handicap(candidate), self.handicap(best)]
+            new, old = self.goal.ranks(rewards, labels, handicaps)
             if new > old or (new == old and best.step > 0):
                 best = candidate
         return best
+
+    def handicap(self, candidate: Candidate) -> float:
+        """What is taken off its mean value. The more it is validated, the less training counts."""
+        trials = len(candidate.tokens) / self.goal.samples
+        return self.handicaps.get(candidate.prompt, 0) / trials
 
     def ranked(self) -> list[Candidate]:
         """The complete ones, the best first."""
@@ -94,6 +102,7 @@ class Choice:
         tokens = candidate.tokens.mean()
         return candidate.prompt.saved() | {
             "step": candidate.step,
+            "handicap": self.handicap(candidate),
             "outputs": len(candidate.tokens),
             "tokens": None if np.isnan(tokens) else float(tokens),
             "cut_off": float(np.nan_to_num(candidate.cut_off).mean()),

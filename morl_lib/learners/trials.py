@@ -160,6 +160,10 @@ class Trials:
         self._answered += 1
         return json.loads(self._answers[self._answered - 1])
 
+    def handicap(self, gaps: dict[str, float]) -> None:
+        """Have validation count how far some finalists trailed, as a sum of values over trials."""
+        self._log.choice.handicaps = gaps
+
     def _score(
         self, prompts: list[str], positions: list[int], turns: list[int], samples: int
     ) -> None:
@@ -320,12 +324,14 @@ class TrialsLearner(Learner):
                 trials.score(starts[:1] or [""], 1)
             starts = self.finalists_of(function, trials)
             new = [prompt for prompt in starts if prompt not in validated]
-            # A starting prompt may come back with label words.
-            own = {prompt: prompt for prompt in starts if getattr(prompt, "words", None)}
-            entries = [Entry(own.get(p, p), 0) for p in job.starting_prompts if number == 1]
-            room = (
-                reserved - len(entries) if number == 1 else reserved // validation.outputs_of_one()
-            )
+            if number == 1:
+                # A starting prompt may come back with label words.
+                own = {prompt: prompt for prompt in starts if getattr(prompt, "words", None)}
+                entries = [Entry(own.get(prompt, prompt), 0) for prompt in job.starting_prompts]
+                room = reserved - len(entries)
+            else:
+                entries = []
+                room = reserved // validation.outputs_of_one()
             if len(new) > room and isinstance(self, FunctionLearner):
                 message = f"The learner {self.label()!r} returned {len(new)} new finalists."
                 warnings.warn(f"{message} The budget validates the first {room}.", stacklevel=1)

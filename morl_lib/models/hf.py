@@ -26,6 +26,7 @@ from morl_lib.base.settings import Settings
 from morl_lib.models import labels as label_engine
 from morl_lib.models import portable, sampler
 from morl_lib.models.endpoint import Endpoint
+from morl_lib.models.identity import Pretrained
 from morl_lib.models.kernels import is_packed
 from morl_lib.models.pretrained import (
     Precision,
@@ -46,7 +47,6 @@ from morl_lib.models.protocol import (
     Request,
     Stop,
 )
-from morl_lib.models.source import Pretrained
 
 MASK = "<mask>"
 MOST_CLASSES = 100
@@ -271,13 +271,9 @@ class HFModel(Pretrained, Model):
         if self.labels:
             return self.classified(prefixes, self.given_scores(prefixes))
         if self.room and not self.max_new_tokens:  # as much of it as the context has left
-            context = self.context()
-            free = (
-                [context] * len(prefixes)
-                if self.is_seq2seq()
-                else [context - len(p) for p in prefixes]
-            )
-            limits = [max(n, min(self.room, most)) for n, most in zip(limits, free, strict=True)]
+            taken = [0] * len(prefixes) if self.is_seq2seq() else list(map(len, prefixes))
+            rooms = np.minimum(self.room, self.context() - np.array(taken))
+            limits = np.maximum(limits, rooms).tolist()
         return self.generate(prefixes, limits, [request.seed for request in requests], stop)
 
     def generate(
@@ -304,10 +300,11 @@ class HFModel(Pretrained, Model):
         top_k, temperature = (1, 1.0) if self.is_greedy() else (self.top_k, self.temperature)
         stops = stop_tokens(model, tokenizer, stop)
         drawn = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, is_done)
-        return [
-            Reply(text_of(row), len(prefix), len(row), len(row) == limit and not is_done(row))
-            for row, prefix, limit in zip(drawn, prefixes, limits, strict=True)
-        ]
+        replies = []
+        for row, prefix, limit in zip(drawn, prefixes, limits, strict=True):
+            is_cut_off = len(row) == limit and not is_done(row)
+            replies.append(Reply(text_of(row), len(prefix), len(row), is_cut_off))
+        return replies
 
     def label_tokens(self) -> list[Tokens]:
         tokenizer = self.tokenizer()
@@ -358,11 +355,10 @@ class HFModel(Pretrained, Model):
         ids = self.word_ids()
         known = recent_logs(model)
         if new := [prefix for prefix in dict.fromkeys(prefixes) if prefix not in known]:
-            logs = (
-                self.at_masks(new, ids)
-                if self.is_masked()
-                else label_engine.at_ends(model, new, ids)
-            )
+            if self.is_masked():
+                logs = self.at_masks(new, ids)
+            else:
+                logs = label_engine.at_ends(model, new, ids)
             known.update(zip(new, map(np.copy, logs.numpy(force=True)), strict=True))
         found = np.stack([known[prefix] for prefix in prefixes])
         for oldest in list(known)[: -max(CACHED_LOGS // len(ids), len(prefixes))]:

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from morl_lib.base import lazy
+from morl_lib.base.settings import Settings
 from morl_lib.base.storage import digest, read_json
 from morl_lib.models.kernels import SAMPLE
 from morl_lib.models.pretrained import (
@@ -19,12 +20,50 @@ from morl_lib.models.pretrained import (
     from_pretrained,
     load_config,
     locate,
+    resolve_precision,
 )
+
+COMMIT_LENGTH = 40  # a folder's revision is a shorter checksum
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]  # in transformers' own order
 REMARKS = ["transformers_version", "_name_or_path", "dtype", "torch_dtype"]  # in config.json
 TOKEN_IDS = ["bos_token_id", "decoder_start_token_id", "eos_token_id", "forced_bos_token_id"]
+
+
+class Pretrained(Settings):
+    revision: str | None = None
+    """A commit, tag or branch on the hub; by default the latest."""
+
+    def pinned(self) -> str:
+        """The name to load by."""
+        options = vars(self)
+        name: str = options.get("name") or options["model"]
+        return f"{name}@{self.revision}" if self.revision else name
+
+    def record(self) -> dict[str, Any]:
+        """What a run saves of the model, in its provenance."""
+        name = self.pinned()
+        return {
+            "revision": revision(name),
+            "weights": fingerprint(name),
+            "token_ids": token_ids(name),
+            "precision": resolve_precision(vars(self)["precision"], name),
+        }
+
+    def matches(self, record: dict[str, Any]) -> bool:
+        """Whether this is the model of a saved `record`."""
+        now = self.record()
+        if record["revision"] == now["revision"]:
+            return True
+        if "weights" not in record:  # the first release saved only the revision, so look that up
+            if not len(record["revision"]) == len(now["revision"]) == COMMIT_LENGTH:
+                return False
+            try:
+                record = self.model_copy(update={"revision": record["revision"]}).record()
+            except (OSError, ValueError):  # the commit is gone, or cannot be reached
+                return False
+        return all(record[key] == now[key] for key in ("weights", "token_ids") if key in record)
 
 
 def fingerprint(name: str) -> str:

@@ -66,10 +66,10 @@ def conversation(
         before, *after = (fill_fields(piece, row, escape) for piece in template.split("{prompt}"))
         return [("user", prompt_text(parts, template, examples, escape).join([before, *after]))]
     opening, _, rest = template.partition("{prompt}")
-    if (
-        fill_fields(opening, dict.fromkeys(row, "")) != opening
-    ):  # it holds a field, so it is the user's
-        opening, rest = "", opening.rstrip(" ") + rest
+    has_field = fill_fields(opening, dict.fromkeys(row, "")) != opening
+    if has_field:  # then it is the user's, and no system message
+        rest = opening.rstrip(" ") + rest
+        opening = ""
     question = rest.replace("{prompt}", "").strip()
     turns = [("system", (opening + escape(parts["instruction"])).strip())]
     for example in examples:
@@ -228,8 +228,13 @@ def spelling_grams(text: str) -> list[str]:
 
 def shape_grams(text: str) -> list[str]:
     """Of a text in which "Ann Lee, 12pm" is "Aa Aa, 00a"."""
-    kinds = ("A" if c.isupper() else "a" if c.isalpha() else "0" if c.isdigit() else c for c in text)
-    shape = "^" + re.sub(r"(\D)\1+", r"\1", "".join(kinds)) + "$"
+
+    def kind(character: str) -> str:
+        if character.isalpha():
+            return "A" if character.isupper() else "a"
+        return "0" if character.isdigit() else character
+
+    shape = "^" + re.sub(r"(\D)\1+", r"\1", "".join(map(kind, text))) + "$"
     return [shape[i : i + n] for n in (3, 4, 5, 6) for i in range(len(shape) - n + 1)]
 
 

@@ -72,11 +72,8 @@ def pairs_of(options: StandIn) -> tuple[Dataset, Dataset]:
 
 
 def folder_of(options: StandIn) -> Path:
-    return (
-        cache_folder()
-        / "classifiers"
-        / recipe_name(options, identity.fingerprint(options.pinned()))
-    )
+    name = recipe_name(options, identity.fingerprint(options.pinned()))
+    return cache_folder() / "classifiers" / name
 
 
 @cache

@@ -16,6 +16,7 @@ from torch import Tensor
 from morl_lib.base import lazy
 from morl_lib.base.settings import check_choice
 from morl_lib.models.hf import HFModel
+from morl_lib.models.identity import Pretrained
 from morl_lib.models.pretrained import (
     Precision,
     Tokens,
@@ -28,7 +29,6 @@ from morl_lib.models.pretrained import (
     start_token,
     tokenize,
 )
-from morl_lib.models.source import Pretrained
 from morl_lib.rewards.builtin import BuiltIn, References, best_match, each
 
 Embedded = tuple[Tensor, Tensor]  # a text's unit vectors `[tokens, width]`, and which are scored

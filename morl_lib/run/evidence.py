@@ -60,9 +60,8 @@ class Evidence:
     @property
     def gains(self) -> pd.DataFrame:
         """Each mean less the baseline's, with a 95% paired t interval over distinct rows."""
-        *means, baseline = (
-            objectives(p, self.names).groupby(p["row"]).mean() for p in self.parts()
-        )
+        by_row = [objectives(part, self.names).groupby(part["row"]) for part in self.parts()]
+        *means, baseline = [groups.mean() for groups in by_row]
         rows = []
         for prompt, own in zip(self.prompts, means, strict=False):
             for name in own:
@@ -138,9 +137,8 @@ class Evidence:
 def best_of_each(scored: pd.DataFrame, best_of: int, names: list[str]) -> pd.DataFrame:
     """Of each `best_of` outputs in a row, the one with the highest product, and then average."""
     measures = objectives(scored, names)
-    products, averages = (
-        measures[m].to_numpy().reshape(-1, best_of) for m in ("product", "average")
-    )
+    products = measures["product"].to_numpy().reshape(-1, best_of)
+    averages = measures["average"].to_numpy().reshape(-1, best_of)
     best = np.lexsort([-averages, -products])[:, 0]
     return scored.iloc[np.arange(len(best)) * best_of + best].reset_index(drop=True)
 

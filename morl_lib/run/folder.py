@@ -102,10 +102,9 @@ def stop_reason(folder: Path) -> str | None:
         return None  # going on from the last checkpoint writes it again
     params = read_json(folder / "params.json")
     budget = summary["provenance"].get("budgets", [params["max_samples"]])[-1]
-    is_current = budget == params["max_samples"] and summary.get("max_cost") == params.get(
-        "max_cost"
-    )
-    return str(summary["stop_reason"]) if is_current else None
+    if budget != params["max_samples"] or summary.get("max_cost") != params.get("max_cost"):
+        return None
+    return str(summary["stop_reason"])
 
 
 def is_finished(folder: Path) -> bool:

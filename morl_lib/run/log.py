@@ -182,9 +182,8 @@ class Log:
         texts = [row["prompt"] for row in self.rows if row["split"] == "train"][-1:]
         recent = [self.restored(self.leaders.get(t) or Prompt(t).saved()) for t in texts]
         best = [*validated[:1], *leaders, *validated[1:], *self.inherited_prompts, *recent]
-        best = [
-            p for p in dict.fromkeys(best) if p not in self.job.starting_prompts and not p.nearest
-        ]
+        best = [prompt for prompt in dict.fromkeys(best) if not prompt.nearest]
+        best = [prompt for prompt in best if prompt not in self.job.starting_prompts]
         if is_ending and not best:
             best = list(map(as_prompt, self.job.starting_prompts))
         self.inherited_prompts = best[: self.MOST_INHERITED]
@@ -214,6 +213,7 @@ class Log:
                 candidate.prompt.saved() for candidate in self.choice.candidates.values()
             ],
             "leaders": list(self.leaders.values()),
+            "handicaps": self.choice.handicaps,
             "baselines": self.baselines,
             "inherited": self.inherited,
             "inherited_cost": self.inherited_cost,
@@ -242,6 +242,7 @@ class Log:
         self.totals = sorted({*point["budgets"], self.job.max_samples})
         self.state = point["learner"]
         self.checkpoint = point["checkpoint"]
+        self.choice.handicaps = point["handicaps"]
         self.baselines = point["baselines"]
         self.leaders = {prompt["text"]: prompt for prompt in point["leaders"]}
         self.inherited = point["inherited"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from morl_lib.models.source import Pretrained
+from morl_lib.models.identity import Pretrained
 
 PACKAGES = ["morl-prompt", "torch", "transformers", "bert-score", "sacrebleu", "moocore", "numpy"]
 

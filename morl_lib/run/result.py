@@ -103,6 +103,11 @@ class Result:
         return checks
 
     @property
+    def handicaps(self) -> list[float]:
+        """For each prompt in `validated`, what the choice took off for trailing in training."""
+        return [entry.get("handicap", 0.0) for entry in self.summary["validated"]]
+
+    @property
     def cost_column(self) -> str:
         return "prompt tokens" if "tokens" in self.names else "tokens"
 
@@ -139,9 +144,8 @@ class Result:
             return np.ones(len(table), bool)
         points = np.column_stack([table[self.names], -table[self.cost_column]])
         is_best = np.arange(len(table)) == 0
-        return np.asarray(
-            moocore.is_nondominated(points, maximise=True, keep_weakly=False) | is_best
-        )
+        is_unbeaten = moocore.is_nondominated(points, maximise=True, keep_weakly=False)
+        return np.asarray(is_unbeaten | is_best)
 
     @property
     def hypervolume(self) -> float:
@@ -161,9 +165,9 @@ class Result:
             max_tokens: The most that the model may read for an input, on average.
             floors: The least acceptable mean of some rewards.
             weights: Choose by the mean of the product of each reward to the power of its weight,
-                and not by the run's method. A reward that is left out has the weight 1.
+                on validation rows alone. A reward that is left out has the weight 1.
         """
-        if self.conditioned and self.has_policy:
+        if self.has_conditioned_policy:
             raise ValueError("This policy writes a prompt for each input. Use `prompt_for`.")
         table = self.validated
         if table.empty:
@@ -171,9 +175,8 @@ class Result:
                 return self.best_prompt
             raise ValueError("This run validated no prompt, so it has none to choose among.")
         if weights is not None:
-            table = table.loc[
-                self.weighted(weights).sort_values(ascending=False, kind="stable").index
-            ]
+            values = self.weighted(weights).sort_values(ascending=False, kind="stable")
+            table = table.loc[values.index]
         goal = Goal(self.names, "product", "product", floors or {})
         fits = goal.shortfall(table[self.names].to_numpy()) == 0
         if max_tokens is not None:
@@ -217,17 +220,15 @@ class Result:
             check_choice("axis", axis, [*self.names, "product", self.cost_column])
         points = self.numbered()
         marked = points["prompt"].iloc[0] if chosen is None else chosen
-        return plot_front(
-            points, x, y, self.cost_column, points["prompt"] == marked, self.baselines
-        )
+        is_chosen = points["prompt"] == marked
+        return plot_front(points, x, y, self.cost_column, is_chosen, self.baselines)
 
     def numbered(self) -> pd.DataFrame:
         """`validated`, with each point's `number` on the front, or 0, and what it is made of."""
         points = self.validated.copy()
         front = points[self.is_on_front()].sort_values("product", ascending=False, kind="stable")
-        points["#"] = pd.Series(range(1, len(front) + 1), front.index).reindex(
-            points.index, fill_value=0
-        )
+        points["#"] = 0
+        points.loc[front.index, "#"] = range(1, len(front) + 1)
         starts = self.params["starting_prompts"]
         points["is start"] = [prompt in starts for prompt in points["prompt"]]
         points["made of"] = [prompt.summary() for prompt in points["prompt"]]
@@ -247,7 +248,10 @@ class Result:
             cells[name] = [f"{mean:.3f} ± {error:.3f}" for mean, error in pairs]
         cells[self.cost_column] = points[self.cost_column].round().astype(int)
         rows = self.checks[0]["row"].nunique()
-        return Table(cells, f"The front: means and standard errors over {rows} validation rows.")
+        caption = f"The front: means and standard errors over {rows} validation rows."
+        if self.handicaps[points.index[0]] and points["#"][0] > 1:
+            caption += f" The best is #{points['#'][0]}, since #1 did worse on training rows."
+        return Table(cells, caption)
 
     @property
     def conditioned(self) -> bool:
@@ -256,6 +260,10 @@ class Result:
     @property
     def has_policy(self) -> bool:
         return self.params["learner"] == SQL.name and self.best_step > 0
+
+    @property
+    def has_conditioned_policy(self) -> bool:
+        return self.conditioned and self.has_policy
 
     def policy(self) -> Policy:
         """The policy at the chosen checkpoint. This loads its frozen model."""
@@ -273,12 +281,11 @@ class Result:
 
     def prompt_for(self, inputs: Any) -> list[str]:
         """Each input's prompt: a policy's greedy one, or the best with its examples written in."""
-        is_policy = self.conditioned and self.has_policy
-        prompt = self.best_prompt if is_policy or not self.pool else self.choose()
         columns = [name for name in self.pool.rows[0] if name != "output"][1:] if self.pool else []
         table = as_table(inputs, reference_column=None, columns=columns, every_row=True)
-        if is_policy:
+        if self.has_conditioned_policy:
             return self.policy().greedy(table["input"].tolist())
+        prompt = self.choose() if self.pool else self.best_prompt
         return [prompt.fixed_for(row) for row in table.to_dict("records")]
 
     def export(self, path: str | PathLike[str] | None = None, prompt: str | None = None) -> str:
@@ -286,7 +293,7 @@ class Result:
 
         It is returned, and written to `path` if that is given. A `.json` path gets messages.
         """
-        if prompt is None and self.conditioned and self.has_policy:
+        if prompt is None and self.has_conditioned_policy:
             raise ValueError("This policy writes a prompt for each input. Choose one: `prompt=`.")
         prompt = self.best_prompt if prompt is None else prompt
         return self.prompt_named(prompt).export(path)
@@ -295,9 +302,8 @@ class Result:
         """With its layout, if it led in this run or was validated."""
         if isinstance(text, Prompt):
             return text.from_run(self.params)
-        known = {
-            entry["text"]: entry for entry in self.summary["leaders"] + self.summary["validated"]
-        }
+        entries = self.summary["leaders"] + self.summary["validated"]
+        known = {entry["text"]: entry for entry in entries}
         typed = Prompt(text, Parts(text, words=self.best_prompt.words))
         return self.restored(known.get(text) or typed.saved())
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from morl_lib.base.describe import differences, edited
 from morl_lib.base.storage import DamagedFile
-from morl_lib.models.source import Pretrained
+from morl_lib.models.identity import Pretrained
 from morl_lib.run import upgrade
 from morl_lib.run.checkpoints import Checkpoints
 from morl_lib.run.folder import REPLIES, damaged, holds_run, progress, stop_reason

@@ -19,9 +19,9 @@ from morl_lib.learners.protocol import Job, Learner
 from morl_lib.learners.trials import Diverged, FunctionLearner
 from morl_lib.learners.validation import Entry, Validation
 from morl_lib.models.endpoint import Endpoint
+from morl_lib.models.identity import Pretrained
 from morl_lib.models.ledger import TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.models.pretrained import load_config
-from morl_lib.models.source import Pretrained
 from morl_lib.run import folder as run_folder
 from morl_lib.run import resume
 from morl_lib.run.log import Log

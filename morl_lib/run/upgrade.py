@@ -69,11 +69,9 @@ def as_asked_then(
 
 
 def stripped(labels: Any) -> Any:
-    return (
-        {label: word.strip() for label, word in labels.items()}
-        if isinstance(labels, dict)
-        else labels
-    )
+    if not isinstance(labels, dict):
+        return labels
+    return {label: word.strip() for label, word in labels.items()}
 
 
 def exact_inputs(table: pd.DataFrame) -> pd.Series:
@@ -122,6 +120,7 @@ def resume_point(saved: dict[str, Any], history: list[dict[str, Any]]) -> dict[s
         "checkpoint": saved["log"]["best"] and saved["log"]["best"][1],
         "validated": [],
         "leaders": [],
+        "handicaps": {},
         "baselines": {},
         "inherited": 0,
         "inherited_cost": 0.0,

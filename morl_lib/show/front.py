@@ -23,9 +23,7 @@ def plot_front(
     front = points[points["#"] > 0]
     draw_points(axis, points[points["#"] == 0], x, y, BEATEN, "beaten by another")
     draw_points(axis, front, x, y, FRONT, "the front")
-    steps = staircase(front, x, y, cost)
-    where = "post" if x == cost else "pre"
-    axis.step(steps[x], steps[y], where=where, color=FRONT, linewidth=1.2, zorder=2)
+    draw_staircase(axis, front, x, y, cost)
 
     starts = points[points["is start"]]
     if len(starts):
@@ -63,6 +61,12 @@ def draw_points(
         ]
         look: Any = {"color": colour, "elinewidth": 0.8, "zorder": 3, "label": label}
         axis.errorbar(points[x], points[y], xerr=errors[0], yerr=errors[1], fmt="o", **look)
+
+
+def draw_staircase(axis: Axes, front: pd.DataFrame, x: str, y: str, cost: str) -> None:
+    steps = staircase(front, x, y, cost)
+    where: Any = "post" if x == cost else "pre"
+    axis.step(steps[x], steps[y], where=where, color=FRONT, linewidth=1.2, zorder=2, gid="front")
 
 
 def staircase(front: pd.DataFrame, x: str, y: str, cost: str) -> pd.DataFrame:

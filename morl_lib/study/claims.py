@@ -1,12 +1,33 @@
-"""The claims of the paper's section 5, and the comparisons that decide each."""
+"""The paper's own figures, the claims of its section 5, and the comparisons that decide each."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import pandas as pd
+
+from morl_lib.methods import METHODS
+from morl_lib.show.text import Table
 from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
-from morl_lib.study.paper import TASKS, follows_paper, others
 from morl_lib.study.study import Study
+from morl_lib.study.tables import table1
+
+PAPER_OUTPUTS = 12_000 * 8 * 128  # for one run: steps, prompts in a step, outputs for a prompt
+PAPER_TABLE = {  # its three rewards, product and average
+    "style": {
+        "average": (19.56, 79.25, 38.28, 30.91, 45.69),
+        "product": (34.58, 57.78, 35.11, 36.04, 42.49),
+        "hvi": (25.39, 67.91, 38.76, 32.44, 44.02),
+        "mgda": (22.37, 66.51, 38.11, 31.16, 42.33),
+    },
+    "translation": {
+        "average": (32.07, 32.00, 46.36, 65.48, 36.81),
+        "product": (32.95, 31.70, 46.47, 65.98, 37.04),
+        "hvi": (31.18, 30.51, 48.69, 63.21, 36.79),
+        "mgda": (31.46, 31.85, 46.03, 62.87, 36.45),
+    },
+}
+TASKS = list(PAPER_TABLE)
 
 Judge = Callable[[str, str, str, str], Comparison]  # of a task, a measure and two methods
 BALANCE = f"The paper measures balance by the product, which is {PRODUCT}"
@@ -14,6 +35,32 @@ OURS = (
     "The weakest objective is our own measure, and decides nothing (*): the lowest of an input's "
     "mean rewards, averaged over inputs."
 )
+
+
+def follows_paper(study: Study) -> bool:
+    """Whether the profile has the paper's methods, and its tasks with three rewards each."""
+    tasks = study.profile.tasks
+    has_tasks = all(name in tasks and len(tasks[name].rewards) == 3 for name in TASKS)
+    return has_tasks and {entry.label for entry in study.profile.runs} >= set(METHODS)
+
+
+def budget(study: Study) -> int:
+    """The most outputs that a run of the paper's methods draws."""
+    return max(study.profile.budget(e) for e in study.profile.runs if e.label in METHODS)
+
+
+def beside_paper(study: Study, task: str) -> Table:
+    names = [*study.profile.tasks[task].rewards, "product", "average"]
+    paper = pd.DataFrame(PAPER_TABLE[task], index=names).T.map("{:.1f}".format)
+    ours = table1(study, task)[names].map("{:.1f}".format)
+    cells = ours.reindex(paper.index, fill_value="not run") + " / " + paper
+    caption = f"{task.capitalize()}. Each cell is profile {study.profile.name} / the paper."
+    cells = cells.rename(columns=study.profile.tasks[task].label)
+    return Table(cells.reset_index(names="method"), caption)
+
+
+def others(method: str) -> list[str]:
+    return [other for other in METHODS if other != method]
 
 
 class Rule(NamedTuple):

@@ -39,15 +39,8 @@ def confirm(study: Study, task: str, outputs: int) -> Path:
     recipe = {"draws": draws, "data": checksum(test)}
     with locked(folder, f".{task}.lock"):
         saved = read_table(path) if path.exists() else None
-        grow(
-            path,
-            saved,
-            scorer,
-            {"recipe": recipe},
-            test,
-            INPUTS_AT_A_TIME,
-            partial(score, scorer, draws),
-        )
+        score_rows = partial(score, scorer, draws)
+        grow(path, saved, scorer, {"recipe": recipe}, test, INPUTS_AT_A_TIME, score_rows)
     return path
 
 

@@ -77,8 +77,7 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     task = study.scorer(row)
     made_by = provenance(task.pretrained(), data)
     # A stand-in is known by its recipe, and another machine trains that to other weights.
-    stand_ins = [part for part in study.settings(row).reported() if isinstance(part, StandIn)]
-    made_by["stand_ins"] = [identity.fingerprint(part.source()) for part in stand_ins]
+    made_by["stand_ins"] = list(map(identity.fingerprint, stand_ins_of(study, row)))
     recipe = recipe_of(study, row, task)
     if is_current(study, row, recipe, made_by, before):
         return
@@ -146,27 +145,31 @@ def is_current(
     if not then or unverified(then) or changes(then, recipe):
         return False
     made_then = saved["provenance"]
-    precisions = [
-        {n: m["precision"] for n, m in by["models"].items()} for by in (made_then, made_by)
-    ]
-    stand_ins = [
-        part.source() for part in study.settings(row).reported() if isinstance(part, StandIn)
-    ]
+    stand_ins = stand_ins_of(study, row)
     names = [(identity.fingerprint(source), identity.revision(source)) for source in stand_ins]
     return (
         made_then["data"] == made_by["data"]
-        and precisions[0] == precisions[1]
+        and precisions(made_then) == precisions(made_by)
         and not changed_models(made_then["models"], study.scorer(row).pretrained())
         and all(old in now for old, now in zip(made_then["stand_ins"], names, strict=True))
         and not damaged(study.evaluation_path(row), FILES)
     )
 
 
+def precisions(made_by: dict[str, Any]) -> dict[str, str]:
+    return {name: model["precision"] for name, model in made_by["models"].items()}
+
+
+def stand_ins_of(study: Study, row: Row) -> list[str]:
+    """The folder of each."""
+    parts = study.settings(row).reported()
+    return [part.source() for part in parts if isinstance(part, StandIn)]
+
+
 def format_1_recipe(before: Study, row: Row) -> dict[str, Any] | None:
     """Format 1 saved only a checksum of it, so it comes from the profile of that time."""
-    if row.task not in before.profile.tasks or functions_in(
-        before.profile.model_dump(mode="json")["tasks"][row.task]
-    ):
+    tasks = before.profile.model_dump(mode="json")["tasks"]
+    if row.task not in tasks or functions_in(tasks[row.task]):
         return None
     rows: list[Row] = [*before.grid(), *before.baselines(row.task), *before.transfers(row.task)]
     then = next((other for other in rows if str(other) == str(row)), None)
@@ -182,14 +185,11 @@ def scored_elsewhere(
     """The folder of the same baseline in a task that differs only in the rows it learns from."""
     others = (baseline._replace(task=task) for task in study.profile.tasks if task != baseline.task)
     for other in filter(study.is_evaluated, others):
-        data = study.evaluation_summary(other)["provenance"]["data"] | {
-            "test": made_by["data"]["test"]
-        }
+        data = study.evaluation_summary(other)["provenance"]["data"]
+        as_there = made_by | {"data": data | {"test": made_by["data"]["test"]}}
         folder = study.evaluation_path(other)
-        if (
-            is_current(study, other, recipe, made_by | {"data": data}, None)
-            and (folder / "texts.parquet").exists()
-        ):
+        has_texts = (folder / "texts.parquet").exists()
+        if has_texts and is_current(study, other, recipe, as_there, None):
             return folder
     return None
 
@@ -202,9 +202,8 @@ def audit(study: Study, row: Row, test: pd.DataFrame) -> pd.DataFrame:
     table = pd.concat([test[["row"]], signs(test), fluency], axis=1)
     whole = test[["row", "prompt", "output"]].merge(held_out(study, row.task), on="row", how="left")
     for name, reward in study.settings(row).second_opinions.items():
-        table[SECOND + name] = replace(study.scorer(row), rewards={name: reward}).reward(
-            name, whole
-        )
+        second = replace(study.scorer(row), rewards={name: reward})
+        table[SECOND + name] = second.reward(name, whole)
     return table
 
 
@@ -257,10 +256,9 @@ def score_curve(study: Study, run: Run, result: Result) -> pd.DataFrame:
 
 def leaders_of(result: Result) -> pd.DataFrame:
     """The `prompt` that led after each number of `samples_used`."""
-    is_policy = result.params["learner"] == "sql"
-    rows = result.history.query(
-        "split == 'validation' and step > 0" if is_policy else "split == 'train'"
-    )
+    rows = result.history.query("split == 'train'")
+    if result.params["learner"] == "sql":  # whose training prompts are only samples
+        rows = result.history.query("split == 'validation' and step > 0")
     end = pd.DataFrame({"samples_used": [result.samples_used], "prompt": [str(result.best_prompt)]})
     return pd.concat([rows[end.columns][:-1], end])
 
@@ -273,9 +271,8 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
         task = study.scorer(baseline)
         if task.model.learns_words():  # its own, from all the training rows
             train = study.splits(baseline.task)["train"]
-            fitter = WordFitter(
-                task, Goal(list(task.rewards), "product", "product", {}), prompt, train
-            )
+            goal = Goal(list(task.rewards), "product", "product", {})
+            fitter = WordFitter(task, goal, prompt, train)
             prompt = with_words(prompt, fitter.fit(np.ones(len(train), bool)))
         return draw(study, baseline, "test", with_prompts(test, [prompt] * len(test)), samples)
     if baseline.seed is None:
@@ -302,9 +299,8 @@ def summarise(study: Study, row: Row, test: pd.DataFrame) -> dict[str, Any]:
     task = study.scorer(row)
     summary: dict[str, Any] = {}
     if model := task.local_model:
-        summary["prompt_tokens"] = float(
-            np.mean(list(map(len, model.bare_tokens(test["prompt"].tolist()))))
-        )
+        lengths = list(map(len, model.bare_tokens(test["prompt"].tolist())))
+        summary["prompt_tokens"] = float(np.mean(lengths))
     rows = held_out(study, row.task).set_index("row").loc[test["row"]]
     if task.model.label_names() and "reference" in test:
         labels = test["reference"].str.strip()
@@ -312,7 +308,6 @@ def summarise(study: Study, row: Row, test: pd.DataFrame) -> dict[str, Any]:
     if (references := references_of(rows)) and not task.model.label_names():
         tokenize = next((r.tokenize for r in task.rewards.values() if isinstance(r, BLEU)), None)
         streams = list(zip_longest(*map(each, references)))
-        summary["corpus_bleu"] = corpus_bleu(
-            test["output"].tolist(), streams, tokenize=tokenize
-        ).score
+        bleu = corpus_bleu(test["output"].tolist(), streams, tokenize=tokenize)
+        summary["corpus_bleu"] = bleu.score
     return summary

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from morl_lib.base.storage import atomic, read_json, write_bytes
 from morl_lib.show.figures import STYLE
 from morl_lib.show.text import Table, quote
-from morl_lib.study import checks, confirmation, paper, plots, summary, tables
-from morl_lib.study.claims import claims
+from morl_lib.study import checks, confirmation, plots, summary, tables
+from morl_lib.study.claims import PAPER_OUTPUTS, TASKS, beside_paper, budget, claims, follows_paper
 from morl_lib.study.findings import Finding
 from morl_lib.study.observations import observations
 from morl_lib.study.pairs import pairs
@@ -181,9 +181,9 @@ def write_report(study: Study, redraw: bool = True) -> Path:
     Without `redraw`, it keeps the figures that were saved since the last evaluation.
     """
     shown = write_tables(study) | {"prompts": [prompts_table(study)]}
-    if paper.follows_paper(study):
-        tasks = [task for task in study.evaluated_tasks() if task in paper.TASKS]
-        shown["paper"] = [paper.beside_paper(study, task) for task in tasks]
+    if follows_paper(study):
+        tasks = [task for task in study.evaluated_tasks() if task in TASKS]
+        shown["paper"] = [beside_paper(study, task) for task in tasks]
     confirmed = confirmed_verdicts(study)
     families = study.families()
     with_splits = [name for name, tasks in families.items() if len(tasks) > 1]
@@ -204,7 +204,7 @@ def write_report(study: Study, redraw: bool = True) -> Path:
         has_product="product" in map(study.headline, study.evaluated_tasks()),
         terms=summary.terms(study),
         precisions=precisions(study),
-        smaller=paper.follows_paper(study) and paper.PAPER_OUTPUTS // paper.budget(study),
+        smaller=follows_paper(study) and PAPER_OUTPUTS // budget(study),
     )
     path = study.folder / "report.html"
     write_bytes(path, page.encode())

@@ -20,8 +20,7 @@ from morl_lib.learners.compose import Compose
 from morl_lib.learners.protocol import Job, Learner
 from morl_lib.learners.trials import FunctionLearner
 from morl_lib.policy import Policy
-from morl_lib.profiles.loading import profile_path
-from morl_lib.profiles.profile import Entry, Profile, load_profile
+from morl_lib.profiles.profile import Entry, Profile, load_profile, profile_path
 from morl_lib.profiles.project import find_project
 from morl_lib.profiles.tasks import TaskSettings
 from morl_lib.prompt import Prompt
@@ -185,21 +184,16 @@ class Study:
         settings = self.profile.tasks[run.task]
         entry = run.entry
         # A run numbers its inputs from 0, whatever their rows in a file.
-        train, validation = (
-            self.splits(run.task)[name].assign(row=lambda rows: range(len(rows)))
-            for name in ("train", "validation")
-        )
+        splits = self.splits(run.task)
+        train = splits["train"].assign(row=range(len(splits["train"])))
+        validation = splits["validation"].assign(row=range(len(splits["validation"])))
         task = settings.training_task(entry.training_rewards).suited(train, validation)
         learner = self.learner(run)
+        starts = [*settings.starting_prompts, *entry.starting_prompts]
         # The tables score the instructions anyway, so only some learners start from them.
-        baselines = (
-            learner.baselines(task, settings.instructions())
-            if isinstance(learner, Compose | FunctionLearner)
-            else []
-        )
-        starts = list(
-            dict.fromkeys([*settings.starting_prompts, *entry.starting_prompts, *baselines])
-        )
+        if isinstance(learner, Compose | FunctionLearner):
+            starts += learner.baselines(task, settings.instructions())
+        starts = list(dict.fromkeys(starts))
         goal = entry.goal(list(task.rewards))
         budget = self.profile.budget(entry)
         max_cost = entry.max_cost or self.profile.max_cost
@@ -251,11 +245,9 @@ class Study:
 
     def best_prompt(self, run: Run) -> Prompt:
         summary = self.summary(run)
-        return (
-            Prompt.restored(summary["best"])
-            if "best" in summary
-            else Prompt(summary["best_prompt"])
-        )
+        if summary["format_version"] == 1:
+            return Prompt(summary["best_prompt"])
+        return Prompt.restored(summary["best"])
 
     def validation_product(self, run: Run) -> float:
         checks = read_table(self.path(run) / "history.parquet").query("split == 'validation'")

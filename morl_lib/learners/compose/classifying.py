@@ -16,12 +16,13 @@ from morl_lib.prompt import Layout, Parts, Prompt, as_prompt, example_form
 # What often stands before a mask. They are tried beside the user's instruction.
 COMMON_PROMPTS = ["Answer:", "It was", "It is a", "This is about"]
 FOLDS = 8
+FEWEST_FOLDS = 3
 MOST_FITTED_LABELS = 160  # in all the folds, so that many labels get fewer folds
 FEWEST_PROMPTS = 4  # that the budget is shared among, if there are more rows than it can read
 ROWS_PER_LABEL = 64  # beyond which more prompts pay better than more rows
 EDITS = 3  # that are tried of each dozen proposed
-LONGER = 3  # tokens by which an edit may outgrow the instruction, unless `max_tokens` is given
 MOST_EXAMPLES = 8
+ROWS_PER_EXAMPLE = 4  # at least, so that most rows are left to score a prompt
 FINALISTS = 3
 
 
@@ -99,7 +100,8 @@ class ClassifierComposer:
 
     def folds_of(self, rows: pd.DataFrame) -> np.ndarray:
         """Each has its share of every label, and all the copies of a row."""
-        count = int(np.clip(MOST_FITTED_LABELS // len(self.model.label_names()), 3, FOLDS))
+        affordable = MOST_FITTED_LABELS // len(self.model.label_names())
+        count = int(np.clip(affordable, FEWEST_FOLDS, FOLDS))
         by_label = rows.sort_values("reference", kind="stable")
         folds = pd.Series(row_keys(by_label).factorize()[0] % count, by_label.index)
         return np.asarray(folds[rows.index])
@@ -113,33 +115,22 @@ class ClassifierComposer:
         best = self.ranked()[:2]
         leader = best[trials.rng.integers(len(best))]
         rows = trials.train.iloc[trials.rng.permutation(self.positions)[: rewriting.EDIT_ROWS]]
-        longest = max(
-            map(len, self.model.bare_tokens([*self.job.starting_prompts, *COMMON_PROMPTS]))
-        )
-        most = self.max_tokens or longest + LONGER
+        starts = self.model.bare_tokens([*self.job.starting_prompts, *COMMON_PROMPTS])
+        most = self.max_tokens or max(map(len, starts)) + rewriting.LONGER
+        words = top_words(leader.words or {})
         seed = int(trials.rng.integers(2**30))
-        ask = partial(
-            rewriting.edit,
-            trials.task,
-            str(leader),
-            rows,
-            top_words(leader.words or {}),
-            most,
-            seed,
-        )
+        ask = partial(rewriting.edit, trials.task, str(leader), rows, words, most, seed)
         prompts = map(Prompt, trials.remember(ask, len(rows)))
-        return [prompt for prompt in prompts if prompt not in self.values and self.fits(prompt)][
-            :EDITS
-        ]
+        new = [prompt for prompt in prompts if prompt not in self.values and self.fits(prompt)]
+        return new[:EDITS]
 
     def with_examples(self) -> list[Prompt]:
         """The best instruction with random examples, of as many labels as may be."""
         task = self.trials.task
         rows = self.trials.train.sample(frac=1, random_state=self.trials.rng)
         rows = rows.iloc[np.argsort(rows.groupby("reference").cumcount().to_numpy(), kind="stable")]
-        count = self.trials.rng.integers(
-            1, min(self.examples, max(len(self.positions) // 4, 1)) + 1
-        )
+        most = min(self.examples, max(len(self.positions) // ROWS_PER_EXAMPLE, 1))
+        count = self.trials.rng.integers(1, most + 1)
         examples = [task.example(row, row["reference"]) for row in rows[:count].to_dict("records")]
         parts = Parts(self.ranked()[0].instruction, tuple(examples), layout=self.layout)
         prompt = Prompt.of(parts._replace(form=example_form(task.template)), task.template)

@@ -20,6 +20,7 @@ Feature = tuple[Any, ...]  # its kind, and then which one it is
 
 TYPICAL_EXAMPLES = 4  # in a draft; among more, each counts for less
 TURN_TOKENS = 10  # that a chat template adds to an example
+MOST_FOR_OUTPUT = 1 / 4  # of the context, that is kept free beyond what an input calls for
 SPARE_TOKENS = 4  # of the context, since tokens may join differently where two texts meet
 
 # How often a random draft, or a change to one, does each thing.
@@ -28,6 +29,7 @@ LEAVE_OUT_INSTRUCTION = 0.25  # only if there are learned tokens
 TAKE_UNTRIED_WORD = 0.7
 DROP_TOKEN = 0.1
 ANOTHER_CHANGE = 0.5
+DRAWS = 3  # of an example, among which the rarest opening is taken
 
 
 class Example(NamedTuple):
@@ -46,7 +48,8 @@ class Example(NamedTuple):
     @property
     def expansion(self) -> float:
         """The logarithm of its output's length over its input's, which a model tends to imitate."""
-        return float(np.log((len(self.output) + 1) / (len(self.fields[0][1]) + 1)))
+        _, text = self.fields[0]
+        return float(np.log((len(self.output) + 1) / (len(text) + 1)))
 
 
 class Draft(NamedTuple):
@@ -109,6 +112,7 @@ class Writer:
         self.count: Callable[[str], int] = cache(self._count)
         self.write: Callable[[Draft], Prompt] = cache(self._write)
         self.room = self.free_context()
+        self.limit = min(self.room, max_tokens or np.inf)
         self.pool_tokens: list[int] = []  # of each row that may be a nearest example, most first
 
     def _count(self, text: str) -> int:
@@ -129,10 +133,9 @@ class Writer:
         model = self.model
         if not model:
             return np.inf
-        requests = self.task.requests(
-            pd.concat([self.job.train, self.job.validation]).assign(prompt="")
-        )
-        room = min(model.room or 0, model.context() // 4)
+        rows = pd.concat([self.job.train, self.job.validation])
+        requests = self.task.requests(rows.assign(prompt=""))
+        room = min(model.room or 0, int(MOST_FOR_OUTPUT * model.context()))
         limits = [max(limit, room) for limit in model.least_limits(requests)]
         return model.context() - max(model.needs(model.prefixes(requests), limits)) - SPARE_TOKENS
 
@@ -156,13 +159,13 @@ class Writer:
         return tokens
 
     def may_fit(self, draft: Draft) -> bool:
-        limit = min(self.room, self.max_tokens or np.inf)
-        return self.tokens(draft, at_worst=True) <= limit + draft.size  # it overcounts a little
+        """By an estimate, which overcounts a little."""
+        return self.tokens(draft, at_worst=True) <= self.limit + draft.size
 
     def fits(self, draft: Draft) -> bool:
         """By an exact count, where there is one."""
         if draft.nearest:
-            return self.tokens(draft, at_worst=True) <= min(self.room, self.max_tokens or np.inf)
+            return self.tokens(draft, at_worst=True) <= self.limit
         prompt = self.write(draft)
         if self.max_tokens and self.count(prompt) > self.max_tokens:
             return False
@@ -213,7 +216,7 @@ class Proposer:
         if not free:
             return list(examples)
         openings = Counter(first_word(example.output) for example in examples)
-        drawn = [self.pick(free) for _ in range(3)]
+        drawn = [self.pick(free) for _ in range(DRAWS)]
         return [*examples, min(drawn, key=lambda example: openings[first_word(example.output)])]
 
     def examples_for(self, count: int, kept: Sequence[Example] = ()) -> tuple[Example, ...]:
@@ -226,9 +229,8 @@ class Proposer:
     def random(self, size: int) -> Draft:
         tokens = tuple(self.word() for _ in range(self.length))
         draft = Draft(self.instruction(), self.pick(self.layouts), tokens, self.examples_for(size))
-        draft = draft._replace(
-            repeated=self.happens(REPEAT_INSTRUCTION), tokens_first=self.happens(0.5)
-        )
+        draft = draft._replace(repeated=self.happens(REPEAT_INSTRUCTION))
+        draft = draft._replace(tokens_first=self.happens(0.5))
         return self.tidied(draft)
 
     def word(self) -> str:
@@ -278,7 +280,7 @@ class Proposer:
 
     def change_size(self, draft: Draft) -> Draft:
         count = len(draft.examples)
-        wanted = self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
+        wanted = self.near(count)
         kept = sorted(self.rng.permutation(count)[:wanted])
         examples = [draft.examples[place] for place in kept]
         return draft._replace(examples=self.examples_for(min(wanted, self.most_examples), examples))
@@ -288,15 +290,15 @@ class Proposer:
         return draft._replace(examples=tuple(draft.examples[place] for place in order))
 
     def change_nearest(self, draft: Draft) -> Draft:
-        count = draft.nearest
-        wanted = self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
-        return draft._replace(nearest=min(wanted, self.most_nearest))
+        return draft._replace(nearest=min(self.near(draft.nearest), self.most_nearest))
+
+    def near(self, count: int) -> int:
+        return self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
 
     def tidied(self, draft: Draft) -> Draft:
         """Less its first examples until it fits, and less any choice that would not show."""
-        draft = draft._replace(
-            repeated=draft.repeated and draft.layout != "turns" and bool(draft.head())
-        )
+        if draft.layout == "turns" or not draft.head():
+            draft = draft._replace(repeated=False)
         while draft.size and (draft.size > self.most_examples or not self.writer.may_fit(draft)):
             if draft.examples:
                 draft = draft._replace(examples=draft.examples[1:])
@@ -304,9 +306,9 @@ class Proposer:
                 draft = draft._replace(nearest=draft.nearest - 1)
         if not draft.size:
             draft = draft._replace(layout=self.layouts[0], repeated=False)
-        return draft._replace(
-            tokens_first=draft.tokens_first and bool(draft.tokens and draft.instruction)
-        )
+        if not (draft.tokens and draft.instruction):
+            draft = draft._replace(tokens_first=False)
+        return draft
 
 
 first_word = cache(opening)

@@ -109,13 +109,15 @@ class Estimates:
             features = self.features(draft)
             for feature in features:
                 if feature not in errors:
-                    evidence = (
-                        self.evidence[self.columns[feature]] if feature in self.columns else 0
-                    )
-                    errors[feature] = rng.normal() / (SPREADS[feature[0]] ** -2 + evidence) ** 0.5
+                    errors[feature] = rng.normal() / self.precision(feature) ** 0.5
             error = sum(value * errors[feature] for feature, value in features.items())
             sampled.append(self.predict_one(draft, features) + error * self.noise)
         return np.array(sampled)
+
+    def precision(self, feature: Feature) -> float:
+        """Of its effect: the prior's, and what the trials add."""
+        evidence = self.evidence[self.columns[feature]] if feature in self.columns else 0
+        return float(SPREADS[feature[0]] ** -2 + evidence)
 
 
 def one_hot(groups: np.ndarray) -> Any:

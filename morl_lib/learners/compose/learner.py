@@ -12,7 +12,6 @@ from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 from pydantic import (
     BeforeValidator,
     Field,
@@ -25,11 +24,12 @@ from pydantic import (
 from morl_lib.base import limits
 from morl_lib.base.describe import describe
 from morl_lib.base.settings import Settings, check_texts
-from morl_lib.data.rows import references_of, row_keys, without
+from morl_lib.data.rows import row_keys
 from morl_lib.goal import Goal
 from morl_lib.learners.compose import rewriting
 from morl_lib.learners.compose.classifying import ClassifierComposer
 from morl_lib.learners.compose.drafts import TYPICAL_EXAMPLES, Draft, Proposer, Writer
+from morl_lib.learners.compose.examples import ExampleSource
 from morl_lib.learners.compose.race import Merit, Race
 from morl_lib.learners.protocol import Job, Log
 from morl_lib.learners.racing import successive_halving
@@ -40,8 +40,6 @@ from morl_lib.models.hf import HFModel
 from morl_lib.models.ledger import OutOfMoney
 from morl_lib.models.pretrained import load_tokenizer
 from morl_lib.prompt import Layout, Parts, Prompt
-from morl_lib.rewards import Judge
-from morl_lib.rewards.builtin import each
 from morl_lib.task import Task
 
 MOST_EXAMPLES = 32  # unless `examples` is given
@@ -62,14 +60,21 @@ ROUND_SCALE = 7  # the rounds are the root of the trials over this, so both grow
 TRIALS_PER_EDIT = 200  # in a round on a masked model, which changes one word
 FIRST_ROWS = 6  # that a new draft meets
 SURVEY_ROWS = 16  # at most, for each draft
+LAYOUT_TRIALS = 3  # drafts that the survey tries as plain text too
 LEADERS = 3
+RIVALS = 2  # the leaders that a round's winners meet, and as many winners
+KEPT = 1 / 3  # of new drafts, after their first rung
+LAST_CANDIDATES = 5
+LAST_KEPT = 3 / 5
 IMAGINED = 24  # drafts, for each that enters a race
 FROM_LEADER = 0.7  # the share of new drafts that are a leader changed, and not random
-OFFERED_REFERENCES = 16  # new examples in each round
-OFFERED_OUTPUTS = 8  # the same, of its own best outputs
 MERIT_WEIGHT = 0.5  # what its best output is expected to add as an example, against a trial's noise
 GREEDY_VALIDATION = 24  # outputs that a finalist needs, or luck would choose among them
 SAMPLED_VALIDATION = 64
+EDITED_FINALISTS = 4
+LAST_PASSES = 5  # over a classifier's rows, in the last race
+
+Instructions = Annotated[list[str], BeforeValidator(partial(check_texts, "`instruction`"))]
 
 
 class Compose(TrialsLearner):
@@ -78,9 +83,7 @@ class Compose(TrialsLearner):
     name: ClassVar[str] = "compose"
     races_finalists: ClassVar[bool] = True
 
-    instruction: Annotated[list[str], BeforeValidator(partial(check_texts, "`instruction`"))] = (
-        Field(default_factory=list)
-    )
+    instruction: Instructions = Field(default_factory=list)
     examples: NonNegativeInt | None = None
     example: str | None = None
     nearest: bool = False
@@ -187,10 +190,6 @@ def is_before_input(task: Task) -> bool:
     return "{input}" not in task.template.partition("{prompt}")[0]
 
 
-def on_unit_scale(values: pd.Series) -> pd.Series:
-    return (values - values.min()) / (values.max() - values.min() or 1)
-
-
 class Composer:
     """A function of `Trials`. It keeps its drafts, so a raised budget goes on from them."""
 
@@ -206,12 +205,11 @@ class Composer:
         self.is_masked = bool(job.task.local_model and job.task.local_model.is_masked())
         self.edits = self.is_masked and self.has_references
         self.leaders: list[Draft] = []
-        self.reference_rewards: dict[tuple[int, str], np.ndarray] = {}  # by row and text
+        self.validated: list[Draft] = []  # the finalists of every budget
         for text in self.instructions:
             if options.max_tokens and self.writer.count(text) > options.max_tokens:
                 raise ValueError(f"The instruction {text!r:.80} is longer than `max_tokens`.")
-        usable = without(job.train, job.validation)
-        self.usable = usable.assign(**{"row key": row_keys(usable)})
+        self.source = ExampleSource(job)
         self.most_examples = self.count_examples()
         self.most_nearest = min(MOST_NEAREST, self.most_examples) if options.nearest else 0
         if self.most_nearest:
@@ -229,7 +227,7 @@ class Composer:
                 stacklevel=1,
             )
             return 0
-        most = min(row_keys(self.job.train).nunique() // 2, self.usable["row key"].nunique())
+        most = min(row_keys(self.job.train).nunique() // 2, self.source.count)
         if not most:
             warnings.warn(
                 "`compose` can show no examples: it needs two training inputs, and one that is not "
@@ -262,13 +260,15 @@ class Composer:
         last_share = LAST_RACE
         rounds = int(np.clip(math.sqrt(race.left) // ROUND_SCALE, 1, MOST_ROUNDS))
         if self.edits:  # a classifier's few rows are soon used up
-            last_share = min(LAST_RACE, 5 * len(race.rows) / max(race.left, 1))
+            last_share = min(LAST_RACE, LAST_PASSES * len(race.rows) / max(race.left, 1))
             rounds = max(race.left // TRIALS_PER_EDIT, 1)
         round_share = (1 - last_share) / rounds
         for done in range(rounds):
             self.round(int(race.left * round_share / (1 - done * round_share)))
         self.last_race()
-        return list(map(self.writer.write, self.finalists()))
+        finalists = self.finalists()
+        self.handicap(finalists)
+        return list(map(self.writer.write, finalists))
 
     def survey(self) -> None:
         """The instructions alone, and then with each number of examples, in each layout."""
@@ -284,27 +284,27 @@ class Composer:
             race.run(plain, budget)
         self.offer_examples()
         drafts = [d for d in self.ladder(plain[0]) if self.writer.fits(d)]
-        drafts = [*drafts, *plain] if self.has_references else drafts
-        race.run(
-            drafts, max(min(budget, SURVEY_ROWS * len(drafts)), min(len(drafts), race.left // 2))
-        )
+        if self.has_references:
+            drafts += plain
+        one_row_each = min(len(drafts), race.left // 2)
+        budget = min(budget, SURVEY_ROWS * len(drafts))
+        race.run(drafts, max(budget, one_row_each))
+
         ranked = race.rank(list(race.estimates.numbers))
-        self.leaders = ranked[:LEADERS] or plain[:1]
         if "raw" in self.layouts and not self.has_plain_text_a_chance():
             self.layouts.remove("raw")
-            self.leaders = [draft for draft in ranked if draft.layout != "raw"][:LEADERS] or plain[
-                :1
-            ]
+            ranked = [draft for draft in ranked if draft.layout != "raw"]
+        self.leaders = ranked[:LEADERS] or plain[:1]
 
     def ladder(self, plain: Draft) -> list[Draft]:
         """Drafts of 1, 2, 4 or more examples. The typical come first, for a small budget."""
         proposer = self.proposer
-        sizes = sorted(
-            proposer.sizes(self.most_examples), key=lambda n: abs(math.log(n / TYPICAL_EXAMPLES))
-        )
+        sizes = proposer.sizes(self.most_examples)
+        sizes.sort(key=lambda size: abs(math.log(size / TYPICAL_EXAMPLES)))
         drafts = [plain._replace(examples=proposer.examples_for(size)) for size in sizes]
         drafts += [plain._replace(nearest=size) for size in proposer.sizes(self.most_nearest)]
-        drafts[1:1] = [d._replace(layout=other) for other in self.layouts[1:] for d in drafts[:3]]
+        for layout in self.layouts[1:]:
+            drafts[1:1] = [draft._replace(layout=layout) for draft in drafts[:LAYOUT_TRIALS]]
         return [draft for draft in map(proposer.tidied, drafts) if draft.size]
 
     def has_plain_text_a_chance(self) -> bool:
@@ -324,7 +324,7 @@ class Composer:
             self.race.run(self.nearest_alone(), int(NEAREST * budget))
             budget -= int(NEAREST * budget)
         for_front = int(FRONT * budget) if self.most_examples else 0
-        self.contest(given, self.leaders, self.leaders[:2], budget - for_front, None)
+        self.contest(given, self.leaders, self.leaders[:RIVALS], budget - for_front, None)
         self.leaders = self.best()[:LEADERS] or self.leaders
         if for_front:
             front = self.race.front(self.leaders[:1])
@@ -350,15 +350,15 @@ class Composer:
         budgets = [int(share * budget) for share in RUNGS]
         count = max(budgets[0] // FIRST_ROWS, 2)
         candidates = self.new_drafts(given, parents, count, merit)
-        ranked = successive_halving(candidates, budgets, 1 / 3, partial(self.race.run, merit=merit))
-        self.race.run([*rivals, *ranked[:2]], budget - sum(budgets))
+        ranked = successive_halving(candidates, budgets, KEPT, partial(self.race.run, merit=merit))
+        self.race.run([*rivals, *ranked[:RIVALS]], budget - sum(budgets))
 
     def last_race(self) -> None:
         race = self.race
         if self.most_examples:
             front = race.front([*self.leaders[:1], *self.best_fixed()])[1:]
             race.run([draft for draft in front if draft.size], int(2 * FRONT * race.left))
-        successive_halving(self.best()[:5], [race.left // 2] * 2, 3 / 5, race.run)
+        successive_halving(self.best()[:LAST_CANDIDATES], [race.left // 2] * 2, LAST_KEPT, race.run)
 
     def best_fixed(self) -> list[Draft]:
         """The best with no nearest examples, unless that is the leader."""
@@ -366,30 +366,49 @@ class Composer:
         return self.race.rank(fixed)[:1] if self.leaders[0].nearest else []
 
     def finalists(self) -> list[Draft]:
-        """The best, and as much of the front as validation can tell apart, by their tokens."""
+        """The best, and as much of the front as validation can tell apart."""
+        race = self.race
         starts = self.job.starting_prompts
-        ranked = self.race.without_stock_openers(self.best()) or self.leaders
-        if not self.race.is_greedy:  # the starting prompts are validated anyway
+        ranked = race.without_stock_openers(self.best()) or self.leaders
+        if not race.is_greedy:  # the starting prompts are validated anyway
             ranked = [d for d in ranked if self.writer.write(d) not in starts] or ranked
         self.leaders = ranked[:LEADERS]
+        count = self.count_finalists()
+        if self.edits:
+            return ranked[: min(count, EDITED_FINALISTS)]
+
+        best_nearest = race.rank(self.nearest_alone())[:1]
+        best = list(dict.fromkeys([ranked[0], *self.best_fixed(), *best_nearest]))[:count]
+        if not race.drafts:
+            return best
+        # The bare instructions stand on the front, but take no finalist's place.
+        bare = [Draft(text, self.layouts[0]) for text in self.options.instruction]
+        bare = [draft for draft in bare if draft not in best and race.estimates.count(draft)]
+        front = race.front([*best, *bare], count + len(bare))
+        drafts = [draft for draft in dict.fromkeys([*front, *self.leaders]) if draft not in bare]
+        return sorted(drafts[:count], key=self.writer.tokens)  # since a tie goes to the first
+
+    def count_finalists(self) -> int:
+        """As many as the outputs that are set aside can validate."""
+        reserved = self.trials.reserved
+        starts = len(self.job.starting_prompts)
         needed = min(len(self.job.validation), GREEDY_VALIDATION)
         if self.job.task.local_model and not self.race.is_greedy:
             needed = SAMPLED_VALIDATION
-        count = int(np.clip(self.trials.reserved // needed - len(starts) + 1, 1, MOST_FINALISTS))
-        count = min(count, max(self.trials.reserved - len(starts), 1))
-        if self.edits:  # many edits on a few rows overfit them, so validation chooses
-            return ranked[: min(count, 4)]
-        plain = [Draft(text, self.layouts[0]) for text in self.options.instruction]
-        best_nearest = self.race.rank(self.nearest_alone())[:1]
-        best = list(dict.fromkeys([ranked[0], *self.best_fixed(), *best_nearest]))[:count]
-        plain = [draft for draft in plain if draft not in best and self.race.estimates.count(draft)]
-        if not self.race.drafts:
-            return best
-        front = [d for d in self.race.front([*best, *plain], count + len(plain)) if d not in plain]
-        runners_up = [draft for draft in ranked[:LEADERS] if draft not in [*front, *plain]]
-        # A tie in validation goes to the first: the cheapest that training did not find worse.
-        by_tokens = sorted([*front, *runners_up][:count], key=self.writer.tokens)
-        return sorted(by_tokens, key=lambda draft: self.race.trails(draft, ranked[0]))
+        affordable = reserved // needed - starts + 1  # no prompt is soon dropped
+        return max(min(affordable, MOST_FINALISTS, reserved - starts), 1)
+
+    def handicap(self, finalists: list[Draft]) -> None:
+        """On a few validation rows, luck alone would often put a worse prompt first."""
+        goal = self.job.goal
+        # Many edits on a few rows overfit them, and another method's values are on another scale.
+        if self.edits or goal.choose_by != goal.method or not self.race.drafts:
+            return
+        starts = self.job.starting_prompts
+        self.validated += [draft for draft in finalists if self.writer.write(draft) not in starts]
+        prompts = [str(self.writer.write(draft)) for draft in self.validated]
+        gaps = self.race.gaps_to(self.leaders[0], self.validated)
+        self.trials.handicap(dict(zip(prompts, gaps.tolist(), strict=True)))
 
     def new_drafts(
         self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
@@ -410,11 +429,8 @@ class Composer:
                 imagined = [proposer.random(size) for _ in range(IMAGINED)]
             for draft in self.by_promise(imagined, merit):
                 prompt = self.writer.write(draft)
-                if (
-                    prompt not in self.race.drafts
-                    and prompt not in entered
-                    and self.writer.fits(draft)
-                ):
+                is_new = prompt not in self.race.drafts and prompt not in entered
+                if is_new and self.writer.fits(draft):
                     entered[prompt] = draft
                     proposer.untried = [w for w in proposer.untried if w not in draft.tokens]
                     break
@@ -445,60 +461,11 @@ class Composer:
         """Those of the leaders, and some new ones: references, or else the best outputs so far."""
         if not self.most_examples:
             return
-        offered = OFFERED_REFERENCES if self.has_references else OFFERED_OUTPUTS
-        count = max(offered, self.most_examples if self.has_references else 0)
-        rows = (
-            self.references(2 * count) if self.has_references else self.best_outputs()[: 2 * count]
-        )
-        new = [
-            self.writer.example(
-                self.job.task.example(row, row["output"]), row["row key"], row["merit"]
-            )
-            for row in rows.to_dict("records")
-        ]
-        # One that takes over half of the room leaves none for a second, so those come last.
-        room = min(self.writer.room, self.options.max_tokens or np.inf)
-        new = sorted(new, key=lambda example: example.tokens > room / 2)[:count]
+        new = self.source.draw(self.trials, self.proposer)
         if new and not self.race.estimates.numbers:
             self.race.estimates.usual_expansion = float(np.mean([e.expansion for e in new]))
         kept = [example for draft in self.leaders for example in draft.examples]
         self.proposer.examples = list({e.fields: e for e in [*new, *kept]}.values())
-
-    def references(self, count: int) -> pd.DataFrame:
-        """Random rows. With several rewards, each has the reference that serves them best."""
-        task = self.job.task
-        rows = self.usable.sample(min(count, len(self.usable)), random_state=self.trials.rng)
-        if len(task.rewards) == 1:
-            return rows.assign(output=rows["reference"], merit=0.0)
-        outputs = [each(right) for right in references_of(rows) or []]
-        has_judge = any(isinstance(reward, Judge) for reward in task.rewards.values())
-        if has_judge or task.model.label_names():  # a judge costs too much, and labels are equal
-            return rows.assign(output=list(map(self.proposer.pick, outputs)), merit=0.0)
-        rows = rows.assign(prompt="", output=outputs).explode("output", ignore_index=True)
-        rows = rows.assign(merit=on_unit_scale(self.values_of(rows)))
-        return rows.loc[rows.groupby("row", sort=False)["merit"].idxmax()]
-
-    def values_of(self, rows: pd.DataFrame) -> pd.Series:
-        """The method's value for each row's `output`. The rewards are asked about each once."""
-        goal = self.job.goal
-        keys = list(zip(rows["row"], rows["output"], strict=True))
-        new = rows[[key not in self.reference_rewards for key in keys]]
-        if len(new):
-            scored = self.job.task.judge(new)[goal.names].to_numpy()
-            new_keys = zip(new["row"], new["output"], strict=True)
-            self.reference_rewards |= zip(new_keys, scored, strict=True)
-        rewards = np.array([self.reference_rewards[key] for key in keys])
-        return pd.Series(goal.guess(rewards, self.race.samples))
-
-    def best_outputs(self) -> pd.DataFrame:
-        """Each row's best so far, the best first."""
-        outputs = self.trials.outputs
-        outputs = outputs.assign(merit=on_unit_scale(outputs["value"].astype(float)))
-        written = outputs[outputs["output"] != ""]
-        goal = self.job.goal
-        order = goal.order(written["value"].to_numpy(float), written[goal.names].to_numpy(float))
-        best = written.iloc[order].drop_duplicates("row")
-        return best[["row", "output", "merit"]].astype({"row": int}).merge(self.usable, on="row")
 
     def rewritten(self) -> list[Draft]:
         """The leader under new instructions, written from its failures."""
@@ -523,12 +490,12 @@ class Composer:
     def edited(self) -> list[Draft]:
         """A leader with each of the words that the masked model proposes for one place."""
         trials = self.trials
-        leader = self.proposer.pick(self.leaders[:2])
+        leader = self.proposer.pick(self.leaders[:RIVALS])
         rows = self.race.some_rows(rewriting.EDIT_ROWS)
         if trials.left < 4 * len(rows):
             return []
         longest = max(map(self.writer.count, self.options.instruction or [""]))
-        most = self.options.max_tokens or longest + 3
+        most = self.options.max_tokens or longest + rewriting.LONGER
         seed = int(trials.rng.integers(2**30))
         words = trials.task.model.labels
         ask = partial(rewriting.edit, trials.task, leader.instruction, rows, words, most, seed)

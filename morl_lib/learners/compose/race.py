@@ -25,6 +25,7 @@ PROVEN = 12  # rows that a leader must have met more than, if the budget allows
 FLOOR_MARGIN = 0.4
 FLOOR_PENALTY = 4  # for each unit below that aim, in units of a typical value
 TOKEN_PRICE = 0.005  # of one trial's noise, which a prompt of twice the tokens must gain
+TRIAL_WORTH = 1 / 2  # of the leader's against one in validation, since its luck made it the leader
 FRONT_SIZE = 6  # drafts that stand for the front while it is searched
 LEAST_REWARD = 0.01  # on the front, so that one reward of 0 does not hide the others
 
@@ -144,16 +145,22 @@ class Race:
         merits = (merit or self.utility)(drafts, self.estimates.predict(drafts))
         return [drafts[i] for i in np.lexsort([-merits, np.array(self.stock_openers(drafts))])]
 
-    def trails(self, draft: Draft, leader: Draft) -> bool:
-        """Whether it did worse on the rows that both have met."""
+    def gaps_to(self, leader: Draft, drafts: list[Draft]) -> np.ndarray:
+        """How far each trails, summed over as many trials as that evidence is worth.
+
+        One that did no worse on the rows that both have met does not trail.
+        """
+        both = [leader, *drafts]
+        utilities = self.utility(both, self.estimates.predict(both))
+        gaps = (utilities[0] - utilities[1:]).clip(min=0)
+        leaders_values = self.values_by_row(leader)
+        did_worse = [(self.values_by_row(draft) - leaders_values).sum() < 0 for draft in drafts]
+        return np.asarray(TRIAL_WORTH * self.estimates.count(leader) * gaps * did_worse)
+
+    def values_by_row(self, draft: Draft) -> pd.Series:
         outputs = self.trials.outputs
-        own, leaders = (
-            outputs[outputs["prompt"] == self.writer.write(each)]
-            .groupby("position")["value"]
-            .mean()
-            for each in (draft, leader)
-        )
-        return bool((own - leaders).sum() < 0)
+        own = outputs[outputs["prompt"] == self.writer.write(draft)]
+        return own.groupby("position")["value"].mean()
 
     def stock_openers(self, drafts: list[Draft]) -> list[bool]:
         if self.max_opening is None:

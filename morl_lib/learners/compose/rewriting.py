@@ -41,6 +41,7 @@ rule or fact that the cases teach. Reply with the new instruction alone."""
 
 EDIT_ROWS = 8  # that a masked model reads for one edit
 EDIT_WORDS = 12  # that it proposes
+LONGER = 3  # tokens by which an edit may outgrow the instruction, unless `max_tokens` is given
 
 
 def as_rewriter(given: Any) -> Model:
@@ -103,9 +104,9 @@ def affordable_replies(rewriter: Model, requests: list[Request]) -> list[Reply]:
 def reflection(task: Task, prompt: Prompt, rows: list[dict[Any, Any]]) -> str:
     question = task.template.replace("{prompt}", "").strip()
     shown = [f"{fill_fields(question, e)}\nAnswer: {e['output']}" for e in prompt.examples]
-    examples = (
-        "\n\n".join(["These examples follow it, and will stay:", *shown]) + "\n" if shown else ""
-    )
+    examples = ""
+    if shown:
+        examples = "\n\n".join(["These examples follow it, and will stay:", *shown]) + "\n"
     if system := getattr(task.model, "system", None):
         examples = f"This system message comes before it, and will stay:\n{system}\n\n{examples}"
     cases = []

@@ -10,7 +10,7 @@ import pandas as pd
 import scipy  # which imports `sparse` on first use
 
 from morl_lib.learners.search.scout import Embeddings
-from morl_lib.learners.words import Words
+from morl_lib.learners.search.words import Words
 
 REPEATS = 0.5  # a token that is used n times has n to this power times its effect
 KINSHIP = 0.75  # how much of a token's effect its embedding is expected to explain

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from morl_lib.learners.words import Words
+from morl_lib.learners.search.words import Words
 from morl_lib.models.hf import HFModel
 from morl_lib.models.pretrained import batch_tokens, batches, pad
 from morl_lib.models.protocol import Request
@@ -155,9 +155,9 @@ class Likelihood:
             loss = self.losses(model, trials).sum()
         gradients = torch.autograd.grad(loss, embedded[0])[0].float()
         starts = [len(self.frame(text)[0]) for text in targets["input"]]
-        return torch.stack(
-            [g[i : i + len(prompt)] for g, i in zip(gradients, starts, strict=True)]
-        ).sum(0)
+        pairs = zip(gradients, starts, strict=True)
+        at_prompts = [gradient[start : start + len(prompt)] for gradient, start in pairs]
+        return torch.stack(at_prompts).sum(0)
 
     def embedding(self, model: Any) -> Any:
         return (model.get_encoder() if self.seq2seq else model).get_input_embeddings()
@@ -172,9 +172,8 @@ class Likelihood:
             offsets = [0] * len(reads)
             inputs = {"decoder_input_ids": pad([[start, *answer[:-1]] for answer in answers], 0)[0]}
         else:
-            ids, mask = pad(
-                [read + answer[:-1] for read, answer in zip(reads, answers, strict=True)], 0
-            )
+            wholes = [read + answer[:-1] for read, answer in zip(reads, answers, strict=True)]
+            ids, mask = pad(wholes, 0)
             inputs = {}
             offsets = [len(read) - 1 for read in reads]
         rows, places = real.nonzero().T
