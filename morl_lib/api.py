@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,7 +15,7 @@ from morl_lib.base.describe import after_use
 from morl_lib.base.settings import check_flag, check_integer, check_texts
 from morl_lib.base.storage import as_path
 from morl_lib.data import as_table, cross, split
-from morl_lib.data.rows import checksum, shuffled, warn_of_imbalance, without
+from morl_lib.data.rows import shuffled, warn_of_imbalance, without
 from morl_lib.goal import Goal, Method, default_choice
 from morl_lib.learners.label_words import sharing_words
 from morl_lib.learners.protocol import Job, Learner
@@ -117,14 +118,7 @@ def optimize(
     starts = list(dict.fromkeys([*starts, *learner.baselines(suited, instructions)]))
     folder = None if out is None else as_path(out)
     job = Job(suited, train, held_out, goal, starts, max_samples, seed, max_cost, folder)
-
-    def data_then() -> dict[str, str]:
-        then = [table.drop(columns=task.unlisted_fields(), errors="ignore") for table in tables]
-        if validation is None:
-            then = list(split(then[0], balanced=learner.balances_labels, keys=upgrade.exact_inputs))
-            then[1] = then[1].drop_duplicates("input")
-        return {"train": checksum(then[0]), "validation": checksum(then[1])}
-
+    data_then = partial(upgrade.data_then, tables, task.unlisted_fields(), learner.balances_labels)
     return run(job, learner, data_then, checkpoint_seconds, callback, overwrite)
 
 

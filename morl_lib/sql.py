@@ -17,7 +17,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from morl_lib.base import limits
 from morl_lib.data.rows import cross, with_prompts
 from morl_lib.goal import Goal
-from morl_lib.learners.protocol import Batch, InputOrder, Job, Learner, Log, State
+from morl_lib.learners.protocol import MOST_VALIDATION, Batch, InputOrder, Job, Learner, Log, State
 from morl_lib.learners.shortlist import Shortlist
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import inner_products, min_norm_gradient
@@ -26,7 +26,6 @@ from morl_lib.models.pretrained import whole_words
 from morl_lib.policy import Policy, Rollout
 from morl_lib.task import CHUNK, Task
 
-VALIDATION_SHARE = 4  # one output in this many, at most
 VALIDATION_SAMPLES = 4  # for each input, unless `validation_samples` is given
 VALIDATION_OUTPUTS = 128  # that few inputs make up for with more samples, or luck would choose
 MULTIPLIER_RATE = 0.3  # for each step's distance from a floor
@@ -145,7 +144,7 @@ class SQL(Learner):
     def check_budget(self, max_samples: int, starting_prompts: int) -> None:
         # The least validation is of one input, for each starting prompt and one checkpoint.
         validation = (1 + starting_prompts) * (self.validation_samples or VALIDATION_SAMPLES)
-        least = max(self.prompts * self.samples + validation, VALIDATION_SHARE * validation)
+        least = max(self.prompts * self.samples + validation, int(validation / MOST_VALIDATION))
         if max_samples < least:
             raise ValueError(
                 f"max_samples={max_samples} is too small for one step of {self.prompts} prompts × "
@@ -158,7 +157,7 @@ class SQL(Learner):
         starts = len(job.starting_prompts)
         step_outputs = self.prompts * self.samples
         samples = self.validation_samples or VALIDATION_SAMPLES
-        share = min(budget // VALIDATION_SHARE, budget - step_outputs)
+        share = min(int(MOST_VALIDATION * budget), budget - step_outputs)
         checks = min(self.validations, share // samples - starts, (budget - share) // step_outputs)
         each = share // (checks + starts)
         rows = min(len(job.validation), self.validation_inputs, each // samples)
@@ -171,7 +170,7 @@ class SQL(Learner):
         due: set[int] = set()
         for total in [budget, *raised]:
             if total != budget:  # its validations keep their size, so that their scores compare
-                affordable = (total - spent) // VALIDATION_SHARE // check_outputs
+                affordable = int(MOST_VALIDATION * (total - spent)) // check_outputs
                 checks = min(self.validations, max(affordable, 1))
             steps = max(total - spent - checks * check_outputs, 0) // step_outputs
             if not steps and total == log.budgets[-1]:

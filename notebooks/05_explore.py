@@ -23,7 +23,7 @@
 # with no model, and lets you choose among their prompts.
 
 # %%
-from morl_lib.study import Explorer, check_parameters, find_project
+from morl_lib.study import Explorer, Table, check_parameters, find_project, quote
 
 # %% tags=["parameters"]
 out = None  # a run's folder, or any folder above some runs; by default outputs/
@@ -56,11 +56,15 @@ explorer
 #
 # Several runs of a study stand side by side as their results, with the report's test scores. Pick
 # one run to see every prompt that it validated, under the rewards that it trained with. Either way,
-# score your choice on fresh inputs before you quote it. `explorer.means` has the ranking, on 0–1.
+# score your choice on fresh inputs before you quote it.
 #
-# The panel needs a running kernel. Its plot is a plain figure, which a saved notebook keeps:
+# The panel needs a running kernel. A saved notebook keeps its ranking, on 0–1, and its plot:
 
-# %% tags=["nbval-ignore-output"]
+# %%
+ranking = explorer.means[explorer.names].head().reset_index(names=["run", "prompt"])
+Table(ranking.assign(prompt=ranking["prompt"].map(quote)), "The first five.", decimals=2)
+
+# %%
 # %matplotlib inline
 explorer.scatter.figure
 

@@ -51,6 +51,7 @@ label_column = "label"
 labels = "learn"  # or the model's word for each label, as in {"negative": "terrible", …}
 instruction = "It was"
 model = "distilbert/distilroberta-base"
+precision = "auto"  # "float32" gives the same numbers on every processor
 max_samples = 2000
 out = None  # the run's folder; by default outputs/classifier
 
@@ -78,14 +79,14 @@ Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
 
 # %% tags=["nbval-ignore-output"]
 task = {
-    "model": HFModel(model, labels=labels),
+    "model": HFModel(model, labels=labels, precision=precision),
     "template": "{input} {prompt} <mask> .",
     "rewards": {"probability": rewards.label_probability()},
 }
 folder = Path(str(out or project / "outputs/classifier")).expanduser()
 result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
 
-# %% tags=["nbval-ignore-output"]
+# %%
 prompt = result.best_prompt
 print("The prompt is", quote(prompt))
 words = [
@@ -101,7 +102,7 @@ Table(pd.DataFrame(words, columns=["label", "words"]), "The words that speak mos
 # labels' recalls, so it gains nothing by that. The matrix shows which labels are taken for which.
 
 
-# %% tags=["nbval-ignore-output"]
+# %%
 @styled
 def confusion(outputs):
     names = sorted({*outputs["reference"], *outputs["output"]})

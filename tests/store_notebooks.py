@@ -26,6 +26,7 @@ COPIES["06_your_own_task"] = {
 COPIES["07_compare_methods"] = {"pool": "../pool", "seeds": 4, "steps": 100}  # of the tiny study
 COPIES["08_classification"] = {
     "model": "../../outputs/tiny-models/masked",
+    "precision": "float32",
     "max_samples": 600,
     "out": "../../outputs/tiny/classifier",
 }

@@ -20,6 +20,7 @@ from morl_lib.prompt import Pool
 from morl_lib.task import Task
 
 State = dict[str, Any]  # tensors, and what JSON can hold
+MOST_VALIDATION = 1 / 4  # of a budget, whatever the learner
 MOST_POOLED = 2000  # rows that nearest examples are drawn from, all of which an export holds
 
 

@@ -1,10 +1,17 @@
-"""One run, from its folder to its result: the learner spends the budget, and the log saves it."""
+"""One run, from its folder to its result: the learner spends the budget, and the log saves it.
+
+`result` opens a finished run, or else calls `start`, `train` and `finish`. A stored run goes on in
+one of three ways. As a rule its learner replays the log. If it cannot, the run is *carried over*:
+the learner starts again from the best prompts. If too little is left for that, the run *ends* by
+validating them.
+"""
 
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +22,7 @@ from tqdm import tqdm
 from morl_lib.base.describe import after_use, functions_in, unverified
 from morl_lib.base.storage import locked, write_json
 from morl_lib.learners.compose import Compose
-from morl_lib.learners.protocol import Job, Learner
+from morl_lib.learners.protocol import MOST_VALIDATION, Job, Learner
 from morl_lib.learners.trials import Diverged, FunctionLearner
 from morl_lib.learners.validation import Entry, Validation
 from morl_lib.models.endpoint import Endpoint
@@ -32,7 +39,6 @@ from morl_lib.run.upgrade import FORMAT_VERSION
 
 Callback = Callable[[pd.DataFrame], None]
 LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
-VALIDATION_OUTPUTS = 1 / 4  # the share of `max_samples` that validation takes at most
 
 
 class Training:
@@ -107,15 +113,15 @@ class Training:
                 run_folder.clear(folder, word_scores_too=overwrite)
         self.log = Log(job, Ledger(folder and folder / run_folder.REPLIES), seconds)
         self.is_mended = bool(standing.mended)
-        if standing.saved:
-            self.go_on_from(standing.saved, standing)
         if folder:
+            if standing.saved:
+                self.go_on_from(folder, standing.saved, standing)
             write_json(folder / "params.json", self.params)
             self.log.before_save = self.save_progress
 
-    def go_on_from(self, saved: dict[str, Any], standing: resume.Standing) -> None:
+    def go_on_from(self, folder: Path, saved: dict[str, Any], standing: resume.Standing) -> None:
         if not self.log.restore() and standing.status == "partial":  # only its result is left
-            run_folder.clear(self.job.folder, word_scores_too=False)  # type: ignore[arg-type]
+            run_folder.clear(folder, word_scores_too=False)
             return
         self.warn_of_unverified(saved)
         if not standing.mended and not unverified(saved):
@@ -127,7 +133,7 @@ class Training:
                 self.log.ledger.forget_functions()
         if self.has_stale_validation([place for place, _ in standing.mended]):
             left = 1 - self.log.samples_used() / self.job.max_samples
-            self.log.carry_over(is_ending=left <= VALIDATION_OUTPUTS or not self.can_start_again())
+            self.log.carry_over(is_ending=left <= MOST_VALIDATION or not self.can_start_again())
         elif not standing.replays:
             self.carry_over()
 
@@ -220,10 +226,11 @@ class Training:
             self.end()
         if log.is_ending and log.inherited_prompts:
             prompts = dict.fromkeys([*log.inherited_prompts, *self.job.starting_prompts])
-            entries = [Entry(prompt, 0) for prompt in prompts]
-            with suppress(OutOfMoney):
-                if entries := entries[: log.budgets[-1]]:
-                    Validation(self.job, log, race=False).run(entries, log.budgets[-1])
+            outputs = log.budgets[-1]
+            entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
+            if entries:
+                with suppress(OutOfMoney):
+                    Validation(self.job, log, race=False).run(entries, outputs)
         if not log.rows:
             raise ValueError(
                 f"max_cost={self.job.max_cost} does not pay for a learner's first step."

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from morl_lib.base.storage import read_json, read_table
+from morl_lib.data.rows import checksum, split
 from morl_lib.prompt import Prompt
 from morl_lib.run.learners import LEARNERS
 
@@ -72,6 +73,15 @@ def stripped(labels: Any) -> Any:
     if not isinstance(labels, dict):
         return labels
     return {label: word.strip() for label, word in labels.items()}
+
+
+def data_then(tables: list[pd.DataFrame], unread: list[str], balanced: bool) -> dict[str, str]:
+    """The checksums of the rows as `optimize` split them. It left the columns `unread` out."""
+    tables = [table.drop(columns=unread, errors="ignore") for table in tables]
+    if len(tables) == 1:
+        train, validation = split(tables[0], balanced=balanced, keys=exact_inputs)
+        tables = [train, validation.drop_duplicates("input")]
+    return {"train": checksum(tables[0]), "validation": checksum(tables[1])}
 
 
 def exact_inputs(table: pd.DataFrame) -> pd.Series:

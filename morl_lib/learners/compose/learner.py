@@ -31,7 +31,7 @@ from morl_lib.learners.compose.classifying import ClassifierComposer
 from morl_lib.learners.compose.drafts import TYPICAL_EXAMPLES, Draft, Proposer, Writer
 from morl_lib.learners.compose.examples import ExampleSource
 from morl_lib.learners.compose.race import Merit, Race
-from morl_lib.learners.protocol import Job, Log
+from morl_lib.learners.protocol import MOST_VALIDATION, Job, Log
 from morl_lib.learners.racing import successive_halving
 from morl_lib.learners.shortlist import Shortlist, vocabulary_words
 from morl_lib.learners.trials import Trials, TrialsLearner
@@ -48,7 +48,6 @@ MOST_FINALISTS = 6
 COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortlist
 
 # Shares of the budget.
-MOST_VALIDATION = 1 / 4
 SURVEY = 1 / 8
 LAST_RACE = 1 / 5
 FRONT = 1 / 5  # of a round and of the last race; the rest is for the best prompt
