@@ -100,9 +100,8 @@ def optimize(
     goal = Goal(list(rewards), method, choose_by, {} if floors is None else floors)
     instructions = [] if instruction is None else check_texts("`instruction`", instruction)
     starts = check_texts("`starting_prompts`", starting_prompts)
-    if learner is None and task.model.learns_words():
-        learner = "compose"
-    learner = make_learner(learner, goal, instructions)
+    learner = default_learner(task, goal, instructions) if learner is None else learner
+    learner = as_learner(learner).suited(goal, instructions)
     max_samples = check_integer("max_samples", max_samples, 0)
     seed = check_integer("seed", seed, 0)
     overwrite = check_flag("overwrite", overwrite)
@@ -160,10 +159,12 @@ def hold_out(tables: list[pd.DataFrame], balanced: bool) -> tuple[pd.DataFrame, 
     return train, shuffled(tables[1])
 
 
-def make_learner(learner: AnyLearner | None, goal: Goal, instructions: list[str]) -> Learner:
-    if learner is None:
-        learner = "sql" if goal.combiner else "compose" if instructions else "search"
-    return as_learner(learner).suited(goal, instructions)
+def default_learner(task: Task, goal: Goal, instructions: list[str]) -> str:
+    if task.model.learns_words():
+        return "compose"
+    if goal.combiner:
+        return "sql"
+    return "compose" if instructions else "search"
 
 
 def score(prompts: Iterable[str], data: Any, **task: Any) -> pd.DataFrame:

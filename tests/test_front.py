@@ -138,7 +138,7 @@ def test_a_prompt_that_trailed_in_training_must_make_that_up_in_validation(tmp_p
     def run(gap, rows):
         def learner(trials):
             trials.score(["sound"], 1)
-            trials.handicap({"lucky": gap})
+            trials.report_deficits({"lucky": gap})
             return ["sound", "lucky"]
 
         def table(numbers):
@@ -153,7 +153,7 @@ def test_a_prompt_that_trailed_in_training_must_make_that_up_in_validation(tmp_p
     assert run(gap=3, rows=32).choose() == "lucky"
     result = run(gap=3, rows=16)
     assert result.choose() == result.best_prompt == "sound"
-    assert "The best is #2, since #1 did worse on training rows." in str(result)
+    assert "the best is #2." in str(result)
 
 
 def test_compose_handicaps_the_cheap_points_of_its_front(result):
@@ -161,6 +161,19 @@ def test_compose_handicaps_the_cheap_points_of_its_front(result):
     best, *cheaper, instruction = result.front["prompt"]
     assert handicaps[best] == handicaps[instruction] == 0
     assert all(handicaps[prompt] > 0 for prompt in cheaper)
+
+
+def test_a_prompt_that_trailed_still_beats_a_starting_prompt_that_is_worse(result):
+    front = result.front
+    cheapest = front["prompt"][len(front) - 2]
+    assert result.choose(max_tokens=front["tokens"][len(front) - 2]) == cheapest != "Shout."
+
+
+@pytest.mark.parametrize("labels", [("+", "-"), ("1", "-1"), ("a", "the")])
+def test_the_nearest_example_has_the_likely_label_however_that_is_spelt(labels):
+    texts = [row["input"] + " a the" for row in names_and_numbers()]
+    pool = [{"input": text, "output": labels[text[0].islower()]} for text in texts]
+    assert nearest_among(pool)({"input": "Tina Total a the"})[0]["output"] == labels[0]
 
 
 def names_and_numbers():

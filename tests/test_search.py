@@ -8,8 +8,8 @@ import torch
 import transformers
 from toys import INPUTS, echo, has, share_of
 
-from morl_lib import SQL, HFModel, Search, load_run, optimize, tchebycheff
-from morl_lib.api import make_learner
+from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
+from morl_lib.api import default_learner
 from morl_lib.goal import Goal
 from morl_lib.learners.search.archive import Archive
 from morl_lib.learners.search.effects import TokenPool
@@ -41,7 +41,9 @@ def test_the_defaults_find_a_planted_prompt_in_a_function(method):
 
 
 def test_mgda_is_sent_to_sql(search):
-    assert make_learner(None, Goal(["a"], "mgda", "product", {}), []) == SQL()
+    assert (
+        default_learner(Task(echo, {"a": has()}), Goal(["a"], "mgda", "product", {}), []) == "sql"
+    )
     with pytest.raises(ValueError, match="For mgda, use learner='sql'"):
         search(method="mgda")
 

@@ -74,6 +74,13 @@ def test_there_is_room_for_the_references_and_cutting_is_told(tiny):
         optimize(INPUTS, model=model, rewards={"a": has()}, instruction="Go.", max_samples=30)
 
 
+def test_a_model_that_states_no_context_has_its_room(tiny, monkeypatch):
+    model = HFModel(tiny("causal"), temperature=0, room=30)
+    usual = outputs(model, ["you"])
+    monkeypatch.setattr(HFModel, "context", lambda _: int(1e30))  # as transformers has it
+    assert outputs(model, ["you"]) == usual
+
+
 def test_a_space_at_the_end_of_a_template_is_not_read(tiny):
     model = HFModel(tiny("causal"))
     assert tokens_read(model, "a", "{prompt}{input}\nA: ") == tokens_read(

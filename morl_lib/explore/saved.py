@@ -115,6 +115,7 @@ class Candidate(NamedTuple):
     """Its row of `Result.validated`."""
     is_start: bool
     handicap: float = 0
+    """What its run took off its product, for trailing in training."""
 
     def title(self) -> str:
         if self.prompt.examples or self.prompt.nearest:
@@ -140,7 +141,7 @@ def candidates(name: str, run: Result) -> list[Candidate]:
             outputs=run.checks[place],
             means=means.drop(["prompt", "step", "average"], errors="ignore").astype(float),
             is_start=not is_policy and prompt in run.params["starting_prompts"],
-            handicap=run.handicaps[place],
+            handicap=run.handicaps[place] if run.params["method"] == "product" else 0,
         )
         found.append(candidate)
     return found
@@ -180,7 +181,8 @@ def rank(
         [{**each.means, **each.weighted_product(weights)} for each in entries], index
     )
     values = means["product"]
-    if set(weights.values()) == {1}:  # as `choose()` has it
+    is_one_run = len({each.run for each in entries}) == 1
+    if is_one_run and set(weights.values()) == {1}:  # as its `choose()` has it
         values = values - [each.handicap for each in entries]
     order = np.lexsort([-values, goal.shortfall(means[goal.names].to_numpy()), excess])
     return [entries[place] for place in order], means.iloc[order]

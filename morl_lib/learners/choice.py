@@ -1,5 +1,6 @@
 """Which of the validated prompts is a run's result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,7 @@ class Choice:
         self.goal = goal
         self.labels = labels
         self.candidates: dict[Key, Candidate] = {}
-        self.handicaps: dict[str, float] = {}  # of the prompts that did worse in training
+        self.deficits: dict[str, float] = {}  # how far a prompt trailed in training, in all
 
     def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Candidate:
         """A prompt's outputs on its next rows."""
@@ -63,19 +64,27 @@ class Choice:
     def best(self, among: list[Candidate] | None = None) -> Candidate | None:
         """By default, of those with fixed examples.
 
-        A tie goes to the later, unless the earlier is a starting prompt.
+        Training scores only choose among the learned prompts. Against a starting prompt,
+        validation alone decides.
         """
         if among is None:
             among = [candidate for candidate in self.complete() if not candidate.prompt.nearest]
+        learned = [candidate for candidate in among if candidate.step]
+        leader = self.highest(learned, self.handicap)
+        return self.highest([c for c in among if c is leader or not c.step], lambda _: 0)
+
+    def highest(
+        self, candidates: list[Candidate], handicap: Callable[[Candidate], float]
+    ) -> Candidate | None:
+        """A tie goes to the later, unless the earlier is a starting prompt."""
         best = None
-        for candidate in among:
+        for candidate in candidates:
             if best is None:
                 best = candidate
                 continue
             labels = None if self.labels is None else self.labels[: best.rows]
             rewards = torch.stack([candidate.rewards, best.rewards])
-            handicaps = [self.handicap(candidate), self.handicap(best)]
-            new, old = self.goal.ranks(rewards, labels, handicaps)
+            new, old = self.goal.ranks(rewards, labels, [handicap(candidate), handicap(best)])
             if new > old or (new == old and best.step > 0):
                 best = candidate
         return best
@@ -83,7 +92,7 @@ class Choice:
     def handicap(self, candidate: Candidate) -> float:
         """What is taken off its mean value. The more it is validated, the less training counts."""
         trials = len(candidate.tokens) / self.goal.samples
-        return self.handicaps.get(candidate.prompt, 0) / trials
+        return self.deficits.get(candidate.prompt, 0) / trials
 
     def ranked(self) -> list[Candidate]:
         """The complete ones, the best first."""

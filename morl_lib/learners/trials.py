@@ -160,9 +160,9 @@ class Trials:
         self._answered += 1
         return json.loads(self._answers[self._answered - 1])
 
-    def handicap(self, gaps: dict[str, float]) -> None:
-        """Have validation count how far some finalists trailed, as a sum of values over trials."""
-        self._log.choice.handicaps = gaps
+    def report_deficits(self, deficits: dict[str, float]) -> None:
+        """For `compose`: how far some finalists trailed, which the choice among them counts."""
+        self._log.choice.deficits = deficits
 
     def _score(
         self, prompts: list[str], positions: list[int], turns: list[int], samples: int
@@ -322,11 +322,11 @@ class TrialsLearner(Learner):
             trials._start(number, outputs, reserved, starts)
             if job.max_cost is not None and number == 1:  # so that `left` counts the money
                 trials.score(starts[:1] or [""], 1)
-            starts = self.finalists_of(function, trials)
-            new = [prompt for prompt in starts if prompt not in validated]
+            finalists = self.finalists_of(function, trials)
+            new = [prompt for prompt in finalists if prompt not in validated]
             if number == 1:
                 # A starting prompt may come back with label words.
-                own = {prompt: prompt for prompt in starts if getattr(prompt, "words", None)}
+                own = {prompt: prompt for prompt in finalists if getattr(prompt, "words", None)}
                 entries = [Entry(own.get(prompt, prompt), 0) for prompt in job.starting_prompts]
                 room = reserved - len(entries)
             else:
@@ -340,6 +340,7 @@ class TrialsLearner(Learner):
             # The best goes last, since a tie goes to the last.
             entries += [Entry(prompt, step) for prompt in reversed(new[:room])]
             validation.run(entries, reserved)
+            starts = finalists  # for a raised budget
 
     def finalists_of(self, function: Callable[[Trials], Any], trials: Trials) -> list[str]:
         name = self.label()

@@ -41,11 +41,13 @@ class Validation:
         """The first call settles the rows and samples, so that later prompts compare with its."""
         if not self.samples:
             self.samples = self.samples_for(max(outputs // len(entries), 1))
-        paid = list(self.survivors)
-        left = [*paid, *entries]
-        done = 0
-        while new := [entry for entry in left if entry not in paid]:
-            rows = min(self.most_rows - done, max(outputs // (len(new) * self.samples), not done))
+        earlier = list(self.survivors)  # whose outputs are already drawn
+        racing = [*earlier, *entries]
+        done = 0  # rows
+        while new := [entry for entry in racing if entry not in earlier]:
+            affordable = outputs // (len(new) * self.samples)
+            least = 0 if done else 1
+            rows = min(self.most_rows - done, max(affordable, least))
             if not rows:
                 self.most_rows = done
                 break
@@ -57,8 +59,8 @@ class Validation:
             outputs -= len(new) * rows * self.samples
             done += rows
             if self.race and done < self.most_rows:
-                left = self.contenders(left, done)
-        self.survivors = list(dict.fromkeys([*paid, *left]))
+                racing = self.contenders(racing, done)
+        self.survivors = list(dict.fromkeys([*earlier, *racing]))
 
     def samples_for(self, outputs: int) -> int:
         """As many rows as one prompt's `outputs` allow, and then more samples, if they differ."""

@@ -271,9 +271,10 @@ class HFModel(Pretrained, Model):
         if self.labels:
             return self.classified(prefixes, self.given_scores(prefixes))
         if self.room and not self.max_new_tokens:  # as much of it as the context has left
+            context = self.context()
             taken = [0] * len(prefixes) if self.is_seq2seq() else list(map(len, prefixes))
-            rooms = np.minimum(self.room, self.context() - np.array(taken))
-            limits = np.maximum(limits, rooms).tolist()
+            rooms = [min(self.room, context - tokens) for tokens in taken]
+            limits = list(map(max, limits, rooms))
         return self.generate(prefixes, limits, [request.seed for request in requests], stop)
 
     def generate(

@@ -5,11 +5,11 @@ examples NumPy and SciPy.
 """
 
 import functools
-import math
 import re
+import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -184,6 +184,7 @@ def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
     ridge = 0.5
     output_weight = 2  # against the likeness of the inputs
     length_weight = 0.3  # for each unit of the logarithm of an example's length
+    most_characters = 1000  # of an input, so that long ones take seconds and not minutes
     names = [name for name in pool[0] if name != "output"]
 
     def text_of(row: Mapping[str, Any]) -> str:
@@ -191,24 +192,28 @@ def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
         return " ".join(unicodedata.normalize("NFC", text).split())
 
     texts = [text_of(row) for row in pool]
-    spelt_like = cosines_with([spelling_grams(text) for text in texts])
-    shaped_like = cosines_with([shape_grams(text) for text in texts])
+    spellings, spelling_of = tf_idf(spelling_grams(text[:most_characters]) for text in texts)
+    shapes, shape_of = tf_idf(shape_grams(text[:most_characters]) for text in texts)
+    pairs = zip(texts, pool, strict=True)
+    outputs, _ = tf_idf((added_words(text, row["output"]) for text, row in pairs), by_rarity=False)
 
-    def likeness(some: list[str]) -> Any:
-        spelling = spelt_like([spelling_grams(text) for text in some])
-        shape = shaped_like([shape_grams(text) for text in some])
-        return (1 - shape_share) * spelling + shape_share * shape
+    def likeness(some_spellings: Any, some_shapes: Any) -> Any:
+        """`[pool, some]`."""
+        by_spelling = (spellings @ some_spellings.T).toarray()
+        by_shape = (shapes @ some_shapes.T).toarray()
+        return (1 - shape_share) * by_spelling + shape_share * by_shape
 
-    added = [added_words(text, row["output"]) for text, row in zip(texts, pool, strict=True)]
-    output_likeness = cosines_with(added, by_rarity=False)(added)
-    inverse = np.linalg.inv(likeness(texts) + ridge * np.eye(len(pool)))
+    output_likeness = (outputs @ outputs.T).toarray()
+    inverse = np.linalg.inv(likeness(spellings, shapes) + ridge * np.eye(len(pool)))
     lengths = [len(text + row["output"]) + 1 for text, row in zip(texts, pool, strict=True)]
     folded = [text.casefold() for text in texts]
 
     @functools.lru_cache(4096)
     def places(text: str) -> list[int]:
         own = np.flatnonzero([other == text.casefold() for other in folded])
-        [input_likeness] = likeness([text])
+        start = text[:most_characters]
+        vectors = spelling_of(spelling_grams(start)), shape_of(shape_grams(start))
+        input_likeness = likeness(*vectors)[:, 0]
         weights = inverse @ input_likeness
         # As if fitted without the row itself, whose output would give its answer away.
         weights -= inverse[:, own] @ np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
@@ -240,30 +245,32 @@ def shape_grams(text: str) -> list[str]:
 
 def added_words(text: str, output: str) -> list[str]:
     """What an output does not copy from its input, such as a label or the keys of an object."""
+    if len(output.split()) == 1:  # a label, of which every sign counts
+        return [output]
     given = set(re.findall(r"\w+", text.casefold()))
     return [word for word in re.findall(r"\w+", output.casefold()) if word not in given] or [""]
 
 
-def cosines_with(known: list[list[str]], by_rarity: bool = True) -> Callable[[list[Any]], Any]:
-    """A function from lists of terms to their TF-IDF cosines `[lists, known]`."""
-    spread = Counter(term for terms in known for term in dict.fromkeys(terms))
+def tf_idf(
+    documents: Iterable[list[str]], by_rarity: bool = True
+) -> tuple[Any, Callable[[list[str]], Any]]:
+    """Their unit vectors as a sparse matrix, and a function that gives another document's."""
+    counts = [Counter(map(sys.intern, terms)) for terms in documents]
+    spread = Counter(term for count in counts for term in count)
     columns = {term: column for column, term in enumerate(spread)}
 
-    def weight(term: str, count: int) -> float:
-        rarity = math.log((len(known) + 2) / (spread[term] + 1)) if by_rarity else 1
-        return (1 + math.log(count)) * rarity
+    def vector(terms: Any) -> Any:
+        count = Counter(terms)
+        weights = 1 + np.log(list(count.values()))
+        if by_rarity:
+            weights *= np.log([(len(counts) + 2) / (spread[term] + 1) for term in count])
+        weights /= np.linalg.norm(weights) or 1
+        places = np.array([columns.get(term, -1) for term in count], int)
+        is_known = places >= 0
+        cells = weights[is_known], places[is_known], [0, is_known.sum()]
+        return scipy.sparse.csr_array(cells, shape=(1, len(columns)))
 
-    def vectors(documents: list[list[str]]) -> Any:
-        matrix = scipy.sparse.lil_array((len(documents), len(columns)))
-        for row, terms in enumerate(documents):
-            weights = {term: weight(term, count) for term, count in Counter(terms).items()}
-            norm = math.hypot(*weights.values()) or 1
-            shared = [term for term in weights if term in columns]
-            matrix[row, [columns[term] for term in shared]] = [weights[t] / norm for t in shared]
-        return matrix.tocsr()
-
-    transposed = vectors(known).T.tocsr()
-    return lambda documents: (vectors(documents) @ transposed).toarray()
+    return scipy.sparse.vstack(list(map(vector, counts)), format="csr"), vector
 
 
 def with_nearest(fixed: list[Any], nearest: list[Any], count: int) -> list[Any]:

@@ -213,7 +213,7 @@ class Log:
                 candidate.prompt.saved() for candidate in self.choice.candidates.values()
             ],
             "leaders": list(self.leaders.values()),
-            "handicaps": self.choice.handicaps,
+            "deficits": self.choice.deficits,
             "baselines": self.baselines,
             "inherited": self.inherited,
             "inherited_cost": self.inherited_cost,
@@ -242,7 +242,7 @@ class Log:
         self.totals = sorted({*point["budgets"], self.job.max_samples})
         self.state = point["learner"]
         self.checkpoint = point["checkpoint"]
-        self.choice.handicaps = point["handicaps"]
+        self.choice.deficits = point.get("deficits", {})
         self.baselines = point["baselines"]
         self.leaders = {prompt["text"]: prompt for prompt in point["leaders"]}
         self.inherited = point["inherited"]

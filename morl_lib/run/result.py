@@ -33,7 +33,7 @@ class Result:
     """What `optimize` and `load_run` return. Rewards are on 0-1.
 
     Attributes:
-        best_prompt: The best on validation inputs of those with fixed examples, or a conditioned
+        best_prompt: The best validated prompt of those with fixed examples, or a conditioned
             policy's most frequent one. In a run that stopped early it may be the leader on
             training inputs, not yet validated.
         best_step: 0 if a starting prompt won.
@@ -134,7 +134,7 @@ class Result:
 
     @property
     def front(self) -> pd.DataFrame:
-        """The validated prompts that no other beats on every reward and on tokens."""
+        """The best prompt, and those that no other beats on every reward and on tokens."""
         front = self.validated[self.is_on_front()]
         return front.sort_values("product", ascending=False, kind="stable").reset_index(drop=True)
 
@@ -249,8 +249,8 @@ class Result:
         cells[self.cost_column] = points[self.cost_column].round().astype(int)
         rows = self.checks[0]["row"].nunique()
         caption = f"The front: means and standard errors over {rows} validation rows."
-        if self.handicaps[points.index[0]] and points["#"][0] > 1:
-            caption += f" The best is #{points['#'][0]}, since #1 did worse on training rows."
+        if points["#"][0] > 1:
+            caption += f" By all that the run chooses on, the best is #{points['#'][0]}."
         return Table(cells, caption)
 
     @property

@@ -193,19 +193,15 @@ class Training:
 
         log.after_batch = show
         try:
-            with bar, log.ledger.active():
-                stop_reason = self.spend()
-                bar.total = bar.n  # a learner may leave a few outputs
-            return self.finish(stop_reason)
-        except KeyboardInterrupt:
-            if not log.rows:
-                raise
-            stop_reason = "interrupted"
-        except Exception as error:
-            self.keep_work(error)
-            raise
-        try:
-            return self.finish(stop_reason)
+            try:
+                with bar, log.ledger.active():
+                    stop_reason = self.spend()
+                    bar.total = bar.n  # a learner may leave a few outputs
+                return self.finish(stop_reason)
+            except KeyboardInterrupt:
+                if not log.rows:
+                    raise
+                return self.finish("interrupted")
         except Exception as error:
             self.keep_work(error)
             raise
@@ -225,17 +221,21 @@ class Training:
             stop_reason = "max_cost"
             self.end()
         if log.is_ending and log.inherited_prompts:
-            prompts = dict.fromkeys([*log.inherited_prompts, *self.job.starting_prompts])
-            outputs = log.budgets[-1]
-            entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
-            if entries:
-                with suppress(OutOfMoney):
-                    Validation(self.job, log, race=False).run(entries, outputs)
+            self.validate_inherited()
         if not log.rows:
             raise ValueError(
                 f"max_cost={self.job.max_cost} does not pay for a learner's first step."
             )
         return stop_reason
+
+    def validate_inherited(self) -> None:
+        """Spend what is left on the prompts that the run has carried over."""
+        prompts = dict.fromkeys([*self.log.inherited_prompts, *self.job.starting_prompts])
+        outputs = self.log.budgets[-1]
+        entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
+        if entries:
+            with suppress(OutOfMoney):
+                Validation(self.job, self.log, race=False).run(entries, outputs)
 
     def learn(self) -> None:
         log = self.log

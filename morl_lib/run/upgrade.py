@@ -130,7 +130,6 @@ def resume_point(saved: dict[str, Any], history: list[dict[str, Any]]) -> dict[s
         "checkpoint": saved["log"]["best"] and saved["log"]["best"][1],
         "validated": [],
         "leaders": [],
-        "handicaps": {},
         "baselines": {},
         "inherited": 0,
         "inherited_cost": 0.0,

@@ -204,7 +204,7 @@ class Composer:
         self.is_masked = bool(job.task.local_model and job.task.local_model.is_masked())
         self.edits = self.is_masked and self.has_references
         self.leaders: list[Draft] = []
-        self.validated: list[Draft] = []  # the finalists of every budget
+        self.past_finalists: list[Draft] = []  # of every budget
         for text in self.instructions:
             if options.max_tokens and self.writer.count(text) > options.max_tokens:
                 raise ValueError(f"The instruction {text!r:.80} is longer than `max_tokens`.")
@@ -263,11 +263,14 @@ class Composer:
             rounds = max(race.left // TRIALS_PER_EDIT, 1)
         round_share = (1 - last_share) / rounds
         for done in range(rounds):
-            self.round(int(race.left * round_share / (1 - done * round_share)))
+            share_left = 1 - done * round_share  # so later rounds get what one could not spend
+            self.round(int(race.left * round_share / share_left))
         self.last_race()
         finalists = self.finalists()
-        self.handicap(finalists)
-        return list(map(self.writer.write, finalists))
+        deficits = self.deficits(finalists)
+        trials.report_deficits(deficits)
+        # Those that trailed come last, since a raised budget may not validate them all.
+        return sorted(map(self.writer.write, finalists), key=lambda p: deficits.get(p, 0) > 0)
 
     def survey(self) -> None:
         """The instructions alone, and then with each number of examples, in each layout."""
@@ -397,17 +400,17 @@ class Composer:
         affordable = reserved // needed - starts + 1  # no prompt is soon dropped
         return max(min(affordable, MOST_FINALISTS, reserved - starts), 1)
 
-    def handicap(self, finalists: list[Draft]) -> None:
+    def deficits(self, finalists: list[Draft]) -> dict[str, float]:
         """On a few validation rows, luck alone would often put a worse prompt first."""
         goal = self.job.goal
         # Many edits on a few rows overfit them, and another method's values are on another scale.
         if self.edits or goal.choose_by != goal.method or not self.race.drafts:
-            return
+            return {}
         starts = self.job.starting_prompts
-        self.validated += [draft for draft in finalists if self.writer.write(draft) not in starts]
-        prompts = [str(self.writer.write(draft)) for draft in self.validated]
-        gaps = self.race.gaps_to(self.leaders[0], self.validated)
-        self.trials.handicap(dict(zip(prompts, gaps.tolist(), strict=True)))
+        self.past_finalists += [d for d in finalists if self.writer.write(d) not in starts]
+        prompts = [str(self.writer.write(draft)) for draft in self.past_finalists]
+        gaps = self.race.gaps_to(self.leaders[0], self.past_finalists)
+        return dict(zip(prompts, gaps.tolist(), strict=True))
 
     def new_drafts(
         self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
