@@ -41,9 +41,8 @@ def test_the_defaults_find_a_planted_prompt_in_a_function(method):
 
 
 def test_mgda_is_sent_to_sql(search):
-    assert (
-        default_learner(Task(echo, {"a": has()}), Goal(["a"], "mgda", "product", {}), []) == "sql"
-    )
+    goal = Goal(["a"], "mgda", "product", {})
+    assert default_learner(Task(echo, {"a": has()}), goal, []) == "sql"
     with pytest.raises(ValueError, match="For mgda, use learner='sql'"):
         search(method="mgda")
 
