@@ -222,6 +222,7 @@ def capo(scorer, instruction, rows, examples, seed):
         eval_strategy="sequential_block",
         seed=seed,
     )
+    most_examples = max(examples * 3 // 2, CAPO_EXAMPLES)  # it starts from none to so many
     form = few_shot("", [("<input>", "<output>")])
     with (
         mock.patch.object(capo_utils, "CAPO_FEWSHOT_TEMPLATE", form),
@@ -236,7 +237,7 @@ def capo(scorer, instruction, rows, examples, seed):
             [instruction] * CAPO_POPULATION,
             crossover_template="<mother>",
             mutation_template="<instruction>",
-            upper_shots=max(examples * 3 // 2, CAPO_EXAMPLES),  # it starts from none to so many
+            upper_shots=min(most_examples, len(table) - CAPO_ROWS),
             create_fs_reasoning=False,
             df_few_shots=table[CAPO_ROWS:],
         )

@@ -6,6 +6,11 @@ from servers import Server
 ROOT = Path(__file__).parents[1]
 
 
+def full(*values):
+    """Cases of a test that only `make test-all` runs."""
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
+
+
 @pytest.fixture(scope="session")
 def tiny():
     """The folder of a tiny model, by name."""

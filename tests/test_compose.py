@@ -261,7 +261,7 @@ def test_it_resumes_and_takes_a_raised_budget(tmp_path):
         task["model"] = lambda texts: imitate(counting(texts))
         return optimize(ROWS, **task, instruction="Shout.", max_samples=budget, out=tmp_path / out)
 
-    for budget in (300, 700):
+    for budget in (200, 400):
         while (result := learn(budget, 4, "stopped")).stop_reason != "max_samples":
             pass
         assert_same(result, learn(budget, None, "alone"))

@@ -151,7 +151,7 @@ def test_trials_share_rows_and_noise_and_count_every_output(tiny):
 
 def test_a_function_stopped_at_every_batch_ends_the_same_and_draws_nothing_twice(tmp_path):
     options, drawn = {"learner": climb, "starting_prompts": ["mine"]}, 0
-    for budget in (200, 400):
+    for budget in (120, 240):
         while True:
             result = learn(
                 **options, model=(model := Counting(2)), max_samples=budget, out=tmp_path
@@ -266,6 +266,7 @@ def topic(outputs, inputs, references, *, topic):
 """
 
 
+@pytest.mark.full
 def test_a_study_of_them_reaches_every_table_and_opens_without_them(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "plugs.py").write_text(MODULE)

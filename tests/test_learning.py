@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from conftest import full
 from torch.nn.utils import parameters_to_vector
 from toys import INPUTS, echo, has, share_of
 
 import morl_lib
 from morl_lib import SQL, Shortlist, score
 from morl_lib.losses import shape_reward, soft_q_loss
-from morl_lib.methods import METHODS, min_norm_weights
+from morl_lib.methods import min_norm_weights
 from morl_lib.sql import Updater
 
 # The planted words are rarer than those that so small a budget would ask the rewards about.
@@ -19,7 +20,7 @@ WORDS = Shortlist(words=12_000)
 optimize = partial(morl_lib.optimize, learner=SQL(shortlist=WORDS))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["mgda", *full("average", "product", "hvi")])
 def test_every_method_finds_a_planted_prompt(method):
     planted = {word: has(word, otherwise=0.1) for word in ("castle", "river")}
     result = optimize(INPUTS, model=echo, rewards=planted, method=method, max_samples=4000)

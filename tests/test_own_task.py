@@ -200,8 +200,14 @@ def test_references_beyond_the_context_do_not_stop_a_search(tiny):
     learner = Search(
         tokenizer=tiny("causal"), candidates=16, auditions=2, gradient_steps=1, scouts=1
     )
-    task = {"model": tiny("causal"), "rewards": {"a": rewards.length(3)}, "max_samples": 160}
-    assert optimize(data, **task, learner=learner).history["step"].max() == 6
+    task = {"model": HFModel(tiny("causal"), room=0), "rewards": {"a": rewards.length(3)}}
+    assert optimize(data, **task, learner=learner, max_samples=160).history["step"].max() == 6
+
+
+def test_an_output_has_as_much_room_as_the_context_leaves(tiny):
+    model = HFModel(tiny("causal"), temperature=0, room=600)
+    [reply] = model.answer([Request("you " * 490)], None)
+    assert reply.input_tokens + reply.output_tokens == model.context()
 
 
 @pytest.mark.parametrize(

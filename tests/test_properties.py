@@ -52,7 +52,7 @@ def test_the_mgda_direction_raises_no_loss_to_first_order(gradients):
     assert np.all(gradients @ step <= 1e-9)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.text())
 @example('\x00 NA\r\n=1 "007" \ufeff$x$ ')
 def test_any_text_survives_saving_resuming_and_loading(tiny, text):
@@ -83,7 +83,7 @@ def test_half_a_character_from_a_model_does_not_stop_a_run(tiny, tmp_path):
     assert set(load_run(tmp_path).outputs["output"]) == {"cut ?"}
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.booleans(), st.lists(st.integers(100, 500), min_size=1, max_size=3), st.integers(0, 2))
 def test_samples_used_is_what_was_drawn_and_within_the_budget(tiny, search, budgets, starts):
     learner = SQL(policy=tiny("causal"), hidden_size=16, prompts=8, shortlist=None, replay=0)

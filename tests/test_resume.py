@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, full
 from kills import assert_same, torment
 from toys import INPUTS, Counting, noisy, share_of
 
@@ -78,7 +78,7 @@ def test_an_interrupt_among_the_updates_loses_only_its_batch(learn, tmp_path, mo
     assert first.drawn + second.drawn == alone.samples_used + 8 * 4
 
 
-@pytest.mark.parametrize("learner", ["sql", "search"])
+@pytest.mark.parametrize("learner", ["sql", *full("search")])
 def test_killed_runs_end_as_if_left_alone(tiny, tmp_path, learner):
     assert torment(tmp_path, learner, kills=2)["kills"] == 2
 

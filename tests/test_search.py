@@ -6,6 +6,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from conftest import full
 from toys import INPUTS, echo, has, share_of
 
 from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
@@ -32,7 +33,7 @@ def search(tiny):
     return run
 
 
-@pytest.mark.parametrize("method", ["average", "product", "hvi", "tchebycheff"])
+@pytest.mark.parametrize("method", ["product", *full("average", "hvi", "tchebycheff")])
 def test_the_defaults_find_a_planted_prompt_in_a_function(method):
     planted = {word: has(word, otherwise=0.1) for word in ("castle", "river", "moon")}
     result = optimize(INPUTS, model=echo, rewards=planted, method=method)
