@@ -51,6 +51,7 @@ COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortl
 SURVEY = 1 / 8
 LAST_RACE = 1 / 5
 FRONT = 1 / 5  # of a round and of the last race; the rest is for the best prompt
+TRADE_OFF_FRONT = 1 / 2  # of a round, if there are several rewards
 NEAREST = 1 / 4  # of a round, for drafts that have only nearest examples
 RUNGS = [0.4, 0.3]  # of a race; what is left is for its winners against the leaders
 
@@ -325,12 +326,17 @@ class Composer:
         if self.most_nearest:
             self.race.run(self.nearest_alone(), int(NEAREST * budget))
             budget -= int(NEAREST * budget)
-        for_front = int(FRONT * budget) if self.most_examples else 0
+        has_trade_off = len(self.job.goal.names) > 1
+        share = TRADE_OFF_FRONT if has_trade_off else FRONT
+        for_front = int(share * budget) if self.most_examples else 0
         self.contest(given, self.leaders, self.leaders[:RIVALS], budget - for_front, None)
         self.leaders = self.best()[:LEADERS] or self.leaders
         if for_front:
             front = self.race.front(self.leaders[:1])
-            self.contest([], front, [], for_front, self.race.gain_over(front))
+            # A lone example sways a model most, so those that start from none differ most.
+            bare = [Draft(self.instructions[0], self.layouts[0])] * len(front)
+            parents = [*front, *bare] if has_trade_off else front
+            self.contest([], parents, [], for_front, self.race.gain_over(front))
 
     def nearest_alone(self) -> list[Draft]:
         """With each number of nearest examples. No luck of the draw is in them, so they stay."""
