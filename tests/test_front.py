@@ -8,7 +8,8 @@ from kills import assert_same
 from test_compose import TASK, imitate, parse
 from toys import Counting
 
-from morl_lib import Compose, compare, load_run, optimize, rewards
+from morl_lib import Compose, Trials, compare, load_run, optimize, rewards
+from morl_lib.explore import Explorer
 from morl_lib.models.portable import nearest_among
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -129,38 +130,55 @@ def test_a_run_with_nearest_examples_resumes_exactly(tmp_path):
     assert result.choose().nearest
 
 
-def test_a_prompt_that_trailed_in_training_must_make_that_up_in_validation(tmp_path):
+WRONG_EVERY = {"lucky": 99, "unlucky": 4, "the sound one": 8}
+
+
+def validate(deficits, rows, out):
     def model(texts):
-        """The lucky prompt is right on every input, and the sound one on all but one in eight."""
-        wrong = [text.startswith("sound") and int(text.split()[-1]) % 8 == 0 for text in texts]
-        return ["no" if is_wrong else "yes" for is_wrong in wrong]
+        pairs = (text.rpartition(" ")[::2] for text in texts)
+        return ["yes" if int(row) % WRONG_EVERY[prompt] else "no" for prompt, row in pairs]
 
-    def run(gap, rows):
-        def learner(trials):
-            trials.score(["sound"], 1)
-            trials.report_deficits({"lucky": gap})
-            return ["sound", "lucky"]
+    def learner(trials):
+        trials.score(["lucky"], 1)
+        trials.report_deficits(deficits)
+        return list(WRONG_EVERY)
 
-        def table(numbers):
-            return [{"input": str(number), "reference": "yes"} for number in numbers]
+    def table(numbers):
+        return [{"input": str(number), "reference": "yes"} for number in numbers]
 
-        task = {"model": model, "rewards": {"right": rewards.exact()}, "learner": learner}
-        options = {"max_samples": 16 * rows, "out": tmp_path / f"{gap}-{rows}"}
-        optimize(table(range(100, 110)), validation=table(range(rows)), **task, **options)
-        return load_run(options["out"])
-
-    assert run(gap=1, rows=16).choose() == "lucky"  # it leads by 2 rows of 16
-    assert run(gap=3, rows=32).choose() == "lucky"
-    result = run(gap=3, rows=16)
-    assert result.choose() == result.best_prompt == "sound"
-    assert "the best is #2." in str(result)
+    task = {"model": model, "rewards": {"right": rewards.exact()}, "learner": learner}
+    validation = table(range(1, rows + 1))
+    optimize(table(range(100, 110)), validation=validation, **task, max_samples=24 * rows, out=out)
+    return load_run(out)
 
 
-def test_compose_handicaps_the_cheap_points_of_its_front(result):
-    handicaps = dict(zip(result.validated["prompt"], result.handicaps, strict=True))
-    best, *cheaper, instruction = result.front["prompt"]
-    assert handicaps[best] == handicaps[instruction] == 0
-    assert all(handicaps[prompt] > 0 for prompt in cheaper)
+@pytest.mark.parametrize(
+    ("deficit", "rows", "best"), [(1, 16, "lucky"), (3, 16, "the sound one"), (3, 32, "lucky")]
+)
+def test_a_prompt_that_trailed_in_training_must_make_that_up(deficit, rows, best, tmp_path):
+    """The lucky one leads by a row in eight."""
+    result = validate({"lucky": deficit}, rows, tmp_path)
+    assert result.choose() == result.best_prompt == best
+    assert ("the best is #2." in str(result)) == (best != "lucky")
+
+
+def test_a_choice_within_limits_is_on_the_front_in_the_explorer_too(tmp_path):
+    result = validate({"lucky": 5}, 16, tmp_path)
+    assert result.validated["prompt"].tolist() == ["the sound one", "unlucky", "lucky"]
+    assert result.choose(max_tokens=2) == "lucky"
+    explorer = Explorer(tmp_path)
+    assert explorer.ranked[0].prompt == "the sound one"
+    explorer.max_tokens.value = 2
+    assert explorer.ranked[0].prompt == "lucky"
+
+
+def test_compose_reports_that_the_cheap_points_of_its_front_trailed(monkeypatch):
+    deficits = {}
+    monkeypatch.setattr(Trials, "report_deficits", lambda _, given: deficits.update(given))
+    best, *cheaper, instruction = learn().front["prompt"]
+    assert deficits[best] == 0
+    assert instruction not in deficits
+    assert all(deficits[prompt] > 0 for prompt in cheaper)
 
 
 def test_a_prompt_that_trailed_still_beats_a_starting_prompt_that_is_worse(result):

@@ -114,8 +114,8 @@ class Candidate(NamedTuple):
     means: pd.Series
     """Its row of `Result.validated`."""
     is_start: bool
-    handicap: float = 0
-    """What its run took off its product, for trailing in training."""
+    place: int | None = None
+    """In the order of `choose()`, if its run chose by the product, with no floors."""
 
     def title(self) -> str:
         if self.prompt.examples or self.prompt.nearest:
@@ -131,6 +131,8 @@ class Candidate(NamedTuple):
 
 def candidates(name: str, run: Result) -> list[Candidate]:
     found = []
+    is_by_product = run.params["choose_by"] == "product" and not run.params["floors"]
+    order = run.validated.index[np.argsort(~run.is_on_front(), kind="stable")].tolist()
     for place, means in run.validated.iterrows():
         prompt = means["prompt"]
         is_policy = run.conditioned and means["step"] > 0
@@ -141,7 +143,7 @@ def candidates(name: str, run: Result) -> list[Candidate]:
             outputs=run.checks[place],
             means=means.drop(["prompt", "step", "average"], errors="ignore").astype(float),
             is_start=not is_policy and prompt in run.params["starting_prompts"],
-            handicap=run.handicaps[place] if run.params["method"] == "product" else 0,
+            place=order.index(place) if is_by_product else None,
         )
         found.append(candidate)
     return found
@@ -175,14 +177,15 @@ def rank(
     """The candidates and their means, best first.
 
     They go by their `excess` of tokens, then by the floors, and then by the weighted product.
+    One run's own choice counts its training scores too, so under weights of 1 that stands.
     """
     index = pd.MultiIndex.from_tuples([(each.run, each.key) for each in entries])
     means = pd.DataFrame(
         [{**each.means, **each.weighted_product(weights)} for each in entries], index
     )
-    values = means["product"]
+    places = [each.place for each in entries]
     is_one_run = len({each.run for each in entries}) == 1
-    if is_one_run and set(weights.values()) == {1}:  # as its `choose()` has it
-        values = values - [each.handicap for each in entries]
-    order = np.lexsort([-values, goal.shortfall(means[goal.names].to_numpy()), excess])
+    is_as_chosen = is_one_run and None not in places and set(weights.values()) == {1}
+    losses = np.array(places) if is_as_chosen else -means["product"]
+    order = np.lexsort([losses, goal.shortfall(means[goal.names].to_numpy()), excess])
     return [entries[place] for place in order], means.iloc[order]

@@ -111,7 +111,6 @@ class Choice:
         tokens = candidate.tokens.mean()
         return candidate.prompt.saved() | {
             "step": candidate.step,
-            "handicap": self.handicap(candidate),
             "outputs": len(candidate.tokens),
             "tokens": None if np.isnan(tokens) else float(tokens),
             "cut_off": float(np.nan_to_num(candidate.cut_off).mean()),

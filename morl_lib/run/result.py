@@ -103,11 +103,6 @@ class Result:
         return checks
 
     @property
-    def handicaps(self) -> list[float]:
-        """For each prompt in `validated`, what the choice took off for trailing in training."""
-        return [entry.get("handicap", 0.0) for entry in self.summary["validated"]]
-
-    @property
     def cost_column(self) -> str:
         return "prompt tokens" if "tokens" in self.names else "tokens"
 
@@ -159,7 +154,7 @@ class Result:
         floors: Mapping[str, float] | None = None,
         weights: Mapping[str, float] | None = None,
     ) -> Prompt:
-        """The best validated prompt within the limits. It draws nothing.
+        """The best prompt on the front within the limits. It draws nothing.
 
         Args:
             max_tokens: The most that the model may read for an input, on average.
@@ -174,7 +169,9 @@ class Result:
             if max_tokens is None and not floors and not weights:
                 return self.best_prompt
             raise ValueError("This run validated no prompt, so it has none to choose among.")
-        if weights is not None:
+        if weights is None:
+            table = table[self.is_on_front()]
+        else:
             values = self.weighted(weights).sort_values(ascending=False, kind="stable")
             table = table.loc[values.index]
         goal = Goal(self.names, "product", "product", floors or {})
