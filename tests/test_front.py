@@ -133,7 +133,7 @@ def test_a_run_with_nearest_examples_resumes_exactly(tmp_path):
 WRONG_EVERY = {"lucky": 99, "unlucky": 4, "the sound one": 8}
 
 
-def validate(deficits, rows, out):
+def validate(deficits, rows, out, **options):
     def model(texts):
         pairs = (text.rpartition(" ")[::2] for text in texts)
         return ["yes" if int(row) % WRONG_EVERY[prompt] else "no" for prompt, row in pairs]
@@ -146,7 +146,7 @@ def validate(deficits, rows, out):
     def table(numbers):
         return [{"input": str(number), "reference": "yes"} for number in numbers]
 
-    task = {"model": model, "rewards": {"right": rewards.exact()}, "learner": learner}
+    task = {"model": model, "rewards": {"right": rewards.exact()}, "learner": learner} | options
     validation = table(range(1, rows + 1))
     optimize(table(range(100, 110)), validation=validation, **task, max_samples=24 * rows, out=out)
     return load_run(out)
@@ -160,6 +160,11 @@ def test_a_prompt_that_trailed_in_training_must_make_that_up(deficit, rows, best
     result = validate({"lucky": deficit}, rows, tmp_path)
     assert result.choose() == result.best_prompt == best
     assert ("the best is #2." in str(result)) == (best != "lucky")
+
+
+def test_a_starting_prompt_loses_to_one_that_beats_it_however_that_trailed(tmp_path):
+    result = validate({"lucky": 9}, 16, tmp_path, starting_prompts=["the sound one"])
+    assert result.best_prompt == "lucky"
 
 
 def test_a_choice_within_limits_is_on_the_front_in_the_explorer_too(tmp_path):

@@ -64,17 +64,19 @@ class Choice:
     def best(self, among: list[Candidate] | None = None) -> Candidate | None:
         """By default, of those with fixed examples.
 
-        Training scores only choose among the learned prompts. Against a starting prompt,
-        validation alone decides.
+        A starting prompt wins unless one beats it on validation alone. Training scores only
+        choose among those that do.
         """
         if among is None:
             among = [candidate for candidate in self.complete() if not candidate.prompt.nearest]
+        start = self.highest([candidate for candidate in among if not candidate.step])
         learned = [candidate for candidate in among if candidate.step]
-        leader = self.highest(learned, self.handicap)
-        return self.highest([c for c in among if c is leader or not c.step], lambda _: 0)
+        if start:
+            learned = [each for each in learned if self.highest([start, each]) is each]
+        return self.highest(learned, self.handicap) or start
 
     def highest(
-        self, candidates: list[Candidate], handicap: Callable[[Candidate], float]
+        self, candidates: list[Candidate], handicap: Callable[[Candidate], float] = lambda _: 0
     ) -> Candidate | None:
         """A tie goes to the later, unless the earlier is a starting prompt."""
         best = None
