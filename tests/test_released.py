@@ -152,7 +152,9 @@ def test_its_study_is_finished_and_is_not_scored_again(released, program):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("released", ["dbeac01"], indirect=True)
 def test_its_notebooks_run(released, tiny, tmp_path):
+    """Of d50ee6f only what it stored is kept working, and not its programs."""
     shared = {"profile": str(released / "params/tiny.yaml"), "out": str(tmp_path / "study")}
     shared["overrides"] = ["runs=[{method: mgda}]"]
     own = {"model": tiny("seq2seq"), "classifier": tiny("sentiment"), "max_samples": 300}
@@ -164,9 +166,8 @@ def test_its_notebooks_run(released, tiny, tmp_path):
             kernel.execute(name, tmp_path, shared)
         kernel.execute("05_explore", tmp_path, {"out": shared["out"]})
         kernel.execute("06_your_own_task", tmp_path, own | {"out": str(tmp_path / "own")})
-        if released.name.startswith("dbeac01"):
-            pool = {"pool": str(ROOT / "tests/pool"), "seeds": 3, "steps": 50}
-            kernel.execute("07_compare_methods", tmp_path, pool)
-            kernel.execute("08_classification", tmp_path, {"max_samples": 120})
+        pool = {"pool": str(ROOT / "tests/pool"), "seeds": 3, "steps": 50}
+        kernel.execute("07_compare_methods", tmp_path, pool)
+        kernel.execute("08_classification", tmp_path, {"max_samples": 120})
     assert (tmp_path / "study/report.html").exists()
     assert (tmp_path / "own/prompt.py").exists()
