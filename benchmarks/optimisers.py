@@ -44,7 +44,7 @@ class Scorer:
     """Asks a task's model about its rows. The model is greedy, so a repeated question is free."""
 
     def __init__(self, task, rows, budget=np.inf):
-        self.task = Task(**task).suited(rows)
+        self.task = Task(**task).for_data(rows)
         self.rows = rows.set_index("input", drop=False)
         self.budget = budget
         self.known = {}

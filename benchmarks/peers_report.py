@@ -12,8 +12,7 @@ import pandas as pd
 from tasks import INDUCTION, INSTRUCTIONS, axes_of
 
 from morl_lib.base.intervals import Estimate, difference, ratio
-from morl_lib.show.figures import COLOURS, MARKERS, grid, styled
-from morl_lib.show.front import staircase
+from morl_lib.show.figures import COLOURS, MARKERS, grid, staircase, styled
 
 NAMES = {
     "compose": "ours",

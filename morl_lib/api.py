@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -18,7 +18,7 @@ from morl_lib.data import as_table, cross, split
 from morl_lib.data.rows import shuffled, warn_of_imbalance, without
 from morl_lib.goal import Goal, Method, default_choice
 from morl_lib.learners.label_words import sharing_words
-from morl_lib.learners.protocol import Job, Learner
+from morl_lib.learners.protocol import Job
 from morl_lib.models.ledger import Ledger
 from morl_lib.models.protocol import Model, ModelFunction
 from morl_lib.prompt import as_prompt
@@ -28,7 +28,7 @@ from morl_lib.run.evidence import Evidence, best_of_each, shown_rows
 from morl_lib.run.learners import AnyLearner, as_learner
 from morl_lib.run.result import Result
 from morl_lib.run.training import Callback, Training
-from morl_lib.run.verdict import cautions, cutting, unreadable_judgements
+from morl_lib.run.verdict import cutting, unreadable_judgements
 from morl_lib.task import CUT_OFF, StopName, Task
 
 AnyModel = str | os.PathLike[str] | Model | ModelFunction
@@ -101,7 +101,7 @@ def optimize(
     instructions = [] if instruction is None else check_texts("`instruction`", instruction)
     starts = check_texts("`starting_prompts`", starting_prompts)
     learner = default_learner(task, goal, instructions) if learner is None else learner
-    learner = as_learner(learner).suited(goal, instructions)
+    learner = as_learner(learner).for_goal(goal, instructions)
     max_samples = check_integer("max_samples", max_samples, 0)
     seed = check_integer("seed", seed, 0)
     overwrite = check_flag("overwrite", overwrite)
@@ -112,28 +112,23 @@ def optimize(
 
     sources = [data] if validation is None else [data, validation]
     tables = [read(source, task, input_column, reference_column) for source in sources]
-    suited = task.suited(*tables)
+    task_on_data = task.for_data(*tables)
     train, held_out = hold_out(tables, learner.balances_labels)
-    starts = list(dict.fromkeys([*starts, *learner.baselines(suited, instructions)]))
-    folder = None if out is None else as_path(out)
-    job = Job(suited, train, held_out, goal, starts, max_samples, seed, max_cost, folder)
-    data_then = partial(upgrade.data_then, tables, task.unlisted_fields(), learner.balances_labels)
-    return run(job, learner, data_then, checkpoint_seconds, callback, overwrite)
-
-
-def run(
-    job: Job,
-    learner: Learner,
-    data_then: Callable[[], dict[str, str]],
-    seconds: float,
-    callback: Callback | None,
-    overwrite: bool,
-) -> Result:
-    """Train a job, or open it if it is finished, and warn of whatever the user should know."""
-    result = Training(job, learner, data_then).result(seconds, callback, overwrite)
-    for caution in cautions(result, job):
-        warnings.warn(caution, stacklevel=3)
-    return result
+    starts = list(dict.fromkeys([*starts, *learner.baselines(task_on_data, instructions)]))
+    format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
+    job = Job(
+        task=task_on_data,
+        train=train,
+        validation=held_out,
+        goal=goal,
+        starting_prompts=starts,
+        max_samples=max_samples,
+        seed=seed,
+        max_cost=max_cost,
+        folder=None if out is None else as_path(out),
+        format_1_data=format_1_data,
+    )
+    return Training(job, learner).run(checkpoint_seconds, callback, overwrite)
 
 
 def read(data: Any, task: Task, input_column: str, reference_column: str | None) -> pd.DataFrame:
@@ -217,7 +212,7 @@ def compare(
         prompts = sharing_words(prompts)
         classes = tuple(as_prompt(prompts[0]).words or {})
         task = replace(task, model=task.model.model_copy(update={"classes": classes}))
-    task = task.suited(table)
+    task = task.for_data(table)
     task.prepare(table, prompts=prompts)
     for number, prompt in enumerate(prompts, 1):
         if shown := shown_rows(prompt, table, task):

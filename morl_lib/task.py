@@ -84,7 +84,7 @@ class Task:
         known = {"prompt", "row", *TEXT_COLUMNS, *self.columns}
         return [name for name in dict.fromkeys(names) if name not in known]
 
-    def suited(self, *tables: pd.DataFrame) -> Self:
+    def for_data(self, *tables: pd.DataFrame) -> Self:
         """The task on these rows: with the columns that its template names, and room to answer."""
         self.check_references(*tables)
         found = [name for name in self.unlisted_fields() if any(name in t for t in tables)]
@@ -93,7 +93,7 @@ class Task:
                 raise ValueError(f"The template has {{{name}}}, but some of the data lacks it.")
         references = (right for table in tables for right in references_of(table) or [])
         texts = list(dict.fromkeys(text for right in references for text in each(right)))
-        model = self.model.suited(self.template, texts)
+        model = self.model.for_task(self.template, texts)
         return replace(self, model=model, columns=(*self.columns, *found))
 
     def describe(self) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import torch
 
 from morl_lib import HFModel
 from morl_lib.models.pretrained import load_tokenizer
+from morl_lib.rewards.guards import faults
 from morl_lib.rewards.language import surprise
-from morl_lib.run.audit import faults
 
 
 def test_each_fault_is_found_and_no_other():

@@ -26,11 +26,11 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def outputs(model, texts, **task):
     pairs = pd.DataFrame({"prompt": "", "input": texts})
-    return Task(model, {"a": has()}, **task).suited().generate(pairs, list(range(len(texts))))
+    return Task(model, {"a": has()}, **task).for_data().generate(pairs, list(range(len(texts))))
 
 
 def exported(model, prompt="", **task):
-    params = Task(model, {"a": has()}, **task).suited().describe()
+    params = Task(model, {"a": has()}, **task).for_data().describe()
     exec(Prompt(prompt).from_run(params).export(), names := {})
     return names
 

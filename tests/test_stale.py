@@ -145,6 +145,26 @@ def test_no_score_from_before_a_mend_chooses_the_result(tmp_path):
     assert result.validated["r"].tolist() == pytest.approx([0.1, 0.1])
 
 
+def test_a_raised_budget_is_spent_though_the_run_had_wound_up(tmp_path):
+    def mine(trials):
+        while trials.left >= 10:
+            trials.score([f"draft {trials.left}"], 10)
+        return [f"final {trials.left}", "other"]
+
+    source = "n = []\ndef f(outputs, *_):\n n.append(1)\n return [RESULT] * len(outputs)"
+    task = {"model": echo, "learner": mine, "out": tmp_path}
+    faulty = defined(source.replace("RESULT", "0.9 * (16 - len(n)) / (16 - len(n))"))
+    with pytest.raises(ZeroDivisionError):  # in the validation of the second finalist
+        optimize(INPUTS, **task, rewards={"r": faulty}, max_samples=160)
+    task["rewards"] = {"r": defined(source.replace("RESULT", "0.1"))}
+    ended = optimize(INPUTS, **task, max_samples=160)
+    assert (ended.outputs["split"] == "train").sum() == 140
+    raised = optimize(INPUTS, **task, max_samples=480)
+    assert 400 < raised.samples_used <= 480
+    assert raised.outputs[: ended.samples_used].equals(ended.outputs)
+    assert (raised.outputs["split"] == "train").sum() > 400
+
+
 CACHING = """
 state = {'calls': 0, 'value': VALUE}
 cache = {}

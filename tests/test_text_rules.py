@@ -101,7 +101,7 @@ def test_a_space_at_the_end_of_a_template_is_not_read(tiny):
     ],
 )
 def test_a_labels_word_is_spelt_as_it_would_stand(tiny, name, template, gap):
-    model = HFModel(tiny(name), labels={"a": "you", "b": " the"}).suited(template, [])
+    model = HFModel(tiny(name), labels={"a": "you", "b": " the"}).for_task(template, [])
     assert model.labels == {"a": gap + "you", "b": " the"}
 
 

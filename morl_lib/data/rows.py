@@ -79,8 +79,8 @@ def shuffled(table: pd.DataFrame) -> pd.DataFrame:
     return table.sample(frac=1, random_state=0)
 
 
-def without(table: pd.DataFrame, others: pd.DataFrame, keys: Keys = row_keys) -> pd.DataFrame:
-    return table[~keys(table).isin(keys(others))]
+def without(table: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+    return table[~row_keys(table).isin(row_keys(others))]
 
 
 def has_labels(table: pd.DataFrame) -> bool:

@@ -24,7 +24,7 @@ from morl_lib.models.protocol import ModelFunction
 from morl_lib.rewards import Reward
 from morl_lib.rewards.overlap import label
 from morl_lib.run.folder import load_run
-from morl_lib.show import front
+from morl_lib.show import figures
 from morl_lib.show.figures import COLOURS, MARKERS, styled
 from morl_lib.show.text import Table
 from morl_lib.study.tables import scale
@@ -37,6 +37,7 @@ SHOWN_INPUTS = 8
 MOST_WEIGHT = 4  # a higher power leaves the other rewards no say
 REACH = 15  # how far from a point a click may land, in pixels
 NARROW = {"width": "19em"}
+SELECTED = {"marker": "o", "color": "0.1", "fillstyle": "none", "markersize": 21}
 WITHOUT_KERNEL = "The explorer's panel shows here when this notebook runs in Jupyter."
 
 
@@ -209,12 +210,13 @@ class Explorer:
         if self.means.empty:
             return
         points = self.scaled(self.means)
+        axis = self.scatter.axis
         self.scatter.draw_points(points, x, y, self.cost)
-        self.scatter.mark_starts([each.is_start for each in self.ranked])
+        figures.mark_starts(axis, points[[each.is_start for each in self.ranked]], x, y)
         if self.has_choice:
-            self.scatter.mark_chosen()
+            figures.mark_chosen(axis, points[:1], x, y)
         if self.point.index is not None:
-            self.scatter.mark_selected(self.point.index)
+            figures.mark(axis, points.iloc[[self.point.index]], x, y, "selected", **SELECTED)
 
         # Runs that were scored alike have the same baselines.
         baselines = pd.concat(self.open(run).baselines for run in self.chosen_runs())
@@ -223,10 +225,14 @@ class Explorer:
             baselines = baselines[:0]
         if any(each.value != 1 for each in self.weights.values()):
             baselines = baselines.drop(columns="product", errors="ignore")  # it has no weights
+        figures.draw_baselines(axis, baselines, x, y)
+
         limits = {name: each.value for name, each in self.floors.items() if each.value}
         if self.max_tokens.value < self.max_tokens.max:
             limits[self.cost] = self.max_tokens.value
-        self.scatter.draw_levels(x, y, baselines, limits)
+        for draw_line, measure in ((axis.axvline, x), (axis.axhline, y)):
+            if measure in limits:
+                draw_line(limits[measure], color="0.4", linestyle=":")
         self.scatter.finish()
 
     def axis_label(self, name: str) -> str:
@@ -283,40 +289,14 @@ class Scatter:
         """`points` are by run and prompt. Of several methods, each has a mark for all its seeds."""
         self.places = points[[x, y]].to_numpy(float)
         is_best = moocore.is_nondominated(self.places, maximise=[x != cost, y != cost])
-        front.draw_points(self.axis, points[~is_best], x, y, front.BEATEN, "beaten by another")
-        front.draw_points(self.axis, points[is_best], x, y, front.FRONT, "the front")
-        front.draw_staircase(self.axis, points[is_best], x, y, cost)
+        figures.draw_front(self.axis, points, is_best, x, y, cost)
 
         methods = np.array([re.sub(r".*?([^/]+)/seed\d+$", r"\1", run) for run, _ in points.index])
         if len(set(methods)) > 1:
             looks = zip(sorted(set(methods)), cycle(COLOURS[1:]), cycle(MARKERS))
             for method, colour, marker in looks:
-                self.mark(methods == method, method, marker, color=colour, markersize=4)
-
-    def mark(self, which: Any, name: str, marker: str, **look: Any) -> None:
-        places = self.places[which]
-        if len(places):
-            self.axis.plot(*places.T, marker, label=name, zorder=4, **look)
-
-    def mark_starts(self, is_start: list[bool]) -> None:
-        look = {"color": front.BASELINE, "fillstyle": "none", "markersize": 12}
-        self.mark(is_start, "your starting prompt", "s", **look)
-
-    def mark_chosen(self) -> None:
-        self.mark([0], "chosen", "*", color=front.CHOSEN, markersize=17)
-
-    def mark_selected(self, place: int) -> None:
-        self.mark([place], "selected", "o", color="0.1", fillstyle="none", markersize=19)
-
-    def draw_levels(
-        self, x: str, y: str, baselines: pd.DataFrame, limits: dict[str, float]
-    ) -> None:
-        for line, name in ((self.axis.axvline, x), (self.axis.axhline, y)):
-            if name in limits:
-                line(limits[name], color="0.4", linestyle=":")
-            if name in baselines:
-                for baseline, level in baselines[name].items():
-                    line(level, color=front.BASELINE, linestyle="--", lw=1, label=baseline)
+                look = {"marker": marker, "color": colour, "markersize": 4}
+                figures.mark(self.axis, points[methods == method], x, y, method, **look)
 
     @styled
     def finish(self) -> None:

@@ -83,7 +83,7 @@ def study_task(run: Path) -> Path | None:
 def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Of two runs' params. A default that changed between their formats is no difference."""
     if one["format_version"] != other["format_version"]:
-        one = upgrade.as_asked_then(one, other, lambda: one["data"])
+        one = upgrade.as_asked_then(one, other)
     return not any(any(differences(one[part], other[part])) for part in SCORING)
 
 

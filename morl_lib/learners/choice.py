@@ -78,7 +78,11 @@ class Choice:
     def highest(
         self, candidates: list[Candidate], handicap: Callable[[Candidate], float] = lambda _: 0
     ) -> Candidate | None:
-        """A tie goes to the later, unless the earlier is a starting prompt."""
+        """The best of them. A tie goes to the later, unless the earlier is a starting prompt.
+
+        Each meets only the best so far. A user's method may value prompts against each other, and a
+        new prompt must not bring back one that has lost, whose policy is no longer kept.
+        """
         best = None
         for candidate in candidates:
             if best is None:

@@ -39,6 +39,8 @@ class Job:
     max_cost: float | None = None
     folder: Path | None = None
     """Where the run is saved, which decides nothing."""
+    format_1_data: Callable[[], dict[str, str]] | None = None
+    """Gives the checksums that format 1 stored of these rows, which it split in another way."""
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -138,7 +140,7 @@ class Learner(Settings):
         """Its part of `params.json`."""
         return {"learner": self.name, self.name: self.model_dump(mode="json")}
 
-    def suited(self, goal: Goal, instructions: list[str]) -> Self:
+    def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
         """Itself, for this method and these instructions. Raises if it cannot serve them."""
         return self
 

@@ -297,7 +297,7 @@ class TrialsLearner(Learner):
     def most_validation_rows(self) -> int | None:
         return None
 
-    def suited(self, goal: Goal, instructions: list[str]) -> Self:
+    def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
         goal.check_one_number(self.label())
         for name in {"value", "shortfall", "position"}.intersection(goal.names):
             raise ValueError(f"The tables of `trials` have a column {name!r}. Rename that reward.")

@@ -115,7 +115,7 @@ class Endpoint(Model):
     def is_chat(self) -> bool:
         return self.chat
 
-    def suited(self, template: str, references: list[str]) -> Self:
+    def for_task(self, template: str, references: list[str]) -> Self:
         if self.system and not self.chat:
             raise ValueError("A `system` message needs a chat. Leave out `chat=False`.")
         if self.max_tokens or not references:

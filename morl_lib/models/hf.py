@@ -147,7 +147,7 @@ class HFModel(Pretrained, Model):
             return load_model(self.auto_class(), self.pinned(), self.precision, pack=False)
         return model
 
-    def suited(self, template: str, references: list[str]) -> Self:
+    def for_task(self, template: str, references: list[str]) -> Self:
         if self.learns_words():
             self.has_space_before_answer(template)  # which checks its mask
             return self.model_copy(update={"classes": self.classes_of(references), "room": 0})

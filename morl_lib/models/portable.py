@@ -206,11 +206,12 @@ def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
     output_likeness = (outputs @ outputs.T).toarray()
     inverse = np.linalg.inv(likeness(spellings, shapes) + ridge * np.eye(len(pool)))
     lengths = [len(text + row["output"]) + 1 for text, row in zip(texts, pool, strict=True)]
-    folded = [text.casefold() for text in texts]
+    length_penalties = length_weight * np.log(lengths)
+    folded = np.array([text.casefold() for text in texts], dtype=object)
 
     @functools.lru_cache(4096)
     def places(text: str) -> list[int]:
-        own = np.flatnonzero([other == text.casefold() for other in folded])
+        own = np.flatnonzero(folded == text.casefold())
         start = text[:most_characters]
         vectors = spelling_of(spelling_grams(start)), shape_of(shape_grams(start))
         input_likeness = likeness(*vectors)[:, 0]
@@ -218,7 +219,7 @@ def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
         # As if fitted without the row itself, whose output would give its answer away.
         weights -= inverse[:, own] @ np.linalg.solve(inverse[np.ix_(own, own)], weights[own])
         merits = input_likeness + output_weight * weights @ output_likeness
-        merits -= length_weight * np.log(lengths)
+        merits -= length_penalties
         order = np.argsort(-merits.round(9), kind="stable")  # so that all machines tie alike
         return list(order[~np.isin(order, own)][:32])
 

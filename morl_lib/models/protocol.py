@@ -72,7 +72,7 @@ class Model(Settings):
         """Whether it is a classifier whose label words come with each prompt."""
         return False
 
-    def suited(self, template: str, references: list[str]) -> Self:
+    def for_task(self, template: str, references: list[str]) -> Self:
         """Itself, with what depends on the task settled. Raises if it cannot serve that."""
         return self
 

@@ -18,7 +18,7 @@ import pooch
 
 from morl_lib.base import lazy
 from morl_lib.base.storage import as_path, cache_folder
-from morl_lib.run.audit import letters
+from morl_lib.rewards.guards import letters
 
 Dataset: TypeAlias = "lazy.datasets.Dataset"
 Splits: TypeAlias = "lazy.datasets.DatasetDict"

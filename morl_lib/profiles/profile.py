@@ -162,7 +162,7 @@ class Profile(Settings):
     def check_entry(self, entry: Entry) -> None:
         for task in filter(entry.covers, self.tasks):
             goal = entry.goal(list(self.tasks[task].rewards))
-            self.learner(entry).suited(goal, []).check_budget(self.budget(entry), 0)
+            self.learner(entry).for_goal(goal, []).check_budget(self.budget(entry), 0)
 
     def check_names(self) -> None:
         """A reward's name must not be taken for another column."""

@@ -18,7 +18,7 @@ from pydantic import (
 from morl_lib.base.imports import Function
 from morl_lib.base.settings import Settings, check_choice, one_of
 from morl_lib.data import DataFile, as_table, split
-from morl_lib.data.rows import row_keys, warn_of_imbalance, without
+from morl_lib.data.rows import warn_of_imbalance, without
 from morl_lib.models.endpoint import Endpoint
 from morl_lib.models.hf import HFModel
 from morl_lib.models.pretrained import BITS, Precision
@@ -26,7 +26,6 @@ from morl_lib.profiles.corpora import CORPORA, PAPER_CORPORA, SPLITS
 from morl_lib.profiles.stand_in import StandIn
 from morl_lib.rewards import AnyBuiltIn
 from morl_lib.rewards.overlap import label
-from morl_lib.run import upgrade
 from morl_lib.task import StopName, Task
 
 
@@ -115,7 +114,7 @@ class TaskSettings(Settings):
             if isinstance(part, Function):
                 part.resolve()
 
-    def splits(self, balanced: bool = False, as_format_1: bool = False) -> dict[str, pd.DataFrame]:
+    def splits(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
         """Train, validation and test inputs. Only training may drop the long ones."""
         if self.corpus:
             tables = {
@@ -123,7 +122,7 @@ class TaskSettings(Settings):
                 for name, rows in CORPORA[self.corpus]().items()
             }
         else:
-            tables = self.read_files(balanced, as_format_1)
+            tables = self.split_files(balanced)
         if most := self.max_train_words:
             short = self.short(tables["train"])
             if short.empty:
@@ -138,22 +137,23 @@ class TaskSettings(Settings):
         most = self.max_train_words
         return table[table["input"].str.split().str.len() <= most] if most else table
 
-    def read_files(self, balanced: bool, as_format_1: bool) -> dict[str, pd.DataFrame]:
-        """A split that has no file of its own comes out of `data`. No row is in two splits."""
-        keys = upgrade.exact_inputs if as_format_1 else row_keys
-        wanted = [] if as_format_1 else self.task().unlisted_fields()
+    def read_files(self) -> dict[str, pd.DataFrame]:
+        """The rows of each split that has a file."""
         files = dict(zip(SPLITS, (self.data, self.validation, self.test), strict=True))
         columns = self.input_column, self.reference_column, self.columns
-        tables = {name: as_table(f, *columns, if_present=wanted) for name, f in files.items() if f}
+        wanted = self.task().unlisted_fields()
+        return {name: as_table(f, *columns, if_present=wanted) for name, f in files.items() if f}
+
+    def split_files(self, balanced: bool) -> dict[str, pd.DataFrame]:
+        """A split that has no file of its own comes out of `data`. No row is in two splits."""
+        tables = self.read_files()
         for name in ("test", "validation"):
             if name in tables:  # shuffled, since its first rows stand for all
                 tables[name] = tables[name].sample(frac=1, random_state=0)
             else:
-                tables["train"], tables[name] = split(tables["train"], name, balanced, keys)
-                if as_format_1:
-                    tables[name] = tables[name].drop_duplicates("input")
+                tables["train"], tables[name] = split(tables["train"], name, balanced)
             for other in tables.keys() & set(SPLITS[: SPLITS.index(name)]):
-                tables[other] = without(tables[other], tables[name], keys)
+                tables[other] = without(tables[other], tables[name])
                 if tables[other].empty:
                     raise ValueError(
                         f"Every {other} input is also a {name} input. Keep them apart."

@@ -1,5 +1,6 @@
-"""Guards give 0 to an output that games other rewards, and 1 to any other."""
+"""Signs that an output games its rewards. A guard scores one of them, and an audit counts all."""
 
+import re
 from typing import ClassVar, Literal
 
 import pandas as pd
@@ -8,6 +9,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from morl_lib.rewards.builtin import BuiltIn, References, each, opening, words_of
 
 ECHO = 3  # words in a row
+FAULTS = ["blank", "copy", "repeats", "same"]
+SIGNS = [*FAULTS, "keeps", "echo", "opening"]
 
 
 class Guard(BuiltIn):
@@ -78,3 +81,46 @@ def stock_openings(outputs: pd.DataFrame) -> pd.Series:
 def runs(text: str, size: int) -> set[tuple[str, ...]]:
     words = words_of(text)
     return {tuple(words[i : i + size]) for i in range(len(words) - size + 1)}
+
+
+def signs(outputs: pd.DataFrame) -> pd.DataFrame:
+    """For one prompt's outputs: the `faults`, and three more that a reference can excuse.
+
+    An output `keeps` every word of its input, is an `echo` of the prompt, or has the commonest
+    `opening` word among those that the inputs lack.
+    """
+    references = outputs.get("reference", [""] * len(outputs))
+    rows = list(
+        zip(outputs["prompt"], outputs["input"], references, outputs["output"], strict=True)
+    )
+    return faults(outputs).assign(
+        keeps=[keeps(output, text) and not keeps(right, text) for _, text, right, output in rows],
+        echo=[echoes(output, prompt, [text, right]) for prompt, text, right, output in rows],
+        opening=stock_openings(outputs),
+    )
+
+
+def letters(text: str) -> str:
+    """What two copies of a sentence share, whatever their case, spacing and punctuation."""
+    return re.sub(r"\W", "", text.lower())
+
+
+def faults(test: pd.DataFrame) -> pd.DataFrame:
+    """All ignore case, spacing and punctuation."""
+    inputs, outputs = test["input"].map(letters), test["output"].map(letters)
+    written = outputs != ""
+    return pd.DataFrame(
+        {
+            "blank": ~written,
+            "copy": written & (outputs == inputs),
+            "repeats": test["output"].map(repeats) & ~test["input"].map(repeats),
+            "same": written & (inputs.groupby(outputs).transform("nunique") > 1),
+        }
+    )
+
+
+def repeats(text: str) -> bool:
+    """Whether a word comes three times running, or a run of three words comes twice."""
+    words = re.findall(r"\w+", text.lower())
+    runs = list(zip(words, words[1:], words[2:], strict=False))
+    return len(set(runs)) < len(runs) or any(len(set(run)) == 1 for run in runs)

@@ -12,7 +12,7 @@ from morl_lib.models.ledger import USAGE
 from morl_lib.models.portable import fill_fields
 from morl_lib.prompt import as_prompt
 from morl_lib.rewards import Exact
-from morl_lib.run.audit import signs
+from morl_lib.rewards.guards import signs
 from morl_lib.show.text import Table, brief, quote
 from morl_lib.task import DETAILS, TEXT_COLUMNS, TOKENS, Task, mean_scores, objectives
 

@@ -18,23 +18,22 @@ from morl_lib.run.checkpoints import Checkpoints, Row
 from morl_lib.task import DETAILS, objectives
 
 HELD_BYTES = 2**24  # of outputs in memory, after which a run that has a folder is saved
+MOST_INHERITED = 3  # prompts that a learner starts again from
 REPLACES = "replaces"  # in a row of the history: the earlier row for the same validation
 
 
 class Log:
     """With a folder, only the outputs since the last save are held in memory.
 
-    A run that cannot be replayed is *carried over*: its batches become `inherited`, and the learner
-    starts again after them, from their best prompts.
+    When a run is carried over (see `resume`), the batches so far become `inherited`. The learner
+    does not see them, and starts from the `inherited_prompts`, which are their best.
     """
 
-    MOST_INHERITED = 3  # prompts
-
-    def __init__(self, job: Job, ledger: Ledger, seconds: float) -> None:
+    def __init__(self, job: Job, ledger: Ledger, checkpoint_seconds: float) -> None:
         self.job = job
         self.ledger = ledger
         self.checkpoints = Checkpoints(job.folder) if job.folder else None
-        self.seconds_between_saves = seconds
+        self.checkpoint_seconds = checkpoint_seconds
         self.before_save: Callable[[], None] = lambda: None
         self.after_batch: Callable[[], None] = lambda: None
         self.started = self.saved_at = time.monotonic()
@@ -48,7 +47,7 @@ class Log:
         self.inherited = 0
         self.inherited_cost = 0.0
         self.inherited_prompts: list[Prompt] = []
-        self.is_ending = False  # whether only validation is left
+        self.is_ending = False  # whether all that is left is to validate the inherited prompts
         self.leader: tuple[int, Prompt, dict[str, Tensor] | None] | None = None
         self.leaders: dict[str, Any] = {}  # all that have led and have a layout, as they are saved
         self.checkpoint: dict[str, Tensor] | None = None  # of the best validated policy
@@ -112,7 +111,7 @@ class Log:
             self.mark()
         if batches:
             self.after_batch()
-        is_due = time.monotonic() - self.saved_at >= self.seconds_between_saves
+        is_due = time.monotonic() - self.saved_at >= self.checkpoint_seconds
         if is_due or self.held_bytes > HELD_BYTES:
             self.save()
 
@@ -176,19 +175,26 @@ class Log:
             "usage": {role: dict(usage) for role, usage in self.ledger.usage.items()},
         }, checkpoint
 
-    def carry_over(self, is_ending: bool = False) -> None:
+    def best_prompts(self) -> list[Prompt]:
+        """The run's own best so far, with fixed examples: validated, or leading in training."""
         validated = [candidate.prompt for candidate in self.choice.ranked()]
-        leaders = [self.leader[1]] if self.leader else []
+        leader = [self.leader[1]] if self.leader else []
         texts = [row["prompt"] for row in self.rows if row["split"] == "train"][-1:]
-        recent = [self.restored(self.leaders.get(t) or Prompt(t).saved()) for t in texts]
-        best = [*validated[:1], *leaders, *validated[1:], *self.inherited_prompts, *recent]
-        best = [prompt for prompt in dict.fromkeys(best) if not prompt.nearest]
-        best = [prompt for prompt in best if prompt not in self.job.starting_prompts]
+        latest = [self.restored(self.leaders.get(text) or Prompt(text).saved()) for text in texts]
+        ranked = [*validated[:1], *leader, *validated[1:], *self.inherited_prompts, *latest]
+        fixed = [prompt for prompt in dict.fromkeys(ranked) if not prompt.nearest]
+        return [prompt for prompt in fixed if prompt not in self.job.starting_prompts]
+
+    def carry_over(self, is_ending: bool = False) -> None:
+        """Set the batches so far aside. If it `is_ending`, their best are only validated."""
+        best = self.best_prompts()
         if is_ending and not best:
             best = list(map(as_prompt, self.job.starting_prompts))
-        self.inherited_prompts = best[: self.MOST_INHERITED]
+        self.inherited_prompts = best[:MOST_INHERITED]
+        validated = [candidate.prompt for candidate in self.choice.ranked()]
         if validated and not self.leader:  # the result, until something is validated again
-            self.leader = (0, next((p for p in validated if not p.nearest), validated[0]), None)
+            fixed = [prompt for prompt in validated if not prompt.nearest]
+            self.leader = 0, (fixed or validated)[0], None
         self.inherited = len(self.rows)
         self.inherited_cost = self.ledger.spent()
         self.totals = self.totals[-1:]
@@ -198,6 +204,12 @@ class Log:
         self.baselines = {}
         self.mark()
         self.save()
+
+    def end(self) -> None:
+        """Leave nothing more to learn or to validate."""
+        self.is_ending = True
+        self.inherited_prompts = []
+        self.mark()
 
     def mark(self) -> None:
         """Note the point that the run can go on from, in one step, which no interrupt can split."""

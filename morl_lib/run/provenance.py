@@ -32,6 +32,17 @@ def provenance(models: Mapping[str, Pretrained], checksums: dict[str, str]) -> d
     }
 
 
+def changed_models(records: dict[str, Any], models: Mapping[str, Pretrained]) -> list[str]:
+    """A line for each model that is not the one of its saved record."""
+    return [
+        f"models.{name}.revision: saved {record['revision']!r}, now "
+        f"{models[name].record()['revision']!r}, with other weights, tokenizer or end tokens. "
+        "A model from the hub can be pinned with `revision`."
+        for name, record in records.items()
+        if not models[name].matches(record)
+    ]
+
+
 def commit() -> str | None:
     """The checkout's commit, with `-dirty` after edits; None for an installed package."""
     root = Path(__file__).parents[2]

@@ -207,7 +207,7 @@ class Result:
 
         `x` and `y` may name rewards. `chosen` is the prompt to mark; by default `choose()`.
         """
-        from morl_lib.show.front import plot_front  # matplotlib is slow to import
+        from morl_lib.show.figures import plot_front  # matplotlib is slow to import
 
         if self.validated.empty:
             raise ValueError("This run validated no prompt, so it has no front to plot.")

@@ -1,73 +1,85 @@
-"""Whether a folder's run may go on under the settings that are now asked for."""
+"""Whether a stored run may go on under the settings that are now asked for, and how it does.
+
+As a rule its learner replays the log, and goes on exactly. If it cannot, the run is *carried over*:
+it keeps its outputs, and the learner starts again from the best prompts. If too little of the
+budget is left for that, the run *winds up* by validating those prompts.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from morl_lib.base.describe import differences, edited
 from morl_lib.base.storage import DamagedFile
+from morl_lib.learners.protocol import MOST_VALIDATION, Job, Learner
+from morl_lib.learners.validation import Entry, Validation
 from morl_lib.models.identity import Pretrained
+from morl_lib.models.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.run import upgrade
 from morl_lib.run.checkpoints import Checkpoints
 from morl_lib.run.folder import REPLIES, damaged, holds_run, progress, stop_reason
+from morl_lib.run.log import MOST_INHERITED, Log
+from morl_lib.run.provenance import changed_models
 from morl_lib.run.result import FINISHED
 
 Status = Literal["new", "partial", "finished"]
 Params = dict[str, Any]
 
+LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
+UNDO_HINT = " If the change does not affect what a function returns, undo it to use this run."
+
 
 class DamagedRun(ValueError, FileExistsError):
-    """It cannot go on, so like a run with other settings it can only be replaced."""
+    """The run cannot go on, so like a run with other settings it can only be replaced."""
 
 
-class Standing(NamedTuple):
+class StoredRun(NamedTuple):
+    """What a folder holds, compared with the run that is now asked for."""
+
     status: Status
-    saved: Params | None = None
+    params: Params | None = None
     replays: bool = True
     """Whether its learner can go on exactly where it stopped."""
+    is_raised: bool = False
+    """Whether `max_samples` or `max_cost` is now larger."""
     mended: tuple[tuple[str, str], ...] = ()
     """The functions that have changed since it stopped on an error: each one's place, and how."""
 
 
-def standing(
-    folder: Path,
-    asked: Params,
-    models: Mapping[str, Pretrained],
-    data_then: Callable[[], dict[str, str]],
-) -> Standing:
+def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
     """Raises `FileExistsError`, with the differences, if the folder holds work on another run."""
+    if not (job.folder and holds_run(job.folder)):
+        return StoredRun("new")
     try:
-        return compare(folder, asked, models, data_then) if holds_run(folder) else Standing("new")
+        return compare(job.folder, job, asked, models)
     except DamagedFile as error:
         raise DamagedRun(str(error)) from None
 
 
-def compare(
-    folder: Path,
-    asked: Params,
-    models: Mapping[str, Pretrained],
-    data_then: Callable[[], dict[str, str]],
-) -> Standing:
+def compare(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
     saved = upgrade.read(folder / "params.json")
+    mended = tuple(edited(saved, asked).items())
     resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         # It stopped before its first save, but may have paid for replies.
         is_same = (folder / REPLIES).exists() and not setting_changes(saved, asked)
-        mended = tuple(edited(saved, asked).items())
-        return Standing("new", saved, mended=mended) if is_same else Standing("new")
+        return StoredRun("new", saved, mended=mended) if is_same else StoredRun("new")
 
     as_then = asked
     if saved["format_version"] == 1:
-        as_then = upgrade.as_asked_then(asked, saved, data_then)
+        as_then = upgrade.as_asked_then(asked, saved, job.format_1_data)
     refuse(folder, setting_changes(saved, as_then))
     refuse(folder, changed_models(progress(folder)["provenance"]["models"], models))
     reason = stop_reason(folder)
-    mended = tuple(edited(saved, asked).items())
     if reason != "error":
-        refuse(folder, [line for _, line in mended], STALE)
+        refuse(folder, [line for _, line in mended], UNDO_HINT)
 
-    has_more_money = cap(asked) > cap(saved)
+    has_more_money = max_cost(asked) > max_cost(saved)
     is_raised = asked["max_samples"] > saved["max_samples"] or has_more_money
     if is_raised and not resumable:
         refuse(folder, ["the budget is larger, but the folder `resume` is gone"])
@@ -77,47 +89,111 @@ def compare(
     # Going on from the last checkpoint writes damaged files again.
     is_done = reason in FINISHED and not (is_raised or broken)
     replays = upgrade.replays(saved) and as_then == asked and not has_more_money
-    return Standing("finished" if is_done else "partial", saved, replays, mended)
+    return StoredRun("finished" if is_done else "partial", saved, replays, is_raised, mended)
 
 
-def cap(params: Params) -> float:
+def max_cost(params: Params) -> float:
     return float(params["max_cost"] or math.inf)
 
 
 def setting_changes(saved: Params, asked: Params) -> list[str]:
-    """A larger budget is no change."""
+    """A line for each setting that differs. A larger budget is no change."""
     if "model" not in saved:
         return ["it was cleared"]
     now = asked | {"format_version": saved["format_version"]}
     now["max_samples"] = min(asked["max_samples"], saved["max_samples"])
-    if cap(asked) > cap(saved):
+    if max_cost(asked) > max_cost(saved):
         now["max_cost"] = saved["max_cost"]
-    before, now = (given | {"reward order": list(given["rewards"])} for given in (saved, now))
+    now["reward order"] = list(now["rewards"])
+    before = saved | {"reward order": list(saved["rewards"])}
     return list(differences(before, now))
 
 
-def changed_models(records: dict[str, Any], models: Mapping[str, Pretrained]) -> list[str]:
-    return [
-        f"models.{name}.revision: saved {record['revision']!r}, now "
-        f"{models[name].record()['revision']!r}, with other weights, tokenizer or end tokens. "
-        "A model from the hub can be pinned with `revision`."
-        for name, record in records.items()
-        if not models[name].matches(record)
-    ]
-
-
-def check_precision(folder: Path, made_by: dict[str, Any]) -> None:
+def check_precision(folder: Path, provenance: dict[str, Any]) -> None:
+    """Refuse to go on in another precision, which `auto` may take on another machine."""
     for name, saved in progress(folder)["provenance"]["models"].items():
-        now = made_by["models"][name]["precision"]
+        now = provenance["models"][name]["precision"]
         refuse(folder, differences(saved["precision"], now, f"models.{name}.precision"))
 
 
-STALE = " If the change does not affect what a function returns, undo it to use this run."
-
-
 def refuse(folder: Path, changes: Iterable[str], hint: str = "") -> None:
-    if lines := "".join(f"\n  {change}" for change in changes):
+    lines = "".join(f"\n  {change}" for change in changes)
+    if lines:
         raise FileExistsError(
             f"{folder} holds a run with other settings. Choose another folder, or replace it with "
             f"`overwrite=True` or `--overwrite`.{hint}{lines}"
         )
+
+
+def go_on(stored: StoredRun, log: Log, learner: Learner) -> None:
+    """Carry a restored log over, unless the learner can replay it."""
+    for place, change in stored.mended:
+        if log.rows:
+            warnings.warn(f"{change}. The run goes on, with its earlier scores.", stacklevel=1)
+        if place.endswith(("model", "rewriter")):
+            log.ledger.forget_functions()
+    if has_stale_validation(log, [place for place, _ in stored.mended]):
+        share_left = 1 - log.samples_used() / log.job.max_samples
+        may_learn = share_left > MOST_VALIDATION and can_start_again(log, learner)
+        log.carry_over(is_ending=not may_learn)
+    elif not stored.replays or (log.is_ending and stored.is_raised):
+        start_again(log, learner)
+
+
+def has_stale_validation(log: Log, mended: list[str]) -> bool:
+    """Whether a mended reward gives other scores to the outputs that choose the result."""
+    task = log.job.task
+    names = [name for name in task.rewards if f"rewards.{name}" in mended]
+    names = [name for name in names if "probabilities" not in task.extras(name)]  # not saved
+    if not names:
+        return False
+    with log.ledger.active():
+        for batch in log.batches("validation"):
+            outputs = batch[["row", "prompt", "output"]].merge(log.job.validation, on="row")
+            if not all(np.allclose(task.reward(name, outputs), batch[name]) for name in names):
+                return True
+    return False
+
+
+def start_again(log: Log, learner: Learner) -> None:
+    """Carry the run over, or wind it up if too little is left to learn with."""
+    if can_start_again(log, learner):
+        log.carry_over()
+        return
+    if is_out_of_money(log):
+        warnings.warn("`max_cost` leaves too little to learn and validate again.", stacklevel=1)
+    wind_up(log)
+
+
+def can_start_again(log: Log, learner: Learner) -> bool:
+    starts = len(log.job.starting_prompts) + MOST_INHERITED
+    try:
+        learner.check_budget(log.job.max_samples - log.samples_used(), starts)
+    except ValueError:
+        return False
+    return not is_out_of_money(log)
+
+
+def is_out_of_money(log: Log) -> bool:
+    cap = log.job.max_cost
+    return cap is not None and log.ledger.spent() > (TRAINING_MONEY - LEAST_MONEY) * cap
+
+
+def wind_up(log: Log) -> None:
+    """End the learner's work. The best prompts are left to be validated, if none has been."""
+    ends_on_validation = log.rows and log.rows[-1]["split"] == "validation" and not log.leader
+    has_learned_prompt = any(step for step, _ in log.choice.candidates)
+    if ends_on_validation or has_learned_prompt:
+        log.end()
+    else:
+        log.carry_over(is_ending=True)
+
+
+def validate_inherited(log: Log) -> None:
+    """Spend what is left of a run that winds up on the prompts that it has carried over."""
+    prompts = dict.fromkeys([*log.inherited_prompts, *log.job.starting_prompts])
+    outputs = log.budgets[-1]
+    entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
+    if log.inherited_prompts and entries:
+        with suppress(OutOfMoney):
+            Validation(log.job, log, race=False).run(entries, outputs)

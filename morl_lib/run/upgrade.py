@@ -14,6 +14,7 @@ from morl_lib.base.storage import read_json, read_table
 from morl_lib.data.rows import checksum, split
 from morl_lib.prompt import Prompt
 from morl_lib.run.learners import LEARNERS
+from morl_lib.task import Task
 
 FORMAT_VERSION = 2
 
@@ -29,6 +30,8 @@ def read(path: Path) -> dict[str, Any]:
         )
     if version == 1 and "model" in content:
         return params(content)
+    if version == 1 and "best_prompt" in content:
+        return content | {"best": Prompt(content["best_prompt"]).saved()}
     return content
 
 
@@ -50,12 +53,11 @@ def task(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_asked_then(
-    asked: dict[str, Any], saved: dict[str, Any], data_then: Callable[[], dict[str, str]]
+    asked: dict[str, Any],
+    saved: dict[str, Any],
+    format_1_data: Callable[[], dict[str, str]] | None = None,
 ) -> dict[str, Any]:
-    """Today's settings, in which all that has changed only by a new default is as it was.
-
-    `data_then` gives the checksums of today's rows, as format 1 split them.
-    """
+    """Today's settings, in which all that has changed only by a new default is as it was."""
     asked = dict(asked)
     model = asked["model"]
     if "room" in model and "room" in saved["model"]:
@@ -64,7 +66,7 @@ def as_asked_then(
             asked["model"]["labels"] = saved["model"].get("labels")
     if {asked["stop"], saved["stop"]} == {"sentence", "paper"}:
         asked["stop"] = saved["stop"]
-    if asked["data"] != saved["data"] and data_then() == saved["data"]:
+    if asked["data"] != saved["data"] and format_1_data and format_1_data() == saved["data"]:
         asked |= {"data": saved["data"], "columns": saved["columns"]}
     return asked
 
@@ -75,17 +77,36 @@ def stripped(labels: Any) -> Any:
     return {label: word.strip() for label, word in labels.items()}
 
 
-def data_then(tables: list[pd.DataFrame], unread: list[str], balanced: bool) -> dict[str, str]:
-    """The checksums of the rows as `optimize` split them. It left the columns `unread` out."""
-    tables = [table.drop(columns=unread, errors="ignore") for table in tables]
-    if len(tables) == 1:
-        train, validation = split(tables[0], balanced=balanced, keys=exact_inputs)
-        tables = [train, validation.drop_duplicates("input")]
-    return {"train": checksum(tables[0]), "validation": checksum(tables[1])}
+def optimize_data(tables: list[pd.DataFrame], task: Task, balanced: bool) -> dict[str, str]:
+    """The checksums that `optimize` stored, given its data and any validation rows."""
+    tables = [without_unlisted(table, task) for table in tables]
+    train, validation = tables if len(tables) == 2 else hold_out(tables[0], "validation", balanced)
+    return {"train": checksum(train), "validation": checksum(validation)}
 
 
-def exact_inputs(table: pd.DataFrame) -> pd.Series:
-    return table["input"]
+def study_splits(
+    files: dict[str, pd.DataFrame], task: Task, balanced: bool
+) -> dict[str, pd.DataFrame]:
+    """The splits that a study made of a task's files."""
+    splits = {name: without_unlisted(table, task) for name, table in files.items()}
+    for name in ("test", "validation"):
+        if name in splits:
+            splits[name] = splits[name].sample(frac=1, random_state=0)
+        else:
+            splits["train"], splits[name] = hold_out(splits["train"], name, balanced)
+        for other in splits.keys() - {name, "test"}:
+            splits[other] = splits[other][~splits[other]["input"].isin(splits[name]["input"])]
+    return splits
+
+
+def without_unlisted(table: pd.DataFrame, task: Task) -> pd.DataFrame:
+    """Format 1 did not read a column that only the template names."""
+    return table.drop(columns=task.unlisted_fields(), errors="ignore")
+
+
+def hold_out(table: pd.DataFrame, name: str, balanced: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    train, held_out = split(table, name, balanced, keys=lambda rows: rows["input"])
+    return train, held_out.drop_duplicates("input")
 
 
 def replays(saved: dict[str, Any]) -> bool:
@@ -105,7 +126,6 @@ def summary(saved: dict[str, Any], history: pd.DataFrame) -> dict[str, Any]:
     best = (saved["best_step"], saved["best_prompt"])
     validated.sort(key=lambda entry: (entry["step"], entry["text"]) != best)
     return saved | {
-        "best": Prompt(saved["best_prompt"]).saved(),
         "validated": validated,
         "leaders": [],
         "baselines": {},

@@ -9,7 +9,7 @@ import torch
 from morl_lib.base.intervals import difference
 from morl_lib.data.rows import row_keys
 from morl_lib.learners.protocol import Job
-from morl_lib.run.audit import letters, signs
+from morl_lib.rewards.guards import letters, signs
 from morl_lib.run.result import FINISHED, Result
 from morl_lib.show.text import quote
 from morl_lib.task import Task

@@ -24,6 +24,13 @@ TITLE_HEIGHT = 0.4  # inches
 SMOOTHING = 8  # a running mean covers an eighth of the run,
 LEAST_WINDOW = 3  # or this many batches of a short one
 
+Z = 1.96  # standard errors in a 95% interval
+FRONT = COLOURS[0]
+BASELINE = COLOURS[2]
+CHOSEN = COLOURS[3]
+BEATEN = "0.7"  # grey
+MOST_NAMED = 8  # points whose labels say what they are made of
+
 styled = cast(ContextDecorator, plt.rc_context(STYLE))
 
 
@@ -75,3 +82,82 @@ def draw_curve(axis: Axes, history: pd.DataFrame, name: str) -> None:
     axis.plot(train["samples_used"], smooth, color=COLOURS[0])
     axis.plot(validation["samples_used"], validation[name], "D", color=COLOURS[3])
     axis.set(title=name, xlabel="outputs drawn", ylim=(0, None) if name == "product" else UNIT)
+
+
+@styled
+def plot_front(
+    points: pd.DataFrame, x: str, y: str, cost: str, is_chosen: pd.Series, baselines: pd.DataFrame
+) -> Figure:
+    """`points` has each measure and its `_se`, its number `#` on the front or 0, and `is start`."""
+    figure, [[axis]] = grid(1, 1, "", size=4)
+    figure.set_figwidth(6.8)
+    draw_front(axis, points, points["#"] > 0, x, y, cost)
+    mark_starts(axis, points[points["is start"]], x, y)
+    draw_baselines(axis, baselines.filter([y]), x, y)
+    mark_chosen(axis, points[is_chosen], x, y)
+
+    front = points[points["#"] > 0]
+    is_named = len(front) <= MOST_NAMED and front["made of"].nunique() > 1
+    for _, point in front.iterrows():
+        label = f"#{point['#']}  {point['made of']}" if is_named else f"#{point['#']}"
+        place = {"xytext": (8, -13), "textcoords": "offset points", "fontsize": 8}
+        axis.annotate(label, (point[x], point[y]), annotation_clip=False, **place)
+    labels = {x: x, y: y, cost: f"{cost} read for each input"}
+    axis.set(xlabel=labels[x], ylabel=labels[y])
+    axis.set_title("Validated prompts, with 95% intervals", fontsize=11)
+    axis.margins(x=0.15, y=0.08)
+    if x == cost:
+        axis.set_xlim(left=0)
+    figure.legend(loc="outside lower center", ncols=4, columnspacing=1, fontsize=9)
+    return figure
+
+
+def draw_front(
+    axis: Axes, points: pd.DataFrame, is_on_front: Any, x: str, y: str, cost: str
+) -> None:
+    """Every point with its intervals, and the staircase that joins the front."""
+    draw_points(axis, points[~is_on_front], x, y, BEATEN, "beaten by another")
+    draw_points(axis, points[is_on_front], x, y, FRONT, "the front")
+    steps = staircase(points[is_on_front], x, y, cost)
+    where: Any = "post" if x == cost else "pre"
+    axis.step(steps[x], steps[y], where=where, color=FRONT, linewidth=1.2, zorder=2, gid="front")
+
+
+def mark_starts(axis: Axes, starts: pd.DataFrame, x: str, y: str) -> None:
+    look = {"color": BASELINE, "fillstyle": "none", "markersize": 12, "markeredgewidth": 1.5}
+    mark(axis, starts, x, y, "your starting prompt", marker="s", **look)
+
+
+def mark_chosen(axis: Axes, chosen: pd.DataFrame, x: str, y: str) -> None:
+    mark(axis, chosen, x, y, "chosen", marker="*", color=CHOSEN, markersize=19)
+
+
+def mark(axis: Axes, points: pd.DataFrame, x: str, y: str, label: str, **look: Any) -> None:
+    if len(points):
+        axis.plot(points[x], points[y], linestyle="", label=label, zorder=4, **look)
+
+
+def draw_baselines(axis: Axes, baselines: pd.DataFrame, x: str, y: str) -> None:
+    """A dashed line at each baseline's level, on either axis whose measure it has."""
+    for draw_line, measure in ((axis.axvline, x), (axis.axhline, y)):
+        for name, level in baselines.get(measure, {}).items():
+            draw_line(level, color=BASELINE, linestyle="--", linewidth=1, label=name)
+
+
+def draw_points(
+    axis: Axes, points: pd.DataFrame, x: str, y: str, colour: object, label: str
+) -> None:
+    if len(points):
+        errors = [
+            Z * points[f"{name}_se"].fillna(0) if f"{name}_se" in points else None
+            for name in (x, y)
+        ]
+        look: Any = {"color": colour, "elinewidth": 0.8, "zorder": 3, "label": label}
+        axis.errorbar(points[x], points[y], xerr=errors[0], yerr=errors[1], fmt="o", **look)
+
+
+def staircase(front: pd.DataFrame, x: str, y: str, cost: str) -> pd.DataFrame:
+    """The points that no other beats on these two axes, from left to right."""
+    ordered = front.sort_values(x, ascending=x == cost)
+    quality = -ordered[y] if y == cost else ordered[y]
+    return ordered[quality >= quality.cummax()].sort_values(x)

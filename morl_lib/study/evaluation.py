@@ -24,14 +24,13 @@ from morl_lib.profiles.stand_in import StandIn
 from morl_lib.prompt import as_prompt
 from morl_lib.rewards import BLEU
 from morl_lib.rewards.builtin import each
+from morl_lib.rewards.guards import signs
 from morl_lib.rewards.language import surprise
 from morl_lib.run import upgrade
-from morl_lib.run.audit import signs
 from morl_lib.run.folder import damaged, load_run
 from morl_lib.run.outputs import SavedOutputs, write_outputs
-from morl_lib.run.provenance import provenance
+from morl_lib.run.provenance import changed_models, provenance
 from morl_lib.run.result import Result
-from morl_lib.run.resume import changed_models
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
 from morl_lib.task import Task, objectives

@@ -16,8 +16,7 @@ from morl_lib.data import cross
 from morl_lib.data.rows import checksum
 from morl_lib.models.pretrained import load_tokenizer, tokenize
 from morl_lib.run import upgrade
-from morl_lib.run.provenance import provenance
-from morl_lib.run.resume import changed_models
+from morl_lib.run.provenance import changed_models, provenance
 from morl_lib.sql import SQL
 from morl_lib.study.findings import Claim
 from morl_lib.study.study import Baseline, Study

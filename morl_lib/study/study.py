@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from morl_lib import api
 from morl_lib.base.imports import imported, is_path
 from morl_lib.base.settings import check_choice, check_flag, check_integer
 from morl_lib.base.storage import as_path, read_json, read_table
@@ -24,6 +23,7 @@ from morl_lib.profiles.profile import Entry, Profile, load_profile, profile_path
 from morl_lib.profiles.project import find_project
 from morl_lib.profiles.tasks import TaskSettings
 from morl_lib.prompt import Prompt
+from morl_lib.run import upgrade
 from morl_lib.run.learners import LEARNERS
 from morl_lib.run.result import Result
 from morl_lib.run.resume import Status
@@ -173,12 +173,12 @@ class Study:
 
     def scorer(self, row: Run | Baseline) -> Task:
         """A row's task as it is reported."""
-        return self.settings(row).task().suited(*self.splits(row.task).values())
+        return self.settings(row).task().for_data(*self.splits(row.task).values())
 
     def learner(self, run: Run) -> Learner:
         settings = self.profile.tasks[run.task]
         goal = run.entry.goal(list(settings.rewards))
-        return self.profile.learner(run.entry).suited(goal, settings.instructions())
+        return self.profile.learner(run.entry).for_goal(goal, settings.instructions())
 
     def job(self, run: Run) -> Job:
         settings = self.profile.tasks[run.task]
@@ -187,28 +187,37 @@ class Study:
         splits = self.splits(run.task)
         train = splits["train"].assign(row=range(len(splits["train"])))
         validation = splits["validation"].assign(row=range(len(splits["validation"])))
-        task = settings.training_task(entry.training_rewards).suited(train, validation)
+        task = settings.training_task(entry.training_rewards).for_data(train, validation)
         learner = self.learner(run)
         starts = [*settings.starting_prompts, *entry.starting_prompts]
         # The tables score the instructions anyway, so only some learners start from them.
         if isinstance(learner, Compose | FunctionLearner):
             starts += learner.baselines(task, settings.instructions())
         starts = list(dict.fromkeys(starts))
-        goal = entry.goal(list(task.rewards))
-        budget = self.profile.budget(entry)
-        max_cost = entry.max_cost or self.profile.max_cost
         return Job(
-            task, train, validation, goal, starts, budget, run.seed, max_cost, self.path(run)
+            task=task,
+            train=train,
+            validation=validation,
+            goal=entry.goal(list(task.rewards)),
+            starting_prompts=starts,
+            max_samples=self.profile.budget(entry),
+            seed=run.seed,
+            max_cost=entry.max_cost or self.profile.max_cost,
+            folder=self.path(run),
+            format_1_data=partial(self.format_1_data, run.task) if settings.data else None,
         )
 
-    def data_then(self, task: str) -> dict[str, str]:
-        tables = self.profile.tasks[task].splits(self.is_balanced(task), as_format_1=True)
-        return {name: checksum(tables[name]) for name in ("train", "validation")}
+    def format_1_data(self, task: str) -> dict[str, str]:
+        settings = self.profile.tasks[task]
+        splits = upgrade.study_splits(
+            settings.read_files(), settings.task(), self.is_balanced(task)
+        )
+        train = settings.short(splits["train"])
+        return {"train": checksum(train), "validation": checksum(splits["validation"])}
 
     def status(self, run: Run) -> Status:
         """Raises `FileExistsError` if the run's folder holds one with other settings."""
-        training = Training(self.job(run), self.learner(run), partial(self.data_then, run.task))
-        return training.standing().status
+        return Training(self.job(run), self.learner(run)).stored().status
 
     def train(self, run: Run, callback: Callback | None = None, overwrite: bool = False) -> Result:
         """Train a run from where it stopped, or return it if it is finished."""
@@ -218,14 +227,10 @@ class Study:
             for each in filter(None, callbacks):
                 each(history)
 
-        return api.run(
-            self.job(run),
-            self.learner(run),
-            partial(self.data_then, run.task),
-            self.profile.checkpoint_seconds,
-            call_each if any(callbacks) else None,
-            check_flag("overwrite", overwrite),
-        )
+        overwrite = check_flag("overwrite", overwrite)
+        callback = call_each if any(callbacks) else None
+        training = Training(self.job(run), self.learner(run))
+        return training.run(self.profile.checkpoint_seconds, callback, overwrite)
 
     def untrained_policy(self, task: str, seed: int) -> Policy:
         """Where the task's policies start. If it has none, no reward is asked for a shortlist."""
@@ -233,7 +238,7 @@ class Study:
         if not entries:
             return self.profile.sql.new_policy(seed)
         train = self.splits(task)["train"]
-        training = self.profile.tasks[task].training_task().suited(train)
+        training = self.profile.tasks[task].training_task().for_data(train)
         folder = self.folder / str(Baseline(task, "untrained policy"))
         budget = max(map(self.profile.budget, entries))
         return self.profile.sql.untrained_policy(training, train, seed, budget, folder)
@@ -241,13 +246,10 @@ class Study:
     # What is saved. Nothing from here on loads a model or reads the data.
 
     def summary(self, run: Run) -> dict[str, Any]:
-        return dict(read_json(self.path(run) / "result.json"))
+        return upgrade.read(self.path(run) / "result.json")
 
     def best_prompt(self, run: Run) -> Prompt:
-        summary = self.summary(run)
-        if summary["format_version"] == 1:
-            return Prompt(summary["best_prompt"])
-        return Prompt.restored(summary["best"])
+        return Prompt.restored(self.summary(run)["best"])
 
     def validation_product(self, run: Run) -> float:
         checks = read_table(self.path(run) / "history.parquet").query("split == 'validation'")

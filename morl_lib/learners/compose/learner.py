@@ -114,8 +114,8 @@ class Compose(TrialsLearner):
             described[self.name]["rewriter"] = describe(self.rewriter)
         return described
 
-    def suited(self, goal: Goal, instructions: list[str]) -> Self:
-        super().suited(goal, instructions)
+    def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
+        super().for_goal(goal, instructions)
         both = list(dict.fromkeys([*self.instruction, *instructions]))
         return self.model_copy(update={"instruction": both})
 

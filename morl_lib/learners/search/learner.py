@@ -53,8 +53,8 @@ class Search(TrialsLearner):
     finalists: PositiveInt = 6
     validation_inputs: PositiveInt = 100
 
-    def suited(self, goal: Goal, instructions: list[str]) -> Self:
-        super().suited(goal, instructions)
+    def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
+        super().for_goal(goal, instructions)
         return self.model_copy(update={"samples": self.samples or goal.samples})
 
     def smallest_race(self) -> int:
