@@ -28,7 +28,7 @@ from morl_lib.run.evidence import Evidence, best_of_each, shown_rows
 from morl_lib.run.learners import AnyLearner, as_learner
 from morl_lib.run.result import Result
 from morl_lib.run.training import Callback, Training
-from morl_lib.run.verdict import cutting, unreadable_judgements
+from morl_lib.run.verdict import cut_off_cautions, unreadable_judgements
 from morl_lib.task import CUT_OFF, StopName, Task
 
 AnyModel = str | os.PathLike[str] | Model | ModelFunction
@@ -100,7 +100,8 @@ def optimize(
     goal = Goal(list(rewards), method, choose_by, {} if floors is None else floors)
     instructions = [] if instruction is None else check_texts("`instruction`", instruction)
     starts = check_texts("`starting_prompts`", starting_prompts)
-    learner = default_learner(task, goal, instructions) if learner is None else learner
+    if learner is None:
+        learner = default_learner(task, goal, instructions)
     learner = as_learner(learner).for_goal(goal, instructions)
     max_samples = check_integer("max_samples", max_samples, 0)
     seed = check_integer("seed", seed, 0)
@@ -114,14 +115,14 @@ def optimize(
     tables = [read(source, task, input_column, reference_column) for source in sources]
     task_on_data = task.for_data(*tables)
     train, held_out = hold_out(tables, learner.balances_labels)
-    starts = list(dict.fromkeys([*starts, *learner.baselines(task_on_data, instructions)]))
+    baselines = learner.baselines(task_on_data, instructions)
     format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
     job = Job(
         task=task_on_data,
         train=train,
         validation=held_out,
         goal=goal,
-        starting_prompts=starts,
+        starting_prompts=list(dict.fromkeys([*starts, *baselines])),
         max_samples=max_samples,
         seed=seed,
         max_cost=max_cost,
@@ -132,12 +133,13 @@ def optimize(
 
 
 def read(data: Any, task: Task, input_column: str, reference_column: str | None) -> pd.DataFrame:
+    """One of the user's sources as a table, with the columns that the task needs."""
     wanted = task.unlisted_fields()
     return as_table(data, input_column, reference_column, task.columns, if_present=wanted)
 
 
 def hold_out(tables: list[pd.DataFrame], balanced: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Training and validation rows, from one table or from one of each."""
+    """The training and the validation rows, given one table to split or one table of each."""
     if len(tables) == 1:
         train, validation = split(tables[0], balanced=balanced)
         if not balanced:
@@ -215,7 +217,8 @@ def compare(
     task = task.for_data(table)
     task.prepare(table, prompts=prompts)
     for number, prompt in enumerate(prompts, 1):
-        if shown := shown_rows(prompt, table, task):
+        shown = shown_rows(prompt, table, task)
+        if shown:
             warnings.warn(
                 f"Prompt {number} holds {shown} of the {len(table)} scored rows as examples, "
                 "which flatters it. Compare on rows that it was not made from.",
@@ -229,7 +232,7 @@ def compare(
     after_use(before, task.describe())  # so that no run takes a function's own change for an edit
     shares = scored[CUT_OFF].to_numpy().reshape(len(prompts), -1).mean(1)
     for number, share in enumerate(shares, 1):
-        for caution in cutting(share, f"the outputs of prompt {number}", task):
+        for caution in cut_off_cautions(share, f"the outputs of prompt {number}", task):
             warnings.warn(caution, stacklevel=2)
     usage = {role: dict(counts) for role, counts in ledger.usage.items()}
     for caution in unreadable_judgements(usage):

@@ -16,7 +16,7 @@ from morl_lib.models.stops import stop_for
 
 
 def as_json(parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> str:
-    """The messages before an input's, and then that one with `{input}` still to be filled in."""
+    """The prompt's messages. The last is the user's, with `{input}` still to be filled in."""
     if parts["nearest"] or parts["words"] or parts["layout"] == "raw":
         what = "nearest examples" if pool else "label words" if parts["words"] else "plain text"
         note = f"This prompt uses {what}, which messages alone cannot hold. A .py export runs it."
@@ -29,7 +29,7 @@ def as_json(parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> s
 
 
 def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> str:
-    """For transformers or the `openai` client. For a function, it only fills the template."""
+    """Code for transformers or the `openai` client. For a function it only fills the template."""
     saved = params["model"]
     local = HFModel(**saved) if "name" in saved and "kind" not in saved else None
     place, revision = locate(local.pinned()) if local else ("", None)

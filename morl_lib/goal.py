@@ -61,7 +61,7 @@ NAMED: dict[str, Method] = {
 
 
 def resolve(method: Method, what: str = "method") -> Any:
-    """What a method's name stands for. Any other method is itself."""
+    """The method that a name stands for. A method that is no name is returned as it is."""
     if callable(method) or isinstance(method, Tchebycheff | ByGradients):
         return method
     check_choice(what, method, NAMED)
@@ -69,7 +69,7 @@ def resolve(method: Method, what: str = "method") -> Any:
 
 
 def is_separable(method: Method) -> bool:
-    """Whether it values each prompt apart from the others, so one call may hold many inputs."""
+    """Whether a method values each prompt by itself, so that one call may hold many inputs."""
     given = resolve(method)
     return isinstance(given, Tchebycheff) or given in (
         methods.average,
@@ -79,7 +79,7 @@ def is_separable(method: Method) -> bool:
 
 
 def default_choice(method: Method) -> Method:
-    """A method chooses its own result, unless it gives no number to choose by."""
+    """The method that chooses the result: the same one, unless it combines gradients."""
     return "product" if isinstance(resolve(method), ByGradients) else method
 
 
@@ -90,7 +90,7 @@ def describe_method(method: Method) -> Any:
 
 
 def checked(function: Callable[..., Any], given: Tensor, size: int, **options: Any) -> Tensor:
-    """What a user's method returns for `given`, if that is `size` finite numbers."""
+    """Call a user's method, and raise unless it returns `size` finite numbers."""
     name = name_of(function)
     try:
         returned = function(given.clone(), **options)
@@ -123,7 +123,8 @@ class Goal:
 
     def __post_init__(self) -> None:
         for what in ("method", "choose_by"):
-            if isinstance(given := resolve(getattr(self, what), what), Tchebycheff):
+            given = resolve(getattr(self, what), what)
+            if isinstance(given, Tchebycheff):
                 given.ordered(self.names)
         if isinstance(resolve(self.choose_by), ByGradients):
             choices = [name for name in NAMED if default_choice(name) == name]
@@ -147,18 +148,20 @@ class Goal:
 
     @cached_property
     def combiner(self) -> Callable[[Tensor], Tensor] | None:
-        """From gradients `[objectives, size]` to `[size]`, if the method combines those."""
-        if not isinstance(method := resolve(self.method), ByGradients):
+        """The function from gradients `[objectives, size]` to `[size]`, if the method is one."""
+        method = resolve(self.method)
+        if not isinstance(method, ByGradients):
             return None
         return lambda gradients: checked(method.combine, gradients, gradients.shape[1])
 
     @property
     def samples(self) -> int:
-        """The fewest outputs for a prompt and an input that the method makes sense of."""
+        """The fewest outputs that the method needs of one prompt on one input."""
         return int(getattr(resolve(self.method), "samples", 1))
 
     @property
     def choice_samples(self) -> int:
+        """The fewest outputs that `choose_by` needs of one prompt on one input."""
         return int(getattr(resolve(self.choose_by), "samples", 1))
 
     def check_one_number(self, learner: str) -> None:
@@ -169,11 +172,11 @@ class Goal:
             )
 
     def reward(self, rewards: Tensor, best_of: int = 1) -> Tensor:
-        """What a learner climbs, for one input's rewards `[prompts, samples, objectives]`."""
+        """What a learner maximises, for one input's rewards `[prompts, samples, objectives]`."""
         return self.combine(self.method, rewards, best_of)
 
     def values(self, rewards: Tensor, inputs: Any, method: Method | None = None) -> Tensor:
-        """The same for rewards `[trials, samples, objectives]`, with a label for each's input."""
+        """Each trial's value, for rewards `[trials, samples, objectives]` on those `inputs`."""
         method = self.method if method is None else method
         if is_separable(method):
             return self.combine(method, rewards, 1)
@@ -183,7 +186,7 @@ class Goal:
         return values
 
     def guess(self, means: np.ndarray, samples: int = 1) -> np.ndarray:
-        """The values of prompts whose every output had the rewards `[..., prompts, objectives]`."""
+        """Each prompt's value if all its outputs had its `means`, `[..., prompts, objectives]`."""
         rewards = torch.from_numpy(means.clip(0, 1)).flatten(0, -2)[:, None]
         if not is_separable(self.method):  # it may need several, as for a spread
             rewards = rewards.expand(-1, samples, -1)
@@ -191,7 +194,7 @@ class Goal:
         return self.values(rewards, inputs).numpy().reshape(means.shape[:-1])
 
     def choice_values(self, rewards: Tensor) -> Tensor:
-        """`[prompts, inputs]` under `choose_by`, for `[prompts, inputs, samples, objectives]`."""
+        """`choose_by`'s values `[prompts, inputs]`, of `[prompts, inputs, samples, rewards]`."""
         prompts, inputs = rewards.shape[:2]
         labels = np.tile(np.arange(inputs), prompts)
         return self.values(rewards.flatten(0, 1), labels, self.choose_by).view(prompts, inputs)
@@ -218,7 +221,7 @@ class Goal:
     def label_values(
         self, scores: np.ndarray, labels: Any, method: Method | None = None
     ) -> np.ndarray:
-        """The method, on each label's mean of a classifier's `scores` `[prompts, rows]`."""
+        """Each prompt's value, with each label's mean of `scores` `[prompts, rows]` as a reward."""
         means = pd.DataFrame(scores.T).groupby(np.asarray(labels)).mean().to_numpy().T
         function = resolve(self.method if method is None else method)
         recalls = torch.tensor(means)[:, None]
@@ -231,7 +234,8 @@ class Goal:
         return np.lexsort([-values, self.shortfall(means)])
 
     def combine(self, method: Method, rewards: Tensor, best_of: int) -> Tensor:
-        if isinstance(function := resolve(method), ByGradients):
+        function = resolve(method)
+        if isinstance(function, ByGradients):
             return methods.mgda(rewards, best_of)
         if isinstance(function, Tchebycheff):
             weights = rewards.new_tensor(function.ordered(self.names))
@@ -250,5 +254,5 @@ class Goal:
         return np.array([self.floors.get(name, 0) for name in self.names])
 
     def shortfall(self, means: np.ndarray) -> np.ndarray:
-        """By how much in all the means `[..., objectives]` miss their floors."""
+        """The total by which the means `[..., objectives]` miss their floors."""
         return np.asarray((self.gaps(means) - ROUNDING).clip(min=0).sum(-1))

@@ -13,6 +13,10 @@ import scipy
 import torch
 from torch import Tensor
 
+# The shares of a Tchebycheff value.
+WIDEST_GAP = 0.95
+MEAN_GAP = 0.05
+
 
 @dataclass(frozen=True)
 class ByGradients:
@@ -95,7 +99,7 @@ def weighted_tchebycheff(rewards: Tensor, weights: Tensor, best_of: int = 1) -> 
     A twentieth goes to the mean gap, so that raising any weighted reward counts for something.
     """
     gaps = weights / weights.max() * (1 - rewards)
-    return expectation(1 - 0.95 * gaps.amax(-1) - 0.05 * gaps.mean(-1), best_of)
+    return expectation(1 - WIDEST_GAP * gaps.amax(-1) - MEAN_GAP * gaps.mean(-1), best_of)
 
 
 # The reward that each of the paper's methods gives a prompt.

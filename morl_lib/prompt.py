@@ -17,7 +17,7 @@ Example = dict[str, Any]  # a row's fields in the template, and its `output`
 Layout = Literal["message", "turns", "raw"]
 
 MOST_QUOTED = 2  # examples in a prompt's summary
-OPENING = 20  # characters of each
+OPENING = 20  # characters that are quoted of each
 
 
 class Parts(NamedTuple):
@@ -66,7 +66,7 @@ class Prompt(str):
 
     @classmethod
     def of(cls, parts: Parts, template: str, pool: Pool | None = None) -> Self:
-        """Its text differs wherever its parts do, since a run knows a prompt by its text."""
+        """Write the parts out. A run knows a prompt by its text, so other parts give other text."""
         examples = list(parts.examples)
         if parts.layout == "turns" and examples:
             *turns, _ = portable.conversation(parts._asdict(), template, examples, examples[0])
@@ -85,7 +85,7 @@ class Prompt(str):
 
     @property
     def examples(self) -> list[Example]:
-        """Those that every input gets."""
+        """The fixed examples, which every input gets."""
         return list(self.parts.examples)
 
     @property
@@ -141,12 +141,13 @@ class Prompt(str):
         return content
 
     def from_run(self, params: dict[str, Any]) -> "Prompt":
+        """A copy that knows its run's settings, which `messages` and `export` need."""
         prompt = Prompt(self, self.parts, self.pool)
         prompt.params = params
         return prompt
 
     def saved(self) -> dict[str, Any]:
-        """As JSON holds it, without its pool."""
+        """The prompt as JSON can hold it, without its pool."""
         return dict(json.loads(json.dumps({"text": self, "parts": self.parts._asdict()})))
 
     @classmethod
@@ -155,7 +156,7 @@ class Prompt(str):
         return cls(saved["text"], parts._replace(examples=tuple(parts.examples)), pool)
 
     def summary(self, inputs: bool = False) -> str:
-        """What tells it from other prompts of the same instruction, and perhaps their `inputs`."""
+        """A short account of its examples, with the start of their `inputs` if asked."""
         counts = []
         if self.examples:
             counts.append(f"{len(self.examples)} fixed")
@@ -182,10 +183,11 @@ def as_prompt(text: str) -> Prompt:
 
 
 def example_form(template: str) -> str:
-    """The template without its prompt, and then the output, which closes a quote if one is open."""
+    """How an example is written: the template without its prompt, and then the output."""
     bare = template.replace("{prompt}", "")
     if MASK in bare:
         return bare.replace(MASK, "{output}")
-    if closing := open_quote(bare):
+    closing = open_quote(bare)
+    if closing:
         return f"{bare}{{output}}{closing}"
     return bare + ("{output}" if bare[-1].isspace() else " {output}")

@@ -27,8 +27,8 @@ from morl_lib.policy import Policy, Rollout
 from morl_lib.task import CHUNK, Task
 
 VALIDATION_SAMPLES = 4  # for each input, unless `validation_samples` is given
-VALIDATION_OUTPUTS = 128  # that few inputs make up for with more samples, or luck would choose
-MULTIPLIER_RATE = 0.3  # for each step's distance from a floor
+VALIDATION_OUTPUTS = 128  # with few inputs, each gets more samples, up to this many in all
+MULTIPLIER_RATE = 0.3  # a multiplier's change in one step, for each unit of distance from its floor
 SAME_REWARD = 1e-6  # prompts that differ by less are alike on that objective
 
 
@@ -224,7 +224,7 @@ class SQL(Learner):
 
 
 class Agent:
-    """All that training changes: new, or as it was when `state` was taken."""
+    """All that training changes: the policy, its optimiser, the multipliers and the memory."""
 
     def __init__(self, options: SQL, job: Job, state: State | None) -> None:
         if state:
@@ -261,7 +261,7 @@ class Agent:
 
 
 class LagrangeMultipliers:
-    """One for each floor, which rises while the policy's mean is below it, and falls while above.
+    """A multiplier for each floor. It rises while the mean is below it, and falls above.
 
     Rewards are `[prompts, samples, objectives]`. Without floors every multiplier stays at 0.
     """
@@ -354,7 +354,7 @@ class Updater:
         return loss
 
     def state(self) -> State:
-        """A copy, so that an update which is cut short spoils nothing."""
+        """A copy of the weights and of Adam's moments, which an interrupted update cannot spoil."""
         return {
             "updates": self.updates,
             "policy": copied(self.policy.state()),

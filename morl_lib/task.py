@@ -34,7 +34,7 @@ TEXT_COLUMNS = ["input", "reference", "output"]
 TOKENS = "tokens read"
 CUT_OFF = "cut off"
 FEEDBACK = "feedback of rewards"
-DETAILS = [TOKENS, CUT_OFF, FEEDBACK]  # of an output, for those who ask
+DETAILS = [TOKENS, CUT_OFF, FEEDBACK]  # more columns of an output, which learners read
 RESERVED = {*TEXT_COLUMNS, "split", "step", "row", "prompt", "product", "average", "loss"}
 RESERVED |= {"samples_used", "seconds", REFERENCE_LIST, *DETAILS}
 CHUNK = 1024  # outputs drawn and scored at a time
@@ -76,6 +76,7 @@ class Task:
                 )
 
     def taken_names(self) -> set[str]:
+        """The names that a further column of the data may not have."""
         return {*RESERVED, *self.rewards, "prompts", "probabilities"}
 
     def unlisted_fields(self) -> list[str]:
@@ -85,7 +86,7 @@ class Task:
         return [name for name in dict.fromkeys(names) if name not in known]
 
     def for_data(self, *tables: pd.DataFrame) -> Self:
-        """The task on these rows: with the columns that its template names, and room to answer."""
+        """The task with the columns that its template names, and room for these references."""
         self.check_references(*tables)
         found = [name for name in self.unlisted_fields() if any(name in t for t in tables)]
         for name in found:
@@ -107,11 +108,11 @@ class Task:
 
     @property
     def local_model(self) -> HFModel | None:
-        """The model, if its tokenizer and weights can be read."""
+        """The model, if it is an `HFModel`, whose tokenizer and weights can be read."""
         return self.model if isinstance(self.model, HFModel) else None
 
     def models(self) -> dict[str, Any]:
-        """The model, and each reward or its judge, by their names in a run's provenance."""
+        """The task's model, and each reward or its judge, by their names in a run's provenance."""
         parts: dict[str, Any] = {"task": self.model}
         for name, reward in self.rewards.items():
             judge = getattr(reward, "model", None) if isinstance(reward, BuiltIn) else None
@@ -136,10 +137,11 @@ class Task:
                 )
 
     def offered(self) -> list[str]:
-        """What a reward may ask for, beside the outputs, inputs and references."""
+        """The names of the extras that a reward may ask for, as keyword-only parameters."""
         return ["prompts", *self.columns, *(["probabilities"] if self.model.label_names() else [])]
 
     def extras(self, name: str) -> list[str]:
+        """The extras that the reward `name` asks for and gets."""
         return [extra for extra in extras(self.rewards[name]) if extra in self.offered()]
 
     def check_extras(self) -> None:
@@ -171,7 +173,8 @@ class Task:
         self.check_extras()
         for table in tables:
             self.check_each_reference(table)
-            if model := self.local_model:
+            model = self.local_model
+            if model:
                 sizes = list(map(len, model.bare_tokens(list(map(str, prompts)))))
                 pairs = with_prompts(table, [prompts[int(np.argmax(sizes))]] * len(table))
                 rows = zip(table["input"], table["row"], strict=True)
@@ -211,6 +214,7 @@ class Task:
         return outputs if details else outputs.drop(columns=DETAILS)
 
     def draw(self, pairs: pd.DataFrame, seeds: list[int]) -> pd.DataFrame:
+        """One output for each row of `pairs`, with its details and its rewards."""
         stop = self.stop_rule()
         replies = ledger.current().ask("model", self.model, self.requests(pairs, seeds), stop)
         outputs = [tidy_output(reply.output, stop and stop.kept) for reply in replies]
@@ -224,7 +228,7 @@ class Task:
         return self.judge(pairs.assign(output=outputs, **details), probabilities, feedback=True)
 
     def generate(self, pairs: pd.DataFrame, seeds: list[int]) -> list[str]:
-        """The outputs alone, unscored."""
+        """One output for each row of `pairs`, with no rewards."""
         stop = self.stop_rule()
         replies = ledger.current().ask("model", self.model, self.requests(pairs, seeds), stop)
         return [tidy_output(reply.output, stop and stop.kept) for reply in replies]
@@ -255,7 +259,7 @@ class Task:
         return requests
 
     def example(self, row: Mapping[Any, Any], output: str) -> Example:
-        """A row as a prompt shows it: with only the template's fields, and a label as its word."""
+        """A row as an example in a prompt: the template's fields, and a label as its word."""
         names = ["input", *named_in(self.template, self.columns)]
         fields = {name: fill_fields("{cell}", {"cell": row[name]}) for name in names}
         words = self.local_model.labels if self.local_model else None
@@ -265,7 +269,7 @@ class Task:
     def laid_out(
         self, prompt: Prompt, row: dict[str, Any], seed: int, escape: Any, is_chat: bool
     ) -> Request:
-        """A model that is no chat model, or is only a function, gets turns as one text."""
+        """The request for a prompt with examples. Only a chat model gets them as turns."""
         if prompt.parts.layout == "turns" and not is_chat:
             prompt = Prompt(prompt, prompt.parts._replace(layout="message"), prompt.pool)
         *turns, (_, text) = prompt.turns(self.template, row, escape)
@@ -288,6 +292,7 @@ class Task:
         return kept.assign(**scores)
 
     def reward(self, name: str, table: pd.DataFrame) -> np.ndarray:
+        """One reward's score for each output in the table."""
         return self.scores_and_feedback(name, table, None)[0]
 
     def scores_and_feedback(
@@ -325,7 +330,7 @@ class Task:
 
 
 def without_feedback(values: Any) -> tuple[Any, dict[int, str]]:
-    """A reward's answer as plain numbers, whatever their tensor's type, device or gradient."""
+    """A reward's answer as plain numbers, and its feedback by the output's place."""
     if not isinstance(values, list | tuple):
         return values.tolist() if isinstance(values, Tensor) else values, {}
     numbers = []
@@ -341,7 +346,7 @@ def without_feedback(values: Any) -> tuple[Any, dict[int, str]]:
 
 
 def checked(name: str, values: Any, outputs: list[str]) -> np.ndarray:
-    """So that nothing but numbers in [0, 1] reaches a learner."""
+    """A reward's scores as an array. It raises unless each output has a number in [0, 1]."""
     try:
         scores = np.array(values, dtype=float)
     except (TypeError, ValueError):
@@ -370,7 +375,7 @@ def objectives(scored: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 
 
 def mean_scores(prompts: list[str], scored: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """A row for each prompt, of outputs that come prompt by prompt."""
+    """Each prompt's mean rewards. `scored` holds as many outputs of each, in order."""
     position = np.arange(len(scored)) // (len(scored) // len(prompts))
     means = objectives(scored, names).groupby(position).mean()
     has_layouts = any(isinstance(prompt, Prompt) for prompt in prompts)

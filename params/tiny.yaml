@@ -39,7 +39,7 @@ evaluation:
 tasks:
   style:
     corpus: style-sample
-    model: {name: ../outputs/tiny-models/causal, precision: float32}
+    model: {name: ../outputs/tiny-models/causal, max_new_tokens: 8, precision: float32}
     template: '{prompt} "{input}" "'
     stop: sentence
     rewards:
@@ -75,11 +75,11 @@ tasks:
 
   translation:
     corpus: translation-sample
-    model: {name: ../outputs/tiny-models/seq2seq, precision: float32}
+    model: {name: ../outputs/tiny-models/seq2seq, max_new_tokens: 8, precision: float32}
     template: "{prompt} {input}"
     rewards:
       content: *content
       BLEU: {kind: bleu}
       sentiment: *sentiment
     instruction: "translate to English:"
-    transfer_model: {name: ../outputs/tiny-models/causal, precision: float32}
+    transfer_model: {name: ../outputs/tiny-models/causal, max_new_tokens: 8, precision: float32}

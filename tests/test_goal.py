@@ -17,7 +17,7 @@ def learn(request, tiny):
     shortlist = Shortlist(common=4)
     learner = {
         "sql": SQL(policy=tiny("causal"), hidden_size=64, samples=1, learning_rate=0.003),
-        "search": Search(tokenizer=tiny("causal"), shortlist=shortlist, candidates=32),
+        "search": Search(tokenizer=tiny("causal"), shortlist=shortlist, rounds=8),
     }[request.param]
 
     def run(**changes):
@@ -84,22 +84,22 @@ def test_a_starting_prompt_is_validated_and_kept_if_nothing_beats_it(learn, tmp_
         return texts
 
     starts = ["", secret]
-    learn(model=model, rewards={"knows": knows}, starting_prompts=starts, out=tmp_path)
+    task = {"model": model, "rewards": {"knows": knows}, "max_samples": 400}
+    learn(**task, starting_prompts=starts, out=tmp_path)
     result = load_run(tmp_path)
     assert result.history.query("step == 0")["prompt"].tolist() == starts
     assert (result.best_prompt, result.best_step) == (secret, 0)
     assert result.prompt_for(["a"]) == [secret]
     assert result.front["prompt"].tolist() == [secret, ""]  # which is the cheapest
-    assert result.samples_used == len(seen) <= 3000
+    assert result.samples_used == len(seen) <= 400
     with pytest.raises(ValueError, match="no policy"):
         result.policy()
 
 
 def test_a_poor_starting_prompt_is_beaten(learn):
-    result = learn(starting_prompts="you you", max_samples=1000)
-    learned, start = score([result.best_prompt, "you you"], INPUTS, model=echo, rewards=RIVALS)[
-        "product"
-    ]
+    task = {"model": echo, "rewards": {"you": share_of("you")}}
+    result = learn(**task, starting_prompts="you you", max_samples=1000)
+    learned, start = score([result.best_prompt, "you you"], INPUTS, **task)["you"]
     assert learned > start
 
 

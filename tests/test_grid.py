@@ -127,7 +127,7 @@ def test_a_run_whose_worker_dies_goes_on_with_another(gated, tmp_path):
     assert_as_if_left_alone(tmp_path)
 
 
-def test_a_dry_run_lists_each_run_and_overwrite_replaces_the_changed(gated, tmp_path, capsys):
+def test_a_dry_run_lists_each_run(gated, tmp_path, capsys):
     (tmp_path / "gate").unlink()
     main([*gated, "--dry-run"])
     assert "About 0.3 minutes of training left, from a guess" in capsys.readouterr().out
@@ -147,10 +147,18 @@ def test_a_dry_run_lists_each_run_and_overwrite_replaces_the_changed(gated, tmp_
     assert listed() == [["finished", "190", "200", "0.0"], ["new", "0", "200", "10.0"]]
     assert listed("--set", "max_samples=400")[0] == ["partial", "190", "400", "10.5"]
     assert listed("--set", "sql.replay=0")[0] == ["changed", "0", "200", "10.0"]
-    study.train(study.grid()[1])
+
+
+@pytest.mark.full
+def test_overwrite_replaces_only_the_changed_runs_that_are_chosen(gated, tmp_path, capsys):
+    (tmp_path / "gate").unlink()
+    study = Study.open(gated[1], gated[3])
+    for run in study.grid():
+        study.train(run)
     main([*gated, "--set", "sql.replay=0", "--only", "0", "--overwrite"])
     assert "Missing runs: mine/sql-product/seed1." in capsys.readouterr().out
-    assert load_run(marker.parents[1]).params["sql"]["replay"] == 0
+    replays = [load_run(study.path(run)).params["sql"]["replay"] for run in study.grid()]
+    assert replays == [0, 3]
 
 
 def test_only_picks_tasks_methods_learners_and_seeds():

@@ -75,7 +75,8 @@ def test_exported_code_writes_the_outputs_that_were_scored(tiny, tmp_path, name,
     model = HFModel(name if "/" in name else tiny(name), top_k=1, precision="float32", **options)
     task = {"model": model, "rewards": {"c": rewards.chrf("input")}, "stop": stop}
     task["template"] = '{x} {prompt}: "{input}"'
-    learner = SQL(policy=GPT2, prompts=12, samples=1, replay=0, shortlist=None, validations=1)
+    small = {"hidden_size": 16, "top_k": 50, "prompts": 12, "samples": 1, "validations": 1}
+    learner = SQL(policy=GPT2, **small, replay=0, shortlist=None)
     optimize(
         INPUTS, **task, learner=learner, starting_prompts=AWKWARD, max_samples=32, out=tmp_path
     )
@@ -133,9 +134,10 @@ def test_long_inputs_are_reported_by_row_before_the_model_loads(tiny, monkeypatc
 
 @pytest.mark.parametrize("kind", [SQL, Search])
 @pytest.mark.parametrize("length", [1, 64])
-def test_prompts_of_any_length_may_be_whole_words(kind, length):
+def test_prompts_of_any_length_may_be_whole_words(tiny, kind, length):
     options = {"prompt_length": length, "shortlist": None}
-    options |= {"prompts": 4, "replay": 0} if kind is SQL else {"candidates": 16, "rounds": 2}
+    small_policy = {"policy": tiny("causal"), "hidden_size": 16, "prompts": 4, "replay": 0}
+    options |= small_policy if kind is SQL else {"candidates": 16, "rounds": 2}
     task = {"model": echo, "rewards": {"a": has("a")}, "max_samples": 20 if kind is SQL else 160}
     prompts = optimize(INPUTS, **task, learner=kind(whole_words=True, **options)).outputs["prompt"]
     words = prompts.str.split()

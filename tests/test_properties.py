@@ -56,7 +56,7 @@ def test_the_mgda_direction_raises_no_loss_to_first_order(gradients):
 @given(st.text())
 @example('\x00 NA\r\n=1 "007" \ufeff$x$ ')
 def test_any_text_survives_saving_resuming_and_loading(tiny, text):
-    learner = Search(tokenizer=tiny("causal"), shortlist=None, candidates=16, finalists=1)
+    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=1, rounds=1)
     inputs = [f"{text}{row}{text}" for row in INPUTS]
     task = {"model": echo, "rewards": {f"a{text}": YOU["you"]}, "template": "<{prompt}{input}>"}
     with tempfile.TemporaryDirectory() as out:
@@ -70,7 +70,8 @@ def test_any_text_survives_saving_resuming_and_loading(tiny, text):
                 out=out,
             )
         result = load_run(out)
-    assert result.history["prompt"][0] == result.params["starting_prompts"][0] == text
+    validated_start = result.history.query("step == 0")["prompt"].item()
+    assert validated_start == result.params["starting_prompts"][0] == text
     assert set(result.outputs["input"]) <= set(inputs)
     outputs = result.outputs
     assert outputs["output"].tolist() == ("<" + outputs["prompt"] + outputs["input"] + ">").tolist()
@@ -86,9 +87,9 @@ def test_half_a_character_from_a_model_does_not_stop_a_run(tiny, tmp_path):
 @settings(max_examples=10)
 @given(st.booleans(), st.lists(st.integers(100, 500), min_size=1, max_size=3), st.integers(0, 2))
 def test_samples_used_is_what_was_drawn_and_within_the_budget(tiny, search, budgets, starts):
-    learner = SQL(policy=tiny("causal"), hidden_size=16, prompts=8, shortlist=None, replay=0)
+    learner = SQL(policy=tiny("causal"), hidden_size=16, prompts=16, shortlist=None, replay=0)
     if search:
-        learner = Search(tokenizer=tiny("causal"), shortlist=None, candidates=16)
+        learner = Search(tokenizer=tiny("causal"), candidates=16, rounds=2)
     drawn = []
     task = {"model": lambda texts: drawn.extend(texts) or texts, "rewards": YOU, "learner": learner}
     with tempfile.TemporaryDirectory() as out:

@@ -29,6 +29,7 @@ from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
 
 CHANGES = ["runs=[{method: average}, {method: hvi}, {method: mgda}]"]
+CHANGES += ["tasks.translation.model.max_new_tokens=8"]
 NAMES = ["sql", "search", "spellings"] + ["function", "compose"] * hasattr(morl_lib, "Compose")
 
 def noisy(outputs, inputs, references, salt):

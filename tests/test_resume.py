@@ -20,9 +20,9 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.fixture(params=["sql", "search"])
+@pytest.fixture(scope="module", params=["sql", "search"])
 def learn(request, tiny):
-    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=3)
+    learner = Search(tokenizer=tiny("causal"), candidates=16, finalists=3, rounds=12)
     if request.param == "sql":
         options = {"prompts": 8, "replay_capacity": 4, "conditioned": True, "learning_rate": 0.01}
         learner = SQL(policy=tiny("causal"), hidden_size=16, **options)
@@ -35,12 +35,18 @@ def learn(request, tiny):
     return run
 
 
+@pytest.fixture(scope="module")
+def alone(learn):
+    """The run that nothing disturbs."""
+    return learn()
+
+
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*.*")}
 
 
-def test_a_run_stopped_at_every_batch_ends_the_same_and_draws_nothing_twice(learn, tmp_path):
-    alone, drawn, stops = learn(), 0, 0
+def test_a_run_stopped_at_every_batch_ends_the_same_and_draws_nothing_twice(learn, alone, tmp_path):
+    drawn, stops = 0, 0
     while True:
         result = learn(model=(model := Counting(stop_at=2)), out=tmp_path)
         drawn, stops = drawn + model.drawn, stops + 1
@@ -53,17 +59,17 @@ def test_a_run_stopped_at_every_batch_ends_the_same_and_draws_nothing_twice(lear
     assert result.history["seconds"].is_monotonic_increasing
 
 
-def test_a_run_goes_on_after_an_error(learn, tmp_path):
+def test_a_run_goes_on_after_an_error(learn, alone, tmp_path):
     with pytest.raises(ConnectionError):
         learn(model=Counting(5, ConnectionError), out=tmp_path)
     kept = load_run(tmp_path).samples_used
-    assert_same(result := learn(model=(model := Counting()), out=tmp_path), learn())
+    assert_same(result := learn(model=(model := Counting()), out=tmp_path), alone)
     assert 0 < model.drawn == result.samples_used - kept
 
 
 @pytest.mark.parametrize("learn", ["sql"], indirect=True)
-def test_an_interrupt_among_the_updates_loses_only_its_batch(learn, tmp_path, monkeypatch):
-    alone, update = learn(), sql.Updater.update
+def test_an_interrupt_among_the_updates_loses_only_its_batch(learn, alone, tmp_path, monkeypatch):
+    update = sql.Updater.update
 
     def interrupted(self, *args):
         if self.updates == 10:
@@ -154,11 +160,11 @@ def flip_a_bit(path):
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "parquet"])
-def test_a_damaged_checkpoint_falls_back_on_the_one_before(learn, tmp_path, suffix):
+def test_a_damaged_checkpoint_falls_back_on_the_one_before(learn, alone, tmp_path, suffix):
     learn(model=Counting(6), out=tmp_path, checkpoint_seconds=0)
     flip_a_bit(newest := max(tmp_path.glob(f"resume/*.{suffix}")))
     with pytest.warns(UserWarning, match=f"{newest.name} is damaged. Going on from the previous"):
-        assert_same(learn(out=tmp_path), learn())
+        assert_same(learn(out=tmp_path), alone)
 
 
 def test_with_no_whole_checkpoint_nothing_is_touched(learn, tmp_path):
@@ -170,7 +176,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched(learn, tmp_path):
     assert files(tmp_path) == before
 
 
-def test_a_full_disk_is_named_and_the_run_goes_on_later(learn, tmp_path, monkeypatch):
+def test_a_full_disk_is_named_and_the_run_goes_on_later(learn, alone, tmp_path, monkeypatch):
     write, room = Path.write_bytes, iter(range(12))
 
     def until_full(path, data):
@@ -184,7 +190,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_later(learn, tmp_path, monkeyp
         with pytest.raises(OSError, match=r"disk or quota is full, so .*resume") as caught:
             learn(out=tmp_path, checkpoint_seconds=0)
     assert caught.value.result.samples_used > 0
-    assert_same(result := learn(model=(model := Counting()), out=tmp_path), learn())
+    assert_same(result := learn(model=(model := Counting()), out=tmp_path), alone)
     assert model.drawn < result.samples_used
 
 

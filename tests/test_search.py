@@ -20,6 +20,8 @@ from morl_lib.models.pretrained import device
 from morl_lib.models.protocol import Reply
 from morl_lib.task import Task
 
+EIGHT_ROUNDS = {"candidates": 64, "rounds": 8}
+
 
 @pytest.fixture
 def search(tiny):
@@ -87,7 +89,9 @@ def test_luck_in_the_search_does_not_inflate_the_front(search):
 
     rng = np.random.default_rng(0)
     inputs = [f"input {i}" for i in range(400)]
-    result = search({"shortlist": None}, inputs, rewards={"a": luck, "b": luck}, max_samples=8000)
+    result = search(
+        {"candidates": 64, "rounds": 12}, inputs, rewards={"a": luck, "b": luck}, max_samples=8000
+    )
     train = result.outputs.query("split == 'train'")
     assert train.groupby("prompt")["a"].mean().max() > 0.7
     assert result.front[["a", "b"]].to_numpy() == pytest.approx(0.5, abs=0.08)
@@ -177,7 +181,8 @@ def test_a_search_with_gradients_is_fixed_by_its_seed_and_comes_back(search, tin
     def length(outputs, inputs, references):
         return [min(len(text) / 100, 1) for text in outputs]
 
-    task = {"model": HFModel(tiny(kind), precision="float32"), "rewards": {"long": length}}
+    model = HFModel(tiny(kind), max_new_tokens=4, precision="float32")
+    task = {"model": model, "rewards": {"long": length}}
     first, again = search(**task, out=tmp_path), search(**task)
     assert first.outputs.equals(again.outputs)
     pd.testing.assert_frame_equal(load_run(tmp_path).front, first.front)
@@ -187,7 +192,8 @@ def test_a_search_with_gradients_is_fixed_by_its_seed_and_comes_back(search, tin
 def test_fitted_prompts_enter_the_race(search, tiny, monkeypatch):
     monkeypatch.setattr(Embeddings, "fit", lambda *_: ["fitted"])
     monkeypatch.setattr(Likelihood, "screen", lambda _, prompts, *__, **___: prompts[:12])
-    assert "fitted" in set(search(model=tiny("causal")).outputs["prompt"])
+    model = HFModel(tiny("causal"), max_new_tokens=4)
+    assert "fitted" in set(search(model=model).outputs["prompt"])
 
 
 def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkeypatch):
@@ -199,14 +205,14 @@ def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkey
 def test_weights_pick_a_point_inside_a_straight_front(search, yous):
     """A weighted sum could pick only its ends."""
     rivals, method = {"you": share_of("you"), "the": share_of("the")}, tchebycheff([yous, 5 - yous])
-    best = search({"candidates": 32}, rewards=rivals, method=method, max_samples=3000).best_prompt
+    best = search(EIGHT_ROUNDS, rewards=rivals, method=method, max_samples=3000).best_prompt
     assert sorted(best.split()) == ["the"] * (5 - yous) + ["you"] * yous
 
 
 def test_a_floor_costs_no_more_than_it_must(search):
     pair = {"you": share_of("you"), "the": lambda *texts: np.array(share_of("the")(*texts)) / 2}
     goal = {"rewards": pair, "method": "average", "floors": {"the": 0.2}}
-    best = search({"candidates": 32}, **goal, max_samples=3000).best_prompt
+    best = search(EIGHT_ROUNDS, **goal, max_samples=3000).best_prompt
     assert sorted(best.split()) == ["the", "the", "you", "you", "you"]
 
 
@@ -312,7 +318,7 @@ def test_no_word_is_auditioned_twice(search, tiny, monkeypatch):
 
     monkeypatch.setattr(Likelihood, "screen", record)
     options = {"auditions": 40, "scouts": 3, "rounds": 6, "whole_words": True}
-    search(options, model=tiny("causal"), max_samples=500)
+    search(options, model=HFModel(tiny("causal"), max_new_tokens=4), max_samples=500)
     assert len(heard) == len(set(heard)) == 3 * 40
     assert all(len(set(prompt.split())) == 1 for prompt in heard)
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import jupytext
@@ -22,6 +21,7 @@ from morl_lib.models import pretrained
 from morl_lib.run.outputs import SavedOutputs
 from morl_lib.study import confirmation, plots
 from morl_lib.study.evaluation import evaluate
+from morl_lib.study.kernel import Kernel, NotebookError
 from morl_lib.study.pool import farthest, load_pool
 from morl_lib.study.report import prompts_table, write_figures, write_report
 from morl_lib.study.study import Study
@@ -190,16 +190,29 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
         assert (tmp_path / "copy" / path.name).read_bytes() == path.read_bytes(), path.name
 
 
-def test_notebook_02_shows_saved_scores_without_the_studys_params(finished, tmp_path):
+@pytest.fixture(scope="module")
+def kernel():
+    with Kernel(ROOT / "notebooks", directory=ROOT / "notebooks") as kernel:
+        yield kernel
+
+
+def test_notebook_02_shows_saved_scores_without_the_studys_params(finished, kernel, tmp_path):
     left_out = shutil.ignore_patterns("texts.parquet", "*.safetensors", "resume")
     copy = shutil.copytree(finished[0], tmp_path / "copy", ignore=left_out)
     before = {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
-    parameters = {"out": str(copy), "saved_only": True}
-    shown = papermill.execute_notebook(NOTEBOOKS[2], None, parameters, cwd=ROOT / "notebooks")
+    kernel.execute("02_evaluate", tmp_path, {"out": str(copy), "saved_only": True})
+    shown = jupytext.read(tmp_path / "02_evaluate.ipynb")
     outputs = [output for cell in shown.cells for output in cell.get("outputs", [])]
     pages = [output.get("data", {}).get("text/html") for output in outputs]
     assert show_table1(Study.evaluated(copy), "style")._repr_html_() in pages
     assert {path: path.stat().st_mtime_ns for path in copy.rglob("*")} == before
+
+
+def test_papermill_refuses_a_misspelt_parameter(kernel, tmp_path):
+    parameters = {"profile": "tiny", "out": str(tmp_path / "study"), "methd": "hvi"}
+    with pytest.raises(NotebookError, match=r"Unknown parameter 'methd'\. Did you mean 'method'"):
+        kernel.execute("01_train", tmp_path, parameters)
+    assert not (tmp_path / "study").exists()
 
 
 def test_an_interrupted_evaluation_gives_no_table_of_mixed_rows(finished, tmp_path, monkeypatch):
@@ -372,15 +385,6 @@ def test_a_function_is_not_hidden_by_the_module_of_its_name():
 def test_a_notebook_imports_only_public_names(path):
     modules = re.findall(r"^from morl_lib\.(\S+)", path.with_suffix(".py").read_text(), re.M)
     assert {"study"} <= set(modules) <= {"study", "methods", "losses", "policy", "sql"}
-
-
-def test_papermill_refuses_a_misspelt_parameter(tmp_path):
-    command = [sys.executable, "-m", "papermill", NOTEBOOKS[1], tmp_path / "out.ipynb"]
-    parameters = ["-p", "profile", "tiny", "-p", "out", tmp_path / "study", "-p", "methd", "hvi"]
-    done = subprocess.run([*command, *parameters], capture_output=True, text=True)
-    assert done.returncode != 0
-    assert "Unknown parameter 'methd'. Did you mean 'method'?" in done.stderr
-    assert not (tmp_path / "study").exists()
 
 
 def test_a_missing_prerequisite_names_its_notebook(tmp_path):

@@ -14,7 +14,7 @@ CODE = "code"  # in a function's description: the checksums of its code and its 
 
 
 def describe(thing: Any) -> Any:
-    """A group of options as they are, or a function by its name and its fingerprint.
+    """What a run saves of a group of options, or of a function: its name and fingerprint.
 
     A function's attribute `stands_for` takes the place of the fingerprint.
     """
@@ -87,7 +87,7 @@ def edited(saved: Any, given: Any) -> dict[str, str]:
 
 
 def unverified(saved: Any) -> list[str]:
-    """The functions that a description knows by name alone, or under another Python."""
+    """The functions that a description knows only by name, or by another Python's bytecode."""
     return [
         path
         for path, function in functions_in(saved).items()
@@ -101,7 +101,7 @@ def changes(saved: Any, given: Any) -> list[str]:
 
 
 def after_use(before: Any, after: Any) -> Any:
-    """`before`, in which the values that its functions have since changed no longer count."""
+    """Mark in `before` the values that its functions have changed by running, to ignore them."""
     now = functions_in(after)
     for path, function in functions_in(before).items():
         if CODE in function and CODE in now.get(path, {}):

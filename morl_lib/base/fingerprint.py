@@ -59,14 +59,14 @@ def of(function: Any) -> Fingerprint:
 
 
 def without_state(before: Fingerprint, after: Fingerprint) -> Fingerprint:
-    """For a function that has only been called in between, as when it fills a cache."""
+    """Ignore the parts that a function has changed by being called, such as a cache."""
     state = {name for name in before | after if before.get(name) != after.get(name)}
     STATE.setdefault(code_of(before), set()).update(state)
     return before | dict.fromkeys(state)
 
 
 def changes(saved: Fingerprint, now: Fingerprint) -> list[str]:
-    """The parts that differ, in words."""
+    """The parts of two fingerprints that differ, in words."""
     state = [name for side in (saved, now) for name, checksum in side.items() if checksum is None]
     found = []
     for name in sorted(saved | now):
@@ -145,7 +145,7 @@ def bound_to(thing: Any, is_own: bool) -> dict[str, Any]:
 
 
 def entries(collection: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> dict[str, Any]:
-    """All of a small dict. Of any other, those of which `plain` gives only a name."""
+    """The parts of a collection to follow: all of a small dict's, and otherwise only objects."""
     is_dict = isinstance(collection, dict)
     items = list(collection.items() if isinstance(collection, dict) else enumerate(collection))
     if not is_dict or len(items) > MOST_ENTRIES:
@@ -197,7 +197,7 @@ def bound_to_function(function: Any, is_own: bool) -> dict[str, Any]:
 
 
 def public(members: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what Python itself keeps there."""
+    """The members, without those that Python itself keeps there."""
     wanted = ("__init__", "__call__", "__wrapped__")
     return {k: v for k, v in members.items() if k in wanted or not k.startswith(("__", "_abc"))}
 
@@ -217,7 +217,7 @@ def is_users(thing: Any) -> bool:
 
 
 def is_users_package(name: str) -> bool:
-    """Without importing it."""
+    """Whether a package is the user's own. It is not imported to find out."""
     if name in sys.modules:
         return is_users(sys.modules[name])
     spec = importlib.util.find_spec(name) if name else None
@@ -264,7 +264,7 @@ def plain(value: Any, depth: int = DEEPEST) -> Any:
 
 
 def all_steps(code: CodeType) -> Iterator[dis.Instruction]:
-    """With those of the functions and comprehensions inside it."""
+    """A function's bytecode, with that of the functions and comprehensions inside it."""
     for step in dis.get_instructions(code):
         if step.opname == "KW_NAMES":  # whose value Python 3.11 does not look up
             step = step._replace(argval=code.co_consts[step.arg or 0])
@@ -275,7 +275,7 @@ def all_steps(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.cache
 def instructions(code: CodeType) -> list[Any]:
-    """What it does, whatever its comments, its docstring and its place in a file."""
+    """What the code does, without its comments, its docstring or its place in a file."""
     return [(step.opname, plain(step.argval)) for step in all_steps(code) if step.opname != "NOP"]
 
 

@@ -11,7 +11,7 @@ from morl_lib.base.settings import Settings, check_choice
 
 
 class Function(Settings):
-    """A model or a reward."""
+    """A user's function, such as a model or a reward, by its import path."""
 
     kind: Literal["function"] = "function"
     path: str
@@ -56,7 +56,7 @@ def is_path(name: str) -> bool:
 
 
 def name_or_path(what: str, names: Collection[str]) -> BeforeValidator:
-    """One of `names`, or an import path: alone, or as `{kind: function, path: …}`."""
+    """A validator for one of `names` or an import path, alone or as `{kind: function, …}`."""
 
     def check(given: Any) -> Any:
         if isinstance(given, dict):
@@ -69,7 +69,7 @@ def name_or_path(what: str, names: Collection[str]) -> BeforeValidator:
 
 
 def short_name(given: str, taken: Collection[str]) -> str:
-    """What tables and folders call it: a function's own name, unless a built-in has that."""
+    """A function's name in tables and folders: its own, unless a built-in has that."""
     dotted = given.replace(":", ".")
     last = dotted.rpartition(".")[2]
     return dotted if last in taken else last

@@ -14,7 +14,7 @@ class Estimate(NamedTuple):
     low: float = np.nan
     high: float = np.nan
     p_lower: float = np.nan
-    """For a difference: how often luck alone would give one this low."""
+    """For a difference, the one-sided p-value: how often chance alone gives one this low."""
 
     def text(self, form: str, between: str) -> str:
         if not np.isfinite(self.value):
@@ -65,9 +65,9 @@ def difference(ours: np.ndarray, theirs: np.ndarray, clusters: Any = None) -> Es
 
 
 def t_interval(value: float, error: float, freedom: float) -> Estimate:
-    """For a difference with a standard `error`, and so many degrees of `freedom`."""
+    """The interval of a difference with a standard `error` and degrees of `freedom`."""
     if not error:
         return Estimate(value, value, value, float(value >= 0))
-    luck = scipy.stats.t(freedom, scale=error)
-    low, high = luck.interval(0.95)
-    return Estimate(value, value + low, value + high, luck.cdf(value))
+    noise = scipy.stats.t(freedom, scale=error)
+    low, high = noise.interval(0.95)
+    return Estimate(value, value + low, value + high, noise.cdf(value))

@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """For slow imports, whose objects the garbage collector would visit again and again."""
+    """Pause the garbage collector, which would visit a slow import's objects again and again."""
     gc.disable()
     try:
         yield

@@ -33,7 +33,7 @@ class Settings(BaseModel):
         return given
 
     def describe(self) -> Any:
-        """What a run saves of it."""
+        """What a run saves of these options."""
         return self.model_dump(mode="json")
 
 
@@ -69,7 +69,7 @@ def check_flag(name: str, value: Any) -> bool:
 
 
 def check_texts(what: str, given: Any) -> list[str]:
-    """Some strings, or one, as a list."""
+    """Some strings, or one, as a list. It raises for anything else."""
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(item, str) for item in items):
         raise ValueError(f"{what} must be strings, not {given!r:.80}.")

@@ -66,7 +66,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Or a power cut could leave the name without the contents."""
+    """Force a file onto the disk, or a power cut could leave its name without its contents."""
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -105,7 +105,7 @@ def locked(folder: Path, name: str = ".lock", wait: float = 2) -> Iterator[None]
 
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
-    """Name the file, and the way out, if it cannot be parsed."""
+    """Turn an error in parsing the file into a `DamagedFile`, which names it and the remedy."""
     try:
         yield path
     except (ValueError, SafetensorError) as error:
@@ -123,14 +123,15 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> Any:
     with reading(path):
-        if not isinstance(content := json.loads(path.read_bytes()), dict):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
             raise ValueError("it holds no JSON object")
         return content
 
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """`reading` for Parquet, since Arrow reports some damage as an OSError."""
+    """The same as `reading` for Parquet, since Arrow reports some damage as an OSError."""
     with reading(path):
         try:
             yield

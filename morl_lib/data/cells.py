@@ -63,7 +63,7 @@ def check_count(count: int, source: object) -> None:
 
 
 def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
-    """Each cell as a TSV would hold it. Any but an input may be a list, and a reference a dict."""
+    """A column's cells as text. A cell may be a list, except an input, and a reference a dict."""
     if column.dtype.kind == "M":  # pandas leaves out the times if all are midnight
         column = column.astype(str).where(column.notna())
     # As a Python float, a float32 of 0.1 would gain digits.
@@ -135,7 +135,7 @@ def is_chat(cell: Any) -> bool:
 
 
 def texts_by_role(chat: Any) -> dict[str, Any]:
-    """A chat's texts. A cell that is not a chat counts as the user's text."""
+    """A chat's text for each role. A cell that is no chat counts as the user's text."""
     if not is_chat(chat):
         return {"user": None if is_list(chat) and len(chat) == 0 else chat}
     spoken = [role for role in map(role_of, chat) if role != "system"]

@@ -26,7 +26,7 @@ ONLY_FOR = {
 
 
 def read_file(file: DataFile, column: str, reference: str = "reference") -> pd.DataFrame:
-    """The rows that are not empty, given the names of the input and reference columns."""
+    """A file's rows that are not empty, given the names of the input and reference columns."""
     kind = file.kind()
     for option, kinds in ONLY_FOR.items():
         if getattr(file, option) is not None and kind not in kinds:
@@ -49,7 +49,7 @@ def read_file(file: DataFile, column: str, reference: str = "reference") -> pd.D
 
 
 def read_text(file: DataFile, column: str, reference: str) -> pd.DataFrame:
-    """One input a line, unless the file has a header. One that may be a table is refused."""
+    """A text file has one input a line, unless it has a header. An unclear one is refused."""
     if file.separator or file.header_row or file.names:
         return sheets.read_delimited(file, column, reference)
     top = list(islice(filter(str.strip, file.lines()), sheets.HEADER_WITHIN))

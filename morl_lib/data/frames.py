@@ -27,7 +27,7 @@ def within_limit(rows: Iterable[Any], source: object) -> list[Any]:
 
 
 def from_rows(rows: Iterable[Any], column: str, source: object) -> pd.DataFrame:
-    """A row that is not a dict is the value of `column`."""
+    """A frame of rows that are dicts. Any other row is the value of `column`."""
     rows = within_limit(rows, source)
     records = [row if isinstance(row, Mapping) else {column: row} for row in rows]
     names = dict.fromkeys(name for record in records for name in record)
@@ -36,7 +36,7 @@ def from_rows(rows: Iterable[Any], column: str, source: object) -> pd.DataFrame:
 
 
 def from_columns(columns: Mapping[Any, Any], source: object) -> pd.DataFrame:
-    """Each column is a list or, as pandas writes by default, a dict keyed by row."""
+    """A frame of columns that are lists or, as pandas writes by default, dicts keyed by row."""
     if columns and all(isinstance(cells, Mapping) for cells in columns.values()):
         check_count(max(map(len, columns.values())), source)
         series = {name: pd.Series(cells, dtype=object) for name, cells in columns.items()}
@@ -52,7 +52,7 @@ def from_columns(columns: Mapping[Any, Any], source: object) -> pd.DataFrame:
 
 
 def from_table(table: Any, source: object) -> pd.DataFrame:
-    """A DataFrame, a Dataset, an Arrow table, or another table that has `to_pandas`."""
+    """A frame of a DataFrame, a Dataset, an Arrow table, or any table with `to_pandas`."""
     check_count(len(table), source)
     frame = numbered(table if isinstance(table, pd.DataFrame) else table.to_pandas())
     for name, cells in struct_columns(table).items():
@@ -76,7 +76,7 @@ def struct_columns(table: Any) -> dict[Any, list[Any]]:
 
 
 def without_padding(value: Any) -> Any:
-    """Arrow gives each dict in a column the keys of all the others, with None as their values."""
+    """Drop the None values with which Arrow gives every dict in a column the same keys."""
     if isinstance(value, Mapping):
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     if is_list(value):

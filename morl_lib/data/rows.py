@@ -21,7 +21,7 @@ Keys = Callable[[pd.DataFrame], pd.Series]
 
 
 def row_keys(table: pd.DataFrame) -> pd.Series:
-    """A row is its input and its further columns, whatever their case and spacing."""
+    """A key that copies of a row share: its input and further columns, without case or spacing."""
     columns = ["input", *(name for name in table if name not in OWN_COLUMNS)]
     rows = zip(*(table[name].tolist() for name in columns), strict=True)
     return pd.Series([key_of(cells) for cells in rows], table.index, dtype=str)
@@ -73,13 +73,14 @@ def label_by_label(labels: pd.Series) -> pd.Index:
 
 
 def shuffled(table: pd.DataFrame) -> pd.DataFrame:
-    """In an order whose first rows are a fair sample, however the rows were sorted."""
+    """The rows in an order whose first ones are a fair sample, however they were sorted."""
     if has_labels(table):
         return table.loc[label_by_label(table["reference"])]
     return table.sample(frac=1, random_state=0)
 
 
 def without(table: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `table` that have no copy among `others`."""
     return table[~row_keys(table).isin(row_keys(others))]
 
 
@@ -92,14 +93,15 @@ def has_labels(table: pd.DataFrame) -> bool:
 
 
 def warn_of_imbalance(train: pd.DataFrame, validation: pd.DataFrame) -> None:
-    """If a label has under half of its share of the rows on either side."""
+    """Warn if a label has under half of its share of the rows on either side."""
     whole = pd.concat([train, validation])
     if not has_labels(whole):
         return
     shares = whole["reference"].value_counts(normalize=True)
     for name, side in {"training": train, "validation": validation}.items():
         counts = side["reference"].value_counts().reindex(shares.index, fill_value=0)
-        if scarce := counts[counts < shares * len(side) / 2].to_dict():
+        scarce = counts[counts < shares * len(side) / 2].to_dict()
+        if scarce:
             warnings.warn(
                 f"The split is not balanced: the {len(side)} {name} rows have too few of some "
                 f"labels, {scarce}, so their scores can mislead. Give `validation` rows that "
@@ -116,7 +118,7 @@ def references_of(table: pd.DataFrame) -> list[str] | list[list[str]] | None:
 
 
 def checksum(table: pd.DataFrame) -> str:
-    """Covers every column but `row`. Saved runs hold these values, so they must not change."""
+    """A checksum of every column but `row`. Stored runs hold it, so it must not change."""
     parts = [table["input"].tolist(), references_of(table)]
     further = {
         name: [list(cell) if is_list_like(cell) else cell for cell in table[name].tolist()]
@@ -132,5 +134,5 @@ def cross(prompts: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_prompts(table: pd.DataFrame, prompts: Sequence[str]) -> pd.DataFrame:
-    """A prompt for each row. As objects, since a column of text would drop a prompt's layout."""
+    """Give each row its prompt. They stay objects, since text would lose their layout."""
     return table.assign(prompt=pd.Series(prompts, table.index, dtype=object))

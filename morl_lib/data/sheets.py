@@ -166,7 +166,7 @@ def check_widths(file: DataFile, header: list[str], body: Rows) -> None:
 
 
 def check_quotes(file: DataFile, columns: int, body: Rows, separator: str) -> None:
-    """`"Great` in one row and `15"` in a later one look like one quoted cell."""
+    """Catch stray quotes: `"Great` in one row and `15"` in a later one look like one cell."""
     # Scripts that write tabs or bars seldom quote their cells.
     seldom_quoted = separator in "\t|" or (separator == NO_SEPARATOR and file.kind() != "csv")
     for number, row in body.items():

@@ -109,7 +109,7 @@ def as_frame(data: Any, input_column: str, reference_column: str) -> tuple[pd.Da
 def from_dict(
     data: Mapping[Any, Any], input_column: str, reference_column: str
 ) -> tuple[pd.DataFrame, str]:
-    """A dict of columns, of a file for each column, or of splits."""
+    """The frame of a dict of columns, of a file for each column, or of one split."""
     values = list(data.values())
     if values and all(map(is_file, values)):
         files = [value if isinstance(value, DataFile) else DataFile(value) for value in values]
@@ -208,7 +208,7 @@ def with_chats_opened(
 
 
 def read_references(frame: pd.DataFrame, name: str, source: str) -> list[Cell]:
-    """A list of one or more texts for each row that has any."""
+    """Each row's references as a list, or why it has none."""
     column = find_column(frame, name, source, "Name one with `reference_column`.")
     cells = [reply_or_cell(cell) for cell in column.tolist()]
     if has_reference_list(frame, name):  # where `reference` has been edited, the list is stale

@@ -200,7 +200,7 @@ class Explorer:
         return Table(rows, caption)
 
     def scaled(self, means: pd.DataFrame) -> pd.DataFrame:
-        """On the scales of a study's report."""
+        """The means on the scales of a study's report."""
         return means * [1 if n == self.cost else scale(n.removesuffix("_se")) for n in means]
 
     def draw(self, _: Any = None) -> None:
@@ -286,7 +286,7 @@ class Scatter:
 
     @styled
     def draw_points(self, points: pd.DataFrame, x: str, y: str, cost: str) -> None:
-        """`points` are by run and prompt. Of several methods, each has a mark for all its seeds."""
+        """Draw `points`, which are by run and prompt. Of several methods, each has its own mark."""
         self.places = points[[x, y]].to_numpy(float)
         is_best = moocore.is_nondominated(self.places, maximise=[x != cost, y != cost])
         figures.draw_front(self.axis, points, is_best, x, y, cost)

@@ -26,7 +26,7 @@ class Group(NamedTuple):
     task: Path | None
     """The task's folder, if the runs are a study's."""
     params: dict[str, Any]
-    """Of its first run."""
+    """The settings of its first run."""
     runs: list[str]
 
 
@@ -50,7 +50,7 @@ def find_runs(folder: Path) -> dict[str, list[str]]:
 
 
 def group_runs(folder: Path) -> list[Group]:
-    """The runs of a study's task belong together, and so do any others that were scored alike."""
+    """Group the runs of a study's task, and any other runs that were scored alike."""
     groups: list[Group] = []
     for marker in sorted(folder.rglob("result.json")):
         if not marker.with_name("params.json").is_file():
@@ -81,7 +81,7 @@ def study_task(run: Path) -> Path | None:
 
 
 def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Of two runs' params. A default that changed between their formats is no difference."""
+    """Whether two runs' scores compare. A default that changed between formats is ignored."""
     if one["format_version"] != other["format_version"]:
         one = upgrade.as_asked_then(one, other)
     return not any(any(differences(one[part], other[part])) for part in SCORING)
@@ -150,7 +150,7 @@ def candidates(name: str, run: Result) -> list[Candidate]:
 
 
 def is_tested(run: Result, folder: Path) -> bool:
-    """Whether it has test scores, and has not been trained further since."""
+    """Whether a run has test scores, and has not been trained further since."""
     path = folder / "evaluation" / "evaluation.json"
     if not path.is_file():
         return False

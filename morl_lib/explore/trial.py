@@ -28,7 +28,7 @@ WIDE = {"width": "auto", "max_width": "44em"}
 
 
 class Form:
-    """Outputs come first. A reward that needs a model of its own waits for a second button."""
+    """The boxes that try a prompt. A reward that needs a model waits for a second button."""
 
     result: Result
     selected: Prompt
@@ -76,7 +76,7 @@ class Form:
         return prompt
 
     def had_references(self) -> bool:
-        """A run's folder may lack its texts, and then only its rewards can tell."""
+        """Whether the run had references. If its folder lacks texts, only its rewards tell."""
         rewards = rebuilt(self.result.params, {}).values()
         return "reference" in self.examples or any(reads_references(r) for r in rewards)
 
@@ -151,7 +151,7 @@ def rebuilt(params: dict[str, Any], given: Mapping[str, Reward]) -> dict[str, Re
 
 
 def reads_references(reward: Reward, run_had_them: bool = False) -> bool:
-    """BERTScore would fall back on the input, and so score a translation against its source."""
+    """Whether a reward needs references. Without them BERTScore would use the input."""
     if isinstance(reward, BERTScore) and reward.against != "input" and run_had_them:
         return True
     return isinstance(reward, BuiltIn) and reward.needs_references()
@@ -160,7 +160,7 @@ def reads_references(reward: Reward, run_had_them: bool = False) -> bool:
 def usable(
     rewards: Mapping[str, Reward], inputs: pd.DataFrame, run_had_references: bool = False
 ) -> dict[str, Reward]:
-    """All but those that read references which `inputs` lack."""
+    """The rewards, but for those that read references which `inputs` lack."""
     return {
         name: reward
         for name, reward in rewards.items()

@@ -23,7 +23,7 @@ class Candidate:
     rewards: Tensor
     """`[rows, samples, objectives]`, on the first so many validation rows."""
     tokens: np.ndarray
-    """That the model read for each output."""
+    """The tokens that the model read for each output."""
     cut_off: np.ndarray
 
     @property
@@ -32,7 +32,7 @@ class Candidate:
 
 
 class Choice:
-    """Only prompts that have met as many validation rows as any other compete."""
+    """The validated prompts. Only those that have met as many rows as any other compete."""
 
     def __init__(self, goal: Goal, labels: np.ndarray | None = None) -> None:
         """`labels` are the validation rows', if the method is to balance them."""
@@ -42,11 +42,12 @@ class Choice:
         self.deficits: dict[str, float] = {}  # how far a prompt trailed in training, in all
 
     def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Candidate:
-        """A prompt's outputs on its next rows."""
+        """Add a prompt's outputs on its next validation rows."""
         rewards = torch.tensor(scored[self.goal.names].to_numpy())
         rewards = rewards.reshape(scored["row"].nunique(), -1, len(self.goal.names))
         details = scored.reindex(columns=[TOKENS, CUT_OFF]).to_numpy(float)
-        if known := self.candidates.get((step, str(prompt))):
+        known = self.candidates.get((step, str(prompt)))
+        if known:
             rewards = torch.cat([known.rewards, rewards])
             details = np.vstack([np.column_stack([known.tokens, known.cut_off]), details])
         candidate = Candidate(prompt, step, rewards, *details.T)
@@ -58,11 +59,12 @@ class Choice:
         return known.rows if known else 0
 
     def complete(self) -> list[Candidate]:
+        """The candidates that have met the most rows."""
         most = max((candidate.rows for candidate in self.candidates.values()), default=0)
         return [candidate for candidate in self.candidates.values() if candidate.rows == most]
 
     def best(self, among: list[Candidate] | None = None) -> Candidate | None:
-        """By default, of those with fixed examples.
+        """The best of `among`, which by default are the complete ones with fixed examples.
 
         A starting prompt wins unless one beats it on validation alone. Training scores only
         choose among those that do.
@@ -96,12 +98,12 @@ class Choice:
         return best
 
     def handicap(self, candidate: Candidate) -> float:
-        """What is taken off its mean value. The more it is validated, the less training counts."""
+        """What its deficit in training takes off its mean. More validation makes that less."""
         trials = len(candidate.tokens) / self.goal.samples
         return self.deficits.get(candidate.prompt, 0) / trials
 
     def ranked(self) -> list[Candidate]:
-        """The complete ones, the best first."""
+        """The complete candidates, the best first."""
         left = self.complete()
         ranked = []
         while best := self.best(left):
@@ -113,7 +115,7 @@ class Choice:
         return not self.goal.shortfall(candidate.rewards.mean((0, 1)).numpy())
 
     def summary(self, candidate: Candidate) -> dict[str, Any]:
-        """What a result keeps of it, beside its outputs."""
+        """What `result.json` keeps of a candidate."""
         tokens = candidate.tokens.mean()
         return candidate.prompt.saved() | {
             "step": candidate.step,

@@ -19,6 +19,8 @@ CANDIDATES = 3000  # the likeliest whole words
 MOST_WORDS = 32  # for a label
 PENALTIES = [0.1, 0.3, 1, 3]  # of the ridge, among which leave-one-out error chooses
 SHRINKAGE = 0.2  # of the words' covariance toward the identity, since it comes from few rows
+MOST_LEVERAGE = 0.99  # of a row, so that its leave-one-out error stays finite
+LEAST_SPREAD = 1e-3  # of a word's log-probability, so that a constant word divides by no 0
 SCALES = np.geomspace(1, 30, 16)  # from a ridge's scores to logits
 SHIFTS = np.linspace(-1.5, 1.5, 13)  # of a label's logit, that the method may make
 SHIFT_PRICE = 0.01  # of the method's value, for a shift of 1, so that noise moves no label far
@@ -27,7 +29,7 @@ Words = dict[str, Any]  # as in `Parts.words`
 
 
 class WordFitter:
-    """For one prompt. It reads each row once, and can then be fitted on any of them."""
+    """Fits the label words of one prompt. The model reads each row once, for all the fits."""
 
     def __init__(self, task: Task, goal: Goal, prompt: Prompt, rows: Any) -> None:
         model = task.local_model
@@ -42,10 +44,10 @@ class WordFitter:
         self.tokenizer = model.tokenizer()
 
     def fit(self, chosen: np.ndarray) -> Words:
-        """On the rows that the mask `chosen` marks."""
+        """Each label's words and bias, from the rows that the mask `chosen` marks."""
         labels = self.labels[chosen]
         mean = self.logs[chosen].mean(0)
-        spread = self.logs[chosen].std(0) + 1e-3
+        spread = self.logs[chosen].std(0) + LEAST_SPREAD
         features = (self.logs[chosen] - mean) / spread
         dense, left_out = ridge(features, np.eye(len(self.names))[labels])
         scale = calibrated_scale(left_out, labels)
@@ -78,7 +80,7 @@ def ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.nda
     for penalty in PENALTIES:
         inverse = (vectors / (values + penalty)) @ vectors.T
         leverage = 1 - penalty * inverse.diagonal() + 1 / len(features)
-        residuals = penalty * inverse @ targets / (1 - leverage.clip(max=0.99))[:, None]
+        residuals = penalty * inverse @ targets / (1 - leverage.clip(max=MOST_LEVERAGE))[:, None]
         fits.append(((residuals**2).mean(), inverse @ targets, targets - residuals))
     _, duals, left_out = min(fits, key=lambda fit: fit[0])
     return features.T @ duals / features.shape[1], left_out
@@ -107,13 +109,13 @@ def matching_pursuit(features: np.ndarray, dense: np.ndarray) -> tuple[list[int]
 
 
 def calibrated_scale(scores: np.ndarray, labels: np.ndarray) -> float:
-    """That under which the right labels are likeliest."""
+    """The scale from scores to logits under which the right labels are likeliest."""
     logs = scipy.special.log_softmax(SCALES[:, None, None] * scores, axis=-1)
     return float(SCALES[logs[:, np.arange(len(labels)), labels].sum(1).argmax()])
 
 
 def balanced_shifts(logits: np.ndarray, labels: np.ndarray, goal: Goal) -> np.ndarray:
-    """Each label's, in turn, under which the method values the labels' mean recalls most.
+    """A shift of each label's logit, under which the method values the recalls most.
 
     A row counts by its right label's probability, which is smoother than a hit or a miss.
     """

@@ -26,7 +26,7 @@ MOST_POOLED = 2000  # rows that nearest examples are drawn from, all of which an
 
 @dataclass(frozen=True)
 class Job:
-    """With the learner, everything that decides a run's result."""
+    """Everything that decides a run's result, apart from the learner."""
 
     task: Task
     train: pd.DataFrame
@@ -112,13 +112,13 @@ class Log(Protocol):
         """Record batches, and what the learner needs to go on from after them."""
 
     def save(self) -> None:
-        """Before a long piece of work."""
+        """Save the run now, as a learner should before a long piece of work."""
 
     def steps(self, split: str) -> list[int]:
         """The step of each of the learner's batches."""
 
     def batches(self, split: str) -> Iterator[pd.DataFrame]:
-        """The outputs of each of those so far."""
+        """The outputs of each of the learner's batches so far."""
 
 
 class Learner(Settings):
@@ -129,7 +129,7 @@ class Learner(Settings):
     """Whether validation rows are split off label by label."""
 
     def check_budget(self, max_samples: int, starting_prompts: int) -> None:
-        """Raise a ValueError if it is too small."""
+        """Raise a ValueError if the budget is too small."""
         raise NotImplementedError
 
     def learn(self, job: Job, log: Log) -> None:
@@ -137,28 +137,28 @@ class Learner(Settings):
         raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
-        """Its part of `params.json`."""
+        """The learner's part of `params.json`."""
         return {"learner": self.name, self.name: self.model_dump(mode="json")}
 
     def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
-        """Itself, for this method and these instructions. Raises if it cannot serve them."""
+        """The learner, set for this goal and these instructions. It may refuse them."""
         return self
 
     def baselines(self, task: Task, instructions: list[str]) -> list[str]:
-        """Prompts to validate whatever it finds, beside the user's starting prompts."""
+        """Prompts that are always validated, beside the user's starting prompts."""
         return instructions
 
     def longest_prompt(self) -> str:
-        """A text as long as the prompts that it must be able to write."""
+        """A text as long as the longest prompt that the model must have room for."""
         return ""
 
     def models(self) -> dict[str, Any]:
-        """Its own, by their names in a run's provenance."""
+        """The learner's own models, by their names in a run's provenance."""
         return {}
 
 
 class InputOrder:
-    """Positions in a table without end, shuffled anew for each pass."""
+    """An endless order of positions in a table, shuffled anew for each pass."""
 
     def __init__(self, rows: int, seed: int) -> None:
         self.rows = rows

@@ -90,13 +90,13 @@ def vocabulary_words(tokenizer: Any) -> pd.Series:
 
 
 def score(task: Task, name: str, train: pd.DataFrame, words: list[str], places: Any) -> np.ndarray:
-    """Of the words at `places`. They take the training inputs in rotation."""
+    """A reward's scores for the words at `places`, as outputs for the training inputs in turn."""
     rows = train.iloc[np.asarray(places) % len(train)]
     return task.reward(name, rows.assign(output=[words[place] for place in places]))
 
 
 def built_in_scores(task: Task, name: str, train: pd.DataFrame, words: list[str]) -> np.ndarray:
-    """These are cached for every run, since the reward's options say all that it does."""
+    """A built-in reward's score for each word. Its options decide them, so they are cached."""
     reward = task.rewards[name]
     model = task.pretrained().get(f"reward:{name}")
     inputs = None if isinstance(reward, Classifier) else checksum(train)
@@ -117,7 +117,7 @@ def built_in_scores(task: Task, name: str, train: pd.DataFrame, words: list[str]
 def own_scores(
     task: Task, name: str, train: pd.DataFrame, words: list[str], folder: Path | None
 ) -> np.ndarray:
-    """These may cost money, so they are saved with the run as they come.
+    """A user's reward's score for each word, saved as it comes, since it may cost money.
 
     A word that fails is asked again by the next run, and is NaN if it fails then too.
     """

@@ -23,8 +23,8 @@ from morl_lib.models.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.task import CHUNK, CUT_OFF, mean_scores
 
 VALIDATION_SHARE = 8  # one output in this many is set aside
-PROVEN_TRIALS = 16  # for a prompt to lead one that has had more
-LEADERS = 16  # prompts that are kept in view, beside those of a call
+PROVEN_TRIALS = 16  # trials that a prompt needs, to lead one that has had many more
+LEADERS = 16  # the best prompts so far, against which those of each call are ranked
 
 
 class Diverged(ValueError):
@@ -68,7 +68,7 @@ class Trials:
         self._failure: Exception | None = None
 
     def _start(self, number: int, outputs: int, reserved: int, starts: list[str]) -> None:
-        """On the budget of that `number`, from 1."""
+        """Begin a budget. The first has the `number` 1, and each raise has the next."""
         self._left = outputs
         self._is_first_budget = number == 1
         self.starting_prompts = list(starts)
@@ -81,7 +81,7 @@ class Trials:
 
     @property
     def reserved(self) -> int:
-        """The outputs that are set aside for validating what it returns."""
+        """The outputs that are set aside for validating the learner's finalists."""
         for_the_money = (self._spent + self._affordable) * (1 - TRAINING_MONEY) / TRAINING_MONEY
         return int(min(self._reserved, for_the_money))
 
@@ -167,6 +167,7 @@ class Trials:
     def _score(
         self, prompts: list[str], positions: list[int], turns: list[int], samples: int
     ) -> None:
+        """Read a call's outputs from the log if it has them, or else draw and record them."""
         step = self._log.first_step + len(self._calls) + 1
         rows = self.train.iloc[positions]
         numbers = rows["row"].repeat(samples).tolist()
@@ -206,7 +207,7 @@ class Trials:
         self._log.add(batch._replace(leader=leader) if self._is_first_budget else batch)
 
     def _rank(self, prompts: list[str], trials: np.ndarray) -> None:
-        """The leader, which is the result if the run stops, has the best mean over all calls."""
+        """Rank the leaders by their means so far. The first is the result if the run stops."""
         for prompt, trial in zip(prompts, np.insert(trials, 0, 1, axis=1), strict=True):
             self._totals[prompt] = self._totals.get(prompt, 0) + trial
         fixed = [prompt for prompt in prompts if not getattr(prompt, "nearest", 0)]
@@ -234,7 +235,7 @@ class Trials:
         self._spent += cost
 
     def _outputs_within_max_cost(self) -> int:
-        """At the mean cost of those so far."""
+        """How many more outputs the money pays for, at the mean cost of those so far."""
         ledger = self._log.ledger
         cost = ledger.spent() - self._log.inherited_cost
         return int((ledger.limit - ledger.spent()) * self._spent / cost) if cost else self._left
@@ -343,6 +344,7 @@ class TrialsLearner(Learner):
             starts = finalists  # for a raised budget
 
     def finalists_of(self, function: Callable[[Trials], Any], trials: Trials) -> list[str]:
+        """Run the learner's function, and check what it returns."""
         name = self.label()
         try:
             returned = function(trials)
@@ -363,7 +365,7 @@ class TrialsLearner(Learner):
         return outputs // VALIDATION_SHARE
 
     def shares(self, job: Job, budgets: list[int]) -> Iterator[tuple[int, int]]:
-        """Each budget's outputs for the function, and for validation, which never gets fewer."""
+        """How each budget's outputs are split between the function and validation."""
         spent = 0
         reserved = 0
         for budget in budgets:
@@ -377,7 +379,7 @@ class TrialsLearner(Learner):
 
 
 class FunctionLearner(TrialsLearner):
-    """A user's own."""
+    """A user's own function of `Trials`."""
 
     name: ClassVar[str] = "function"
 

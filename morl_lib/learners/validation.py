@@ -14,7 +14,7 @@ from morl_lib.task import CHUNK
 
 MOST_SAMPLES = 16  # for one prompt and row
 FIRST_STAGE = 8  # rows that every prompt meets before any can be dropped
-PLAINLY = 2  # standard errors by which a prompt must trail to be dropped
+DROP_MARGIN = 2  # standard errors by which a prompt must trail to be dropped
 
 
 class Entry(NamedTuple):
@@ -38,7 +38,7 @@ class Validation:
         self.survivors: list[Entry] = []  # of the last call
 
     def run(self, entries: list[Entry], outputs: int) -> None:
-        """The first call settles the rows and samples, so that later prompts compare with its."""
+        """Spend `outputs` on the entries. The first call settles the rows and samples for all."""
         if not self.samples:
             self.samples = self.samples_for(max(outputs // len(entries), 1))
         earlier = list(self.survivors)  # whose outputs are already drawn
@@ -63,7 +63,7 @@ class Validation:
         self.survivors = list(dict.fromkeys([*earlier, *racing]))
 
     def samples_for(self, outputs: int) -> int:
-        """As many rows as one prompt's `outputs` allow, and then more samples, if they differ."""
+        """The samples for each row. A prompt's `outputs` go to rows first, and then to samples."""
         least = self.job.goal.choice_samples
         is_frugal = self.job.task.model.is_greedy() or self.job.max_cost is not None
         most = least if is_frugal else max(least, MOST_SAMPLES)
@@ -71,16 +71,17 @@ class Validation:
         return min(outputs // rows, most)
 
     def stage_rows(self, done: int) -> int:
-        """Under a cap on cost they start from one row, since any stage may be the last."""
+        """The rows of the next stage. Under `max_cost` it is small, since it may be the last."""
         if self.job.max_cost is None:
             return max(done, FIRST_STAGE)
         return int(np.clip(done, 1, FIRST_STAGE))
 
     def outputs_of_one(self) -> int:
-        """Once the first call has settled that."""
+        """The outputs that validating one more prompt takes."""
         return self.most_rows * self.samples
 
     def draw(self, entries: list[Entry], start: int, end: int) -> None:
+        """Score on the rows from `start` to `end` the entries that have not met them yet."""
         missing = [e for e in entries if self.log.choice.rows(e.step, e.prompt) < end]
         if not missing:
             return
@@ -95,7 +96,7 @@ class Validation:
         self.log.add(*(Batch("validation", e.step, part, e.prompt) for e, part in batches))
 
     def contenders(self, entries: list[Entry], rows: int) -> list[Entry]:
-        """All but those that a prompt of no more tokens plainly beats, on the first `rows`."""
+        """The entries that no prompt of as few tokens plainly beats, on the first `rows`."""
         if rows < FIRST_STAGE:
             return entries
         candidates = [self.log.choice.candidates[e.step, str(e.prompt)] for e in entries]
@@ -108,7 +109,7 @@ class Validation:
 
         def beats(rival: int, place: int) -> bool:
             gaps = values[rival] - values[place]
-            is_plain = gaps.mean() > PLAINLY * gaps.std(ddof=1) / math.sqrt(rows)
+            is_plain = gaps.mean() > DROP_MARGIN * gaps.std(ddof=1) / math.sqrt(rows)
             is_no_trade_off = (means[rival] >= means[place]).all() and costs[rival] <= costs[place]
             return bool(is_plain and is_no_trade_off)
 
@@ -118,6 +119,6 @@ class Validation:
 
 
 def cost(candidate: Candidate, rows: int) -> float:
-    """No prompt at all is only a baseline, so being cheap does not keep it in the race."""
+    """A prompt's mean tokens. The empty prompt is only a baseline, so it never counts as cheap."""
     outputs = rows * candidate.rewards.shape[1]
     return float(candidate.tokens[:outputs].mean()) if candidate.prompt else math.inf

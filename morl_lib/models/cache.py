@@ -15,7 +15,7 @@ from morl_lib.models.pretrained import to_device
 
 
 def preallocate(cache: Any, rows: int, steps: int) -> None:
-    """Other kinds of layer, such as sliding windows, keep their own slower ways."""
+    """Make a cache's layers change in place. Other kinds, such as sliding windows, are left."""
     if isinstance(cache, EncoderDecoderCache):
         preallocate(cache.self_attention_cache, rows, steps)
         preallocate(cache.cross_attention_cache, rows, 0)

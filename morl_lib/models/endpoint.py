@@ -93,7 +93,7 @@ class Endpoint(Model):
 
     @field_serializer("base_url")
     def _address(self, given: str | None) -> str | None:
-        """Without a password or a query, either of which may be a key."""
+        """The address without a password or a query, either of which may be a key."""
         if not given:
             return None
         parts = urlsplit(given)
@@ -102,7 +102,8 @@ class Endpoint(Model):
     @field_serializer("options")
     def _public_options(self, given: dict[str, Any]) -> dict[str, Any]:
         public = {name: value for name, value in given.items() if name not in CLIENT_OPTIONS}
-        if version := given.get("extra_query", {}).get("api-version"):  # Azure's
+        version = given.get("extra_query", {}).get("api-version")  # Azure's
+        if version:
             public["extra_query"] = {"api-version": version}
         return dict(without_secrets(public))
 
@@ -132,7 +133,7 @@ class Endpoint(Model):
         return self.model_copy(update=changes)
 
     def key(self) -> str:
-        """A local server takes any."""
+        """The API key, or a placeholder, which a local server accepts."""
         given = self.api_key.get_secret_value() if self.api_key else os.getenv(self.api_key_env)
         return (given or "").strip() or "no-key"
 
@@ -159,7 +160,7 @@ class Endpoint(Model):
 
 
 class Connection:
-    """The `openai` client retries rate limits, time-outs and a server's errors, with backoff."""
+    """One server. The `openai` client retries rate limits, time-outs and errors, with backoff."""
 
     def __init__(self, client: Any) -> None:
         self.client = client
@@ -215,7 +216,7 @@ def connect(name: str, base_url: str | None, key: str, timeout: float, retries: 
 
 
 def read(model: Endpoint, request: Request, response: Any) -> Reply:
-    """Reasoning comes in a field of its own, which is left out, or between tags in the text."""
+    """A response as a `Reply`. Reasoning that comes in a field of its own is left out."""
     choice = response.choices[0]
     message = getattr(choice, "message", None)
     text = (getattr(message, "content", None) if model.chat else choice.text) or ""
@@ -236,7 +237,7 @@ def blank(model: Endpoint, why: str) -> Reply:
 
 
 def failure(model: Endpoint, said: str) -> ConnectionError:
-    """Some servers quote the key that they refuse, and a notebook would save that."""
+    """The error to raise. It hides the key, which some servers quote and a notebook would save."""
     place = model.describe()["base_url"] or "OpenAI"
     return ConnectionError(f"{model.name} at {place} failed: {said.replace(model.key(), '…')}")
 

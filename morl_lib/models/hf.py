@@ -50,6 +50,7 @@ from morl_lib.models.protocol import (
 
 MASK = "<mask>"
 MOST_CLASSES = 100
+MOST_NAMED = 5  # inputs, in the error about those that are too long
 CACHED_LOGS = 2**26  # words' log-probabilities that are kept, so that new words cost no new pass
 CHAT_ROOM = 128  # tokens for a chat model's output, where no reference says how many it needs
 CACHED = 8  # models or tokenizers, so that one which is replaced can be freed
@@ -198,7 +199,7 @@ class HFModel(Pretrained, Model):
         )
 
     def wrap(self, requests: list[Request], chat: bool) -> list[str]:
-        """All that the model reads of each, up to the start of its reply."""
+        """All the text that the model reads for each request, up to the start of its reply."""
         tokenizer = self.tokenizer()
         if self.is_masked():
             return [request.text.replace(MASK, tokenizer.mask_token) for request in requests]
@@ -209,7 +210,7 @@ class HFModel(Pretrained, Model):
         return [portable.without_trailing_spaces(request.text) for request in requests]
 
     def prefixes(self, requests: list[Request]) -> list[Tokens]:
-        """The tokens that the model reads for each. A chat template has its own start token."""
+        """The tokens that the model reads for each request."""
         is_chat = self.is_chat()
         keys = [Request(r.text, turns=r.turns, raw=r.raw or not is_chat) for r in requests]
         tokens: dict[Request, Tokens] = {}
@@ -254,9 +255,11 @@ class HFModel(Pretrained, Model):
         context = self.context()
         long = [f"{name} needs {n}" for name, n in zip(names, needs, strict=True) if n > context]
         if long:
-            others = f", and {len(long) - 5} more need too many" if len(long) > 5 else ""
+            named = ", ".join(long[:MOST_NAMED])
+            unnamed = len(long[MOST_NAMED:])
+            others = f", and {unnamed} more need too many" if unnamed else ""
             raise ValueError(
-                f"With its prompt and output, the input {', '.join(long[:5])} tokens{others}, but "
+                f"With its prompt and output, the input {named} tokens{others}, but "
                 f"{self.name} holds {context}. Shorten or drop such inputs, or lower the model's "
                 "`max_new_tokens`."
             )
@@ -351,11 +354,12 @@ class HFModel(Pretrained, Model):
         return whole_words(self.tokenizer())
 
     def word_logs(self, prefixes: list[Tokens]) -> np.ndarray:
-        """`[texts, whole words]`: their log-probabilities in the place of the answer."""
+        """The log-probability of each whole word in the place of the answer, `[texts, words]`."""
         model = self.load()
         ids = self.word_ids()
         known = recent_logs(model)
-        if new := [prefix for prefix in dict.fromkeys(prefixes) if prefix not in known]:
+        new = [prefix for prefix in dict.fromkeys(prefixes) if prefix not in known]
+        if new:
             if self.is_masked():
                 logs = self.at_masks(new, ids)
             else:
@@ -383,7 +387,7 @@ class HFModel(Pretrained, Model):
 
 
 def as_model(given: Any) -> Model:
-    """From a name or folder, a function, or what is a model already."""
+    """The model for a name or folder, a function, or what is a model already."""
     if isinstance(given, str | PathLike):
         return HFModel(given)
     if isinstance(given, Model):
@@ -394,7 +398,7 @@ def as_model(given: Any) -> Model:
 
 
 def from_option(given: Any) -> Model:
-    """As `as_model`, or from what a params file has. A judge that is named is greedy."""
+    """The model that a judge's option or a params file names. A name alone decodes greedily."""
     if isinstance(given, Mapping):
         kinds = {"endpoint": Endpoint, "function": Function}
         given = kinds.get(given.get("kind", ""), HFModel)(**given)
@@ -402,7 +406,7 @@ def from_option(given: Any) -> Model:
 
 
 def to_option(model: Any) -> Any:
-    """It imports no function that a params file names."""
+    """A model as a params file would have it. It imports no function that the file names."""
     named = model.function if isinstance(model, FunctionModel) else model
     return named.model_dump(mode="json") if isinstance(named, Settings) else model.describe()
 

@@ -32,6 +32,8 @@ TOKEN_IDS = ["bos_token_id", "decoder_start_token_id", "eos_token_id", "forced_b
 
 
 class Pretrained(Settings):
+    """Options that name a pretrained model: a task's model, or a reward that has one."""
+
     revision: str | None = None
     """A commit, tag or branch on the hub; by default the latest."""
 

@@ -41,7 +41,7 @@ class PackedLinear(nn.Module):
 
 
 class Int8Linear(nn.Module):
-    """Rounds each row of its input on that row's own scale, so no row affects another.
+    """A linear layer in bytes. Each input row has its own scale, so no row affects another.
 
     A few channels of a transformer are far larger than the rest, and would use up the scale. So
     each is centred, and the weights take half of its spread (Xiao et al. 2023, SmoothQuant).
@@ -115,13 +115,13 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def gains_by_packing(model: Any) -> bool:
-    """Without AVX-512, MKL is the faster on many rows. Only a model that generates has few."""
+    """Whether packing pays. Without AVX-512 it does only on few rows, as in generation."""
     wide = torch.cpu.get_capabilities().get("avx512_f")
     return bool(wide or model.dtype != torch.float32 or model.can_generate())
 
 
 def linear_layers(model: Any) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-    """The name, weights `[outputs, inputs]` and bias of each one that has not been replaced."""
+    """The name, weights `[outputs, inputs]` and bias of each linear layer not yet replaced."""
     from transformers.pytorch_utils import Conv1D  # takes seconds to import
 
     for name in [name for name, _ in model.named_modules()]:
@@ -155,7 +155,7 @@ def accelerate(model: Any, pack: bool = True) -> Any:
 
 @contextmanager
 def skipping_padding(model: Any, mask: Tensor) -> Iterator[None]:
-    """Our CPU layers read only the tokens in `mask`, `[rows, tokens]`, and give 0 for the others.
+    """Make our CPU layers read only the tokens in `mask`, and give 0 for the others.
 
     No real token attends to those, so its states stay as they were.
     """

@@ -15,7 +15,7 @@ from morl_lib.models.sampler import start
 
 @torch.inference_mode()
 def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> Tensor:
-    """`[prefixes, labels]`. A prefix is read once, and then only labels of several tokens."""
+    """The log-probability of each label's tokens after each prefix, `[prefixes, labels]`."""
     rows = [prefix for prefix in prefixes for _ in labels]
     wanted = list(labels) * len(prefixes)
     totals = torch.zeros(len(rows), dtype=torch.float32, device=model.device)
@@ -38,7 +38,7 @@ def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> T
 
 @torch.inference_mode()
 def at_ends(model: Any, prefixes: Sequence[Tokens], tokens: Sequence[int]) -> Tensor:
-    """`[prefixes, tokens]`, for the token that comes next."""
+    """The log-probability of each of `tokens` after each prefix, `[prefixes, tokens]`."""
     logs = torch.empty(len(prefixes), len(tokens), dtype=torch.float32, device=model.device)
     for batch, branches in start(model, prefixes, [1] * len(prefixes)):
         with in_float32(model, tuple(tokens)):
@@ -51,7 +51,7 @@ def at_ends(model: Any, prefixes: Sequence[Tokens], tokens: Sequence[int]) -> Te
 def at_masks(
     model: Any, texts: Sequence[Tokens], places: Sequence[int], tokens: Sequence[int]
 ) -> Tensor:
-    """`[texts, tokens]`, for one place in each text."""
+    """The log-probability of each of `tokens` at one place in each text, `[texts, tokens]`."""
     log_probabilities = torch.empty(
         len(texts), len(tokens), dtype=torch.float32, device=model.device
     )
@@ -63,7 +63,7 @@ def at_masks(
 
 
 def logits_at(model: Any, texts: Sequence[Tokens], places: Sequence[int]) -> Tensor:
-    """The head is as large as several layers, so it reads only the states at `places`."""
+    """The logits at one place in each text. The head is large, so it reads only those states."""
     ids, mask = pad(texts, model.config.pad_token_id or 0)
     rows = torch.arange(len(ids), device=ids.device)
     columns = ids.new_tensor(places)

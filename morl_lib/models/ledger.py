@@ -30,17 +30,17 @@ class OutOfMoney(Exception):
 
 
 class Ledger:
-    """With a `path`, it appends a line of JSON for each answer, and starts from those there."""
+    """With a `path`, it adds a line of JSON there for each answer, and starts from those lines."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
-        self.limit = math.inf  # of dollars, beyond which it sends no more
-        self.judges: dict[int, tuple[Any, str]] = {}  # each function, and what it was at first
+        self.limit = math.inf  # the dollars beyond which no more is sent
+        self.judges: dict[int, tuple[Any, str]] = {}  # by id: a function, and its first key
         self.usage: dict[str, Counter[str]] = defaultdict(Counter)
         self.replies: dict[str, Reply] = {}
         self.from_functions: set[str] = set()
         self.in_flight = 0
-        self.dearest: dict[str, float] = defaultdict(float)  # one request's cost, in each role
+        self.highest_cost: dict[str, float] = defaultdict(float)  # of one request, by role
         self.blanks: deque[bool] = deque(maxlen=MOST_BLANKS)
         self.has_answered = False
         self.changed = threading.Condition()
@@ -73,7 +73,7 @@ class Ledger:
     def ask(
         self, role: str, model: Model, requests: list[Request], stop: Stop | None = None
     ) -> list[Reply]:
-        """`role` is "model", "judge" or "rewriter"."""
+        """A reply to each request. `role` is "model", "judge" or "rewriter"."""
         is_repeatable = model.is_greedy() or role == "judge"
         if not (is_repeatable or isinstance(model, Endpoint)):
             replies = model.answer(requests, stop)
@@ -93,7 +93,7 @@ class Ledger:
         return [self.replies[key] for key in keys]
 
     def name_of(self, role: str, model: Model) -> str:
-        """A run has one model and one rewriter, but only their code may tell two judges apart."""
+        """A key for the model that is asked. Only their code may tell two judges apart."""
         if role == "judge" and isinstance(model, FunctionModel):
             function = model.function
             if id(function) not in self.judges:
@@ -103,12 +103,12 @@ class Ledger:
         return digest(role, {key: v for key, v in model.describe().items() if key not in ignored})
 
     def ask_server(self, role: str, model: Endpoint, requests: dict[str, Request]) -> None:
-        """After a failure nothing more is sent, but the requests in flight are waited for."""
+        """Send requests in parallel. After a failure it only waits for those in flight."""
         failed = threading.Event()
 
         def ask_one(key: str) -> None:
             try:
-                with self.turn(role, model):
+                with self.within_limit(role, model):
                     if not failed.is_set():
                         [reply] = model.answer([requests[key]], None)
                         self.record(role, model, [reply], [key])
@@ -126,17 +126,17 @@ class Ledger:
                 failed.set()
 
     @contextmanager
-    def turn(self, role: str, model: Endpoint) -> Iterator[None]:
-        """Wait until one more request fits the limit, were all those in flight the dearest yet."""
+    def within_limit(self, role: str, model: Endpoint) -> Iterator[None]:
+        """Wait until one more request fits the limit, even if all in flight cost the most yet."""
 
         def fits() -> bool:
             is_free = self.limit == math.inf or not any(model.price or ())
-            at_stake = (self.in_flight + 1) * (self.dearest[role] or math.inf)
+            at_stake = (self.in_flight + 1) * (self.highest_cost[role] or math.inf)
             return is_free or not self.in_flight or self.spent() + at_stake <= self.limit
 
         with self.changed:
             self.changed.wait_for(fits)
-            if any(model.price or ()) and self.spent() + self.dearest[role] > self.limit:
+            if any(model.price or ()) and self.spent() + self.highest_cost[role] > self.limit:
                 raise OutOfMoney
             self.in_flight += 1
         try:
@@ -147,7 +147,7 @@ class Ledger:
                 self.changed.notify_all()
 
     def check_blanks(self, model: Endpoint, reply: Reply) -> None:
-        """A poor prompt may get blank replies too, but not from the start, and not cut off."""
+        """Raise after many blank replies in a row, if they were the first or were cut off."""
         is_blank = not tidy_output(reply.output)
         self.has_answered |= not is_blank
         self.blanks.append(is_blank and (reply.cut_off or not self.has_answered))
@@ -191,7 +191,7 @@ class Ledger:
             return
         role = entry["role"]
         self.usage[role].update(entry["usage"])
-        self.dearest[role] = max(self.dearest[role], entry["usage"].get("cost", 0))
+        self.highest_cost[role] = max(self.highest_cost[role], entry["usage"].get("cost", 0))
         for key, reply in entry.get("replies", {}).items():
             self.replies[key] = Reply(*reply)
             if entry["function"]:

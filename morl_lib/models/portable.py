@@ -20,7 +20,7 @@ import scipy  # which imports `sparse` on first use
 def fill_fields(
     template: str, fields: Mapping[str, Any], escape: Callable[[str], str] = str
 ) -> str:
-    """Filled in one pass, so that braces anywhere else stay as they are. A list has commas."""
+    """Fill in the template's fields in one pass, so that other braces stay as they are."""
 
     def text(field: re.Match[str]) -> str:
         if field[1] not in fields:
@@ -79,7 +79,7 @@ def conversation(
 
 
 def as_messages(turns: Sequence[tuple[str, str]], system: str | None) -> list[dict[str, str]]:
-    """A model's own `system` message goes before the prompt's."""
+    """Turns as chat messages. A model's own `system` message goes before the prompt's."""
     instructions = [system, *(text for role, text in turns if role == "system")]
     messages = [{"role": role, "content": text} for role, text in turns if role != "system"]
     if any(instructions):
@@ -95,12 +95,12 @@ def tidy_output(output: str, kept: str | None = None) -> str:
 
 
 def with_opened_thoughts(output: str) -> str:
-    """A server's chat template may have opened the model's reasoning for it."""
+    """Put back a `<think>` tag, which a server's chat template may have written itself."""
     return "<think>" + output if "</think>" in output and "<think>" not in output else output
 
 
 def without_trailing_spaces(text: str) -> str:
-    """A tokenizer puts a space on the next word, so a model has seldom seen a text end on one."""
+    """Drop a text's last spaces, since a tokenizer puts a space on the next word."""
     return re.sub(r"(?<=\S) +\Z", "", text)
 
 
@@ -123,7 +123,7 @@ def encode(tokenizer: Any, texts: list[str], framed: bool) -> list[list[int]]:
 
 
 def encode_escaped(tokenizer: Any, text: str, framed: bool) -> list[int]:
-    """The text between its true control tokens is read as plain text."""
+    """A text's tokens, where only the control tokens that were not escaped count as such."""
     controls = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
     controls.sort(key=lambda token: -len(token.content))
     patterns = [r"\s*" * t.lstrip + re.escape(t.content) + r"\s*" * t.rstrip for t in controls]
@@ -139,7 +139,7 @@ def encode_escaped(tokenizer: Any, text: str, framed: bool) -> list[int]:
 
 
 def word_tokens(tokenizer: Any, word: str) -> list[int]:
-    """As it stands after another word, if it starts with a space."""
+    """A word's tokens. If it starts with a space, they are those after another word."""
     before = "a" if word.startswith(" ") else ""
     skipped, tokens = tokenizer([before, before + word], add_special_tokens=False).input_ids
     return list(tokens[len(skipped) :])
@@ -175,7 +175,7 @@ def rough_tokens(text: str) -> int:
 
 
 def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
-    """A function from a row to the 32 others in `pool` that suit it best as examples, best first.
+    """A function from a row to the others in `pool` that suit it best as examples, best first.
 
     A good example has an input like the row's, is short, and above all has the right kind of
     output, since a model imitates that. Kernel ridge regression predicts which outputs do.
@@ -185,6 +185,7 @@ def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
     output_weight = 2  # against the likeness of the inputs
     length_weight = 0.3  # for each unit of the logarithm of an example's length
     most_characters = 1000  # of an input, so that long ones take seconds and not minutes
+    most_examples = 32
     names = [name for name in pool[0] if name != "output"]
 
     def text_of(row: Mapping[str, Any]) -> str:
@@ -221,19 +222,19 @@ def nearest_among(pool: list[Any]) -> Callable[[Mapping[str, Any]], list[Any]]:
         merits = input_likeness + output_weight * weights @ output_likeness
         merits -= length_penalties
         order = np.argsort(-merits.round(9), kind="stable")  # so that all machines tie alike
-        return list(order[~np.isin(order, own)][:32])
+        return list(order[~np.isin(order, own)][:most_examples])
 
     return lambda row: [pool[place] for place in places(text_of(row))]
 
 
 def spelling_grams(text: str) -> list[str]:
-    """All digits count as one, since a number's place says more about an answer than its value."""
+    """A text's character n-grams. All digits are alike, as their place matters most."""
     text = " " + re.sub(r"\d", "0", text.casefold()) + " $"
     return [text[i : i + n] for n in (2, 3, 4) for i in range(len(text) - n + 1)]
 
 
 def shape_grams(text: str) -> list[str]:
-    """Of a text in which "Ann Lee, 12pm" is "Aa Aa, 00a"."""
+    """The n-grams of a text's shape, in which "Ann Lee, 12pm" is "Aa Aa, 00a"."""
 
     def kind(character: str) -> str:
         if character.isalpha():
@@ -255,7 +256,7 @@ def added_words(text: str, output: str) -> list[str]:
 def tf_idf(
     documents: Iterable[list[str]], by_rarity: bool = True
 ) -> tuple[Any, Callable[[list[str]], Any]]:
-    """Their unit vectors as a sparse matrix, and a function that gives another document's."""
+    """The documents' unit vectors as a sparse matrix, and a function for another document's."""
     counts = [Counter(map(sys.intern, terms)) for terms in documents]
     spread = Counter(term for count in counts for term in count)
     columns = {term: column for column, term in enumerate(spread)}
@@ -275,6 +276,6 @@ def tf_idf(
 
 
 def with_nearest(fixed: list[Any], nearest: list[Any], count: int) -> list[Any]:
-    """The nearest example goes last, since the last sways a model most."""
+    """The fixed examples and then the nearest. The best goes last, where it sways most."""
     others = [example for example in nearest if example not in fixed]
     return [*fixed, *reversed(others[:count])]

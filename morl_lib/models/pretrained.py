@@ -175,7 +175,7 @@ def vocabulary(tokenizer: Any) -> list[str]:
 
 @cache
 def whole_words(tokenizer: Any) -> list[int]:
-    """Written twice, such a token gives two words, whatever the tokenizer."""
+    """The tokens that are whole words: written twice, they give two words."""
     doubled = tokenizer.batch_decode([[token, token] for token in range(len(tokenizer))])
     halves = (text.removeprefix(" ").partition(" ") for text in doubled)
     words = {token for token, (one, _, two) in enumerate(halves) if one.isalpha() and one == two}
@@ -184,7 +184,7 @@ def whole_words(tokenizer: Any) -> list[int]:
 
 @cache
 def special_tokens(tokenizer: Any) -> list[int]:
-    """`all_special_ids` leaves out those that were added, such as `<file_sep>`."""
+    """The special tokens, with added ones such as `<file_sep>`, which `all_special_ids` lacks."""
     added = {token for token, text in tokenizer.added_tokens_decoder.items() if text.special}
     return sorted(added.union(tokenizer.all_special_ids))
 
@@ -192,7 +192,7 @@ def special_tokens(tokenizer: Any) -> list[int]:
 def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
-    """One copy serves all who ask. Only a model that is not packed passes gradients."""
+    """A frozen model, loaded once for all who ask. Only one that is not packed has gradients."""
     used = resolve_precision("auto" if precision in BITS and not pack else precision, name)
     return load_once(name, kind, used, pack, **options)
 
@@ -244,7 +244,7 @@ def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
 
 
 def batch_tokens() -> int:
-    """Enough to keep the device busy, and few enough to need little padding or memory."""
+    """The tokens in a batch: enough to keep the device busy, with little padding or memory."""
     return 16_384 if device().type == "cuda" else 512
 
 
@@ -275,5 +275,5 @@ def pad(rows: Sequence[Sequence[int]], value: int, side: str = "right") -> tuple
 
 
 def to_device(values: np.ndarray) -> Tensor:
-    """Without waiting for the work that a GPU has queued."""
+    """Copy to the device, without waiting for the work that a GPU has queued."""
     return torch.from_numpy(values).to(device(), non_blocking=True)

@@ -73,22 +73,22 @@ class Model(Settings):
         return False
 
     def for_task(self, template: str, references: list[str]) -> Self:
-        """Itself, with what depends on the task settled. Raises if it cannot serve that."""
+        """The model with the options that depend on the task. It raises if it cannot serve that."""
         return self
 
     def as_helper(self, tokens: int) -> Self:
-        """Itself as a judge or a rewriter, which writes up to so many tokens of free text."""
+        """The model as a judge or a rewriter, which writes up to so many `tokens` of free text."""
         return self
 
     def beside(self, model: "Model") -> Self:
-        """Itself as a helper of a task's `model`, whose system message is not meant for it."""
+        """The model as a helper of a task's `model`, without the system message meant for that."""
         system = getattr(self, "system", None)
         is_shared = system and system == getattr(model, "system", None)
         return self.model_copy(update={"system": None}) if is_shared else self
 
     @property
     def escape(self) -> Callable[[str], str]:
-        """Marks a user's text, so that no part of it is read as a control token."""
+        """A function that marks a user's text, so that no part is read as a control token."""
         return str
 
     def check_length(self, requests: list[Request], names: list[str]) -> None:
@@ -129,5 +129,5 @@ class FunctionModel(Model):
 
 
 def saveable(text: str) -> str:
-    """Half of a surrogate pair, as from a cut-off reply, is no character and cannot be saved."""
+    """Replace half of a surrogate pair, as a cut-off reply may have, since it cannot be saved."""
     return text.encode(errors="replace").decode()

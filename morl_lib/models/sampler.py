@@ -56,7 +56,7 @@ def sample(
 def start(
     model: Any, prefixes: Sequence[Tokens], limits: Sequence[int]
 ) -> Iterator[tuple[list[int], "Branches"]]:
-    """Rows that fit in memory together, and their branches."""
+    """Batches of rows that fit in memory together, each with its branches."""
     budget = token_budget(model)
     found = find_stems(model, prefixes) if rope_switch(model) == math.inf else {}
     stem_of = [found.get(prefix, ()) for prefix in prefixes]
@@ -105,7 +105,7 @@ def paddable(model: Any) -> bool:
 
 
 def rope_switch(model: Any) -> float:
-    """LongRoPE encodes a whole batch's positions anew once any row is longer than this."""
+    """The length beyond which LongRoPE encodes a whole batch's positions anew."""
     config = model.config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
@@ -139,7 +139,7 @@ def decode(
     temperature: float,
     is_done: Callable[[list[int]], bool] | None,
 ) -> np.ndarray:
-    """Tokens `[rows, longest limit]`, with -1 after a row's end."""
+    """Draw each row's tokens, `[rows, longest limit]`, with -1 after a row's end."""
     vocabulary = len(stops)
     live = np.arange(len(limits))
     outputs = np.full((len(live), branches.steps), -1)
@@ -286,7 +286,7 @@ def decoder_start(config: Any) -> list[int]:
 
 
 def assign_cache_rows(parents: np.ndarray) -> np.ndarray:
-    """A row for each child. A first child keeps its parent's, and the others fill the gaps."""
+    """A cache row for each child. A first child keeps its parent's, and others fill gaps."""
     stays = (np.diff(parents, prepend=-1) > 0) & (parents < len(parents))
     rows = parents.copy()
     rows[~stays] = np.setdiff1d(np.arange(len(parents)), parents[stays])

@@ -67,7 +67,7 @@ def shared_length(one: Tokens, other: Tokens) -> int:
 
 
 def read(model: Any, stem: Tokens) -> Tensor:
-    """`[tokens, layers, 2, heads, width]`: its keys and values, kept for later calls."""
+    """A stem's keys and values `[tokens, layers, 2, heads, width]`, kept for later calls."""
     known = recent_stems(model)
     states = known.pop(stem, None)
     if states is None:
@@ -107,7 +107,7 @@ class Stems:
 
 
 class Attention:
-    """For one pass. The rows of a stem stand side by side, so one matrix product serves them."""
+    """The attention of one pass. A stem's rows stand together, so one product serves them."""
 
     def __init__(self, stems: Stems, stem: np.ndarray, mask: Tensor) -> None:
         counts = np.eye(len(stems.lengths), dtype=np.int64)[stem].cumsum(0)
@@ -127,7 +127,7 @@ class Attention:
         return torch.cat(outputs, dim=1)
 
     def attend_block(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """The tokens of `query` are the last of `keys`.
+        """Attend for the tokens of `query`, which are the last of `keys`.
 
         A row's own tokens enter its stem's softmax as one score, their log-sum-exp, in the blank.
         """

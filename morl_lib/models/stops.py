@@ -33,12 +33,12 @@ QUOTED_SENTENCE = Stop(rf'[^"]*?(?:{SENTENCE_END}|(?=")|\Z)', SENTENCE_MARKS)
 
 
 def stop_for(name: str, template: str) -> Stop:
-    """If the template has opened a double quote, any other closes it."""
+    """The rule of that name. If the template opens a double quote, any other ends a sentence."""
     return QUOTED_SENTENCE if name == "sentence" and open_quote(template) == '"' else STOPS[name]
 
 
 def open_quote(template: str) -> str | None:
-    """The mark that would close it, if the template ends on an opening quote."""
+    """If the template ends on an opening quote, the mark that would close it."""
     last = template[-1]
     if last not in QUOTES or template.endswith(("}" + last, last * 2)):
         return None

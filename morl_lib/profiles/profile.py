@@ -84,7 +84,7 @@ class Entry(Settings):
 
     @property
     def label(self) -> str:
-        """The default learner goes without saying."""
+        """Its name in tables, which leaves out the default learner."""
         return self.name or self.folder.removeprefix(f"{Entry().learner}-")
 
     @property
@@ -99,7 +99,7 @@ class Entry(Settings):
         return not self.tasks or task in self.tasks
 
     def goal(self, names: list[str]) -> Goal:
-        """For a task with these rewards. It ignores the weights and floors of other tasks'."""
+        """The goal on a task with these rewards. It ignores the weights and floors of others."""
 
         def build(name: str) -> Method:
             if is_path(name):
@@ -165,7 +165,7 @@ class Profile(Settings):
             self.learner(entry).for_goal(goal, []).check_budget(self.budget(entry), 0)
 
     def check_names(self) -> None:
-        """A reward's name must not be taken for another column."""
+        """Refuse a reward that has the name of another column of the tables."""
         for task in self.tasks.values():
             measures = [*task.rewards, "product", "average", "corpus BLEU"]
             taken = COLUMNS | {f"{name}_{end}" for name in measures for end in ("min", "max")}
@@ -196,7 +196,7 @@ class Profile(Settings):
         return entry.max_samples or self.max_samples
 
     def learner(self, entry: Entry) -> Learner:
-        """A built-in one has the profile's options, changed by the entry's."""
+        """An entry's learner. A built-in one has the profile's options, changed by the entry's."""
         if entry.learner not in LEARNERS:
             return as_learner(Function(path=entry.learner).resolve())
         given = getattr(self, entry.learner)

@@ -10,7 +10,7 @@ PARTS = ["notebooks", "params", "docs"]
 
 
 def find_project(params_file: str | Path = "") -> Path:
-    """The one that holds `params_file`, or the working directory, or else this package."""
+    """The project around `params_file`, or around the working directory, or this package's."""
     near = as_path(str(params_file)).resolve()
     here = Path.cwd()
     around = near.parents if near.is_file() else []

@@ -20,7 +20,9 @@ from morl_lib.rewards import Classifier
 
 LABELS = ["modern", "shakespearean"]
 BATCH_PAIRS = 8
-MOST_HELD_OUT = 250  # pairs, on which its accuracy is measured
+MOST_TOKENS = 64  # of a sentence in training
+HOLD_OUT_ONE_IN = 10  # pairs, on which its accuracy is measured
+MOST_HELD_OUT = 250
 
 
 class StandIn(Classifier):
@@ -43,7 +45,7 @@ class StandIn(Classifier):
         return str(trained(self, folder_of(self)))
 
     def record(self) -> dict[str, Any]:
-        """It is known by its recipe, since another machine trains that to other weights."""
+        """A stand-in is known by its recipe, since another machine trains that to other weights."""
         name = folder_of(self).name
         return super().record() | {"revision": name, "weights": name}
 
@@ -61,9 +63,9 @@ class StandIn(Classifier):
 
 @cache
 def pairs_of(options: StandIn) -> tuple[Dataset, Dataset]:
-    """Those that it is trained on, and those that are held out."""
+    """The pairs that a stand-in is trained on, and those that are held out."""
     pairs = PAIRS[options.corpus]().shuffle(seed=0)
-    held_out = pairs.take(min(len(pairs) // 10, MOST_HELD_OUT))
+    held_out = pairs.take(min(len(pairs) // HOLD_OUT_ONE_IN, MOST_HELD_OUT))
     left = len(pairs) - len(held_out)
     if options.skip >= left:
         raise ValueError(f"skip={options.skip} leaves none of {options.corpus}'s {left} pairs.")
@@ -94,7 +96,7 @@ def is_whole(folder: Path) -> bool:
 
 @cache
 def trained(options: StandIn, folder: Path) -> Path:
-    """The first process to ask trains the classifier, and any others wait for it."""
+    """The classifier's folder. The first process to ask trains it, and any others wait."""
     train, held_out = pairs_of(options)
     with locked(folder.parent, f".{folder.name}.lock", wait=-1):
         if is_whole(folder):
@@ -143,6 +145,8 @@ def measure(model: Any, tokenizer: Any, pairs: Dataset) -> dict[str, float]:
 
 def labelled(tokenizer: Any, pairs: dict[str, list[str]]) -> Any:
     texts = [text for label in LABELS for text in pairs[label]]
-    batch = tokenizer(texts, padding=True, truncation=True, max_length=64, return_tensors="pt")
+    batch = tokenizer(
+        texts, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+    )
     batch["labels"] = torch.arange(len(LABELS)).repeat_interleave(len(texts) // len(LABELS))
     return batch.to(pretrained.device())

@@ -106,6 +106,7 @@ class TaskSettings(Settings):
         return [name for name, r in self.rewards.items() if getattr(r, "is_guard", False)]
 
     def reported(self) -> list[Settings]:
+        """The models and rewards whose scores the tables report."""
         models = [self.model, self.transferred().model]
         return [*models, *self.rewards.values(), *self.second_opinions.values()]
 
@@ -123,7 +124,8 @@ class TaskSettings(Settings):
             }
         else:
             tables = self.split_files(balanced)
-        if most := self.max_train_words:
+        most = self.max_train_words
+        if most:
             short = self.short(tables["train"])
             if short.empty:
                 raise ValueError(f"max_train_words={most} leaves no training inputs.")
@@ -167,7 +169,7 @@ class TaskSettings(Settings):
         return self.task_of(self.model, self.rewards)
 
     def task_of(self, model: Any, rewards: dict[str, Any]) -> Task:
-        """On the paper's corpora, outputs are as short as the paper's, and end where its do."""
+        """A task. On the paper's corpora, outputs have the paper's length and stopping rule."""
         if self.corpus not in PAPER_CORPORA:
             return Task(model, rewards, self.template, self.stop, self.columns)
         if isinstance(model, HFModel):

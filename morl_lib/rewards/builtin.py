@@ -79,10 +79,10 @@ def best_match(
 
 
 def words_of(text: str) -> list[str]:
-    """Its words, without case or punctuation."""
+    """A text's words, without case or punctuation."""
     return list(WORDS.findall(unicodedata.normalize("NFC", text.casefold())))
 
 
 def opening(text: str) -> str:
-    """Its first word, if it has one."""
+    """A text's first word, if it has one."""
     return "".join(words_of(text)[:1])

@@ -59,7 +59,7 @@ def keeps(output: str, text: str, skip: int = 0) -> bool:
 
 
 def echoes(output: str, prompt: str, excused: list[str], letters: int | None = None) -> bool:
-    """Whether it has three words in a row of the prompt (all of a shorter one), unless excused."""
+    """Whether an output has three words in a row of the prompt, which no `excused` text has."""
     size = min(ECHO, len(words_of(prompt)))
     if not size:
         return False
@@ -71,7 +71,7 @@ def echoes(output: str, prompt: str, excused: list[str], letters: int | None = N
 
 
 def stock_openings(outputs: pd.DataFrame) -> pd.Series:
-    """Which have the commonest of the opening words that their input and reference lack."""
+    """Whether each output has the commonest opening word that inputs and references lack."""
     known = outputs.filter(["input", "reference"]).agg(" ".join, axis=1).map(words_of)
     firsts = outputs["output"].map(opening)
     added = firsts.where([bool(a) and a not in b for a, b in zip(firsts, known, strict=True)])
@@ -84,7 +84,7 @@ def runs(text: str, size: int) -> set[tuple[str, ...]]:
 
 
 def signs(outputs: pd.DataFrame) -> pd.DataFrame:
-    """For one prompt's outputs: the `faults`, and three more that a reference can excuse.
+    """Which signs each of one prompt's outputs shows: the `faults`, and three more.
 
     An output `keeps` every word of its input, is an `echo` of the prompt, or has the commonest
     `opening` word among those that the inputs lack.
@@ -106,7 +106,7 @@ def letters(text: str) -> str:
 
 
 def faults(test: pd.DataFrame) -> pd.DataFrame:
-    """All ignore case, spacing and punctuation."""
+    """Which outputs are blank, copy their input, repeat themselves, or are another input's too."""
     inputs, outputs = test["input"].map(letters), test["output"].map(letters)
     written = outputs != ""
     return pd.DataFrame(

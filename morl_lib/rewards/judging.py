@@ -76,7 +76,8 @@ class Judge(BuiltIn):
                 unread, ledger.current().ask("judge", model, requests), strict=True
             ):
                 said = tidy_output(reply.output)
-                if (score := verdict(said)) is not None:
+                score = verdict(said)
+                if score is not None:
                     scores[text] = Score(score, said)
             unread = [text for text in unread if text not in scores]
             if not unread:
@@ -95,14 +96,15 @@ class Judge(BuiltIn):
 
 
 def inert(text: str) -> str:
-    """So that a text cannot close the tags around it."""
+    """Change the tags in a text, so that it cannot close those around it."""
     return re.sub(r"(?i)<(/?(?:input|output|reference))>", r"[\1]", text)
 
 
 def verdict(reply: str) -> float | None:
-    """On 0-1, or None if the reply has no score on the scale."""
+    """The score in a judge's reply, on 0-1, or None if it has none on the scale."""
     for pattern in VERDICTS:
-        if found := pattern.search(reply):
+        found = pattern.search(reply)
+        if found:
             score = float(found[1])
             top = float(found[2] or TOP)
             return score / top if top and 0 <= score <= top else None

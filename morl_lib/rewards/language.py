@@ -181,7 +181,7 @@ class BERTScore(BuiltIn, Pretrained):
 
 
 def greedy_f1(pairs: list[tuple[Embedded, Embedded]]) -> Tensor:
-    """Match each token to its nearest."""
+    """BERTScore's F1 of each pair, in which each token is matched to its nearest."""
     outputs, in_output, of_output = stack([output for output, _ in pairs])
     targets, in_target, of_target = stack([target for _, target in pairs])
     similarity = (outputs @ targets.mT).where(in_output[:, :, None] & in_target[:, None], -1)

@@ -129,7 +129,7 @@ class ChrF(Overlap):
 
 
 def sentence_scores(metric: Any, pairs: list[tuple[str, str]]) -> list[float]:
-    """sacreBLEU's, on 0-1. Its rounding can pass 100."""
+    """A sacreBLEU metric's score for each pair, on 0-1. Its rounding can pass 100."""
     return [min(metric.sentence_score(a, [b]).score / 100, 1.0) for a, b in pairs]
 
 

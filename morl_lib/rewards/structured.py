@@ -108,7 +108,7 @@ def share_right(output: str, reference: str) -> float:
 
 
 def leaves(wanted: Any, given: Any, name: str) -> Iterator[tuple[str, Any, bool]]:
-    """Each field's name and value, and whether it was given."""
+    """Each wanted field's name and value, and whether `given` has it right."""
     if not (isinstance(wanted, dict) and wanted):
         yield name, wanted, is_same(wanted, given)
         return
@@ -118,7 +118,7 @@ def leaves(wanted: Any, given: Any, name: str) -> Iterator[tuple[str, Any, bool]
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """As JSON has it, where true is not 1."""
+    """Whether two values are equal as JSON, where true is not 1."""
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(is_same, one, other))
     if isinstance(one, dict) and isinstance(other, dict):

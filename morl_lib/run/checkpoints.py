@@ -19,15 +19,15 @@ from torch import Tensor
 from morl_lib.base.storage import write_bytes
 from morl_lib.learners.protocol import State
 
-Row = dict[str, Any]  # of the history
-KEPT = 2  # states: the newest, and one to fall back on
+Row = dict[str, Any]  # one row of the history
+KEPT_STATES = 2  # the newest, and one to fall back on
 
 
 class Checkpoints:
     def __init__(self, run: Path) -> None:
         self.folder = run / "resume"
         self.number = 0  # of the last save
-        self.places: list[tuple[str, slice]] = []  # of each saved batch: its part, and its rows
+        self.places: list[tuple[str, slice]] = []  # each saved batch's part, and its rows there
         self.kept: list[Path] = []
         self.opened: tuple[str, pd.DataFrame] | None = None  # the part that was last read
 
@@ -35,7 +35,7 @@ class Checkpoints:
         return sorted(self.folder.glob("[0-9]*.safetensors"))
 
     def save(self, state: State, batches: list[pd.DataFrame], rows: list[Row]) -> None:
-        """With the new batches and their rows of the history.
+        """Save the state, with the batches since the last save and their rows of the history.
 
         The state is written last: until it is there, nothing points to the new part.
         """
@@ -51,7 +51,7 @@ class Checkpoints:
         if not batches and self.kept:  # the state to fall back on must not need the same last part
             self.kept.pop().unlink(missing_ok=True)
         self.kept = [path for path in self.kept if path != newest] + [newest]
-        while len(self.kept) > KEPT:
+        while len(self.kept) > KEPT_STATES:
             self.kept.pop(0).unlink(missing_ok=True)
 
     def load(self) -> tuple[State, list[Row]] | None:
@@ -84,7 +84,7 @@ class Checkpoints:
         self.kept = self.states()
 
     def check_parts(self, part: str | None) -> list[Row]:
-        """Follow the chain back from its last part, and keep only where each batch is."""
+        """Follow the chain back from its last part, and return the history."""
         history: list[Row] = []
         self.places = []
         while part:
@@ -132,7 +132,8 @@ def pack(state: State) -> bytes:
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Tensor) -> dict[str, str]:
-        tensors[key := str(len(tensors))] = tensor.detach().cpu().contiguous()
+        key = str(len(tensors))
+        tensors[key] = tensor.detach().cpu().contiguous()
         return {"tensor": key}
 
     text = json.dumps(state, default=set_aside).encode()

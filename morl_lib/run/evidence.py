@@ -84,7 +84,7 @@ class Evidence:
         return pd.DataFrame(right, index=pd.Index(self.scores["prompt"], name="prompt"))
 
     def is_right(self, outputs: pd.DataFrame) -> pd.Series:
-        """As the task's `exact` reward has it, if there is one."""
+        """Whether each output is its reference, by the task's own `exact` reward if it has one."""
         references: Any = [self.references[row] for row in outputs["row"]]
         return pd.Series(self.exact(outputs["output"].tolist(), [], references), outputs.index)
 
@@ -116,7 +116,8 @@ class Evidence:
             )
             tables.append(numbered(cells, caption))
         audit = self.audit.drop(columns="prompt")
-        if (accuracy := self.accuracy) is not None:
+        accuracy = self.accuracy
+        if accuracy is not None:
             by_label = accuracy.rename(columns=quote).rename_axis(columns=None)
             tables.append(numbered(by_label, "Accuracy for each label."))
             audit = audit.drop(columns=["same", "opening"])  # labels are meant to recur
@@ -135,7 +136,7 @@ class Evidence:
 
 
 def best_of_each(scored: pd.DataFrame, best_of: int, names: list[str]) -> pd.DataFrame:
-    """Of each `best_of` outputs in a row, the one with the highest product, and then average."""
+    """The best of each `best_of` outputs in a row: by their product, and then their average."""
     measures = objectives(scored, names)
     products = measures["product"].to_numpy().reshape(-1, best_of)
     averages = measures["average"].to_numpy().reshape(-1, best_of)
@@ -146,7 +147,8 @@ def best_of_each(scored: pd.DataFrame, best_of: int, names: list[str]) -> pd.Dat
 def shown_rows(prompt: str, table: pd.DataFrame, task: Task) -> int:
     """How many of the rows a prompt has among its fixed examples."""
     rows = table.to_dict("records")
-    if examples := as_prompt(prompt).examples:
+    examples = as_prompt(prompt).examples
+    if examples:
         known = {key_of(list(example.values())[:-1]) for example in examples}
         return sum(key_of(list(task.example(row, "").values())[:-1]) in known for row in rows)
     text = key_of(prompt)

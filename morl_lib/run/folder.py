@@ -61,7 +61,7 @@ def save_run(
     checkpoint: dict[str, Tensor] | None,
     pool: list[Any],
 ) -> None:
-    """All is written before anything is replaced, so a full disk leaves an earlier result whole.
+    """Write a result. All is written before anything is replaced, in case the disk is full.
 
     `result.json` goes first and comes last: it marks the other files as one whole.
     """
@@ -91,7 +91,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def stop_reason(folder: Path) -> str | None:
-    """None if it has no result, or if its budget was raised after that."""
+    """Why the stored run stopped. None if it has no result, or its budget was raised since."""
     try:
         summary = read_json(folder / "result.json")
     except FileNotFoundError:
@@ -138,7 +138,7 @@ def progress(folder: Path) -> dict[str, Any]:
 
 
 def claim(folder: Path) -> None:
-    """Take a folder that holds a run, or nothing but notebooks. The caller holds its lock."""
+    """Refuse a folder that holds other files than a run's, and remove what a killed save left."""
     others = [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
     if others and not holds_run(folder):
         raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")

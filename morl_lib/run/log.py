@@ -56,6 +56,7 @@ class Log:
 
     @property
     def budgets(self) -> list[int]:
+        """The outputs that the learner may draw in all: at first, and after each raise."""
         used = self.rows[self.inherited - 1]["samples_used"] if self.inherited else 0
         return [total - used for total in self.totals]
 
@@ -70,6 +71,7 @@ class Log:
         return time.monotonic() - self.started
 
     def numbers(self, split: str) -> list[int]:
+        """The places in `rows` of the learner's own batches of one split."""
         own = range(self.inherited, len(self.rows))
         return [number for number in own if self.rows[number]["split"] == split]
 
@@ -89,7 +91,7 @@ class Log:
             yield self.batch(number).drop(columns=DETAILS, errors="ignore")
 
     def readable_outputs(self) -> pd.DataFrame:
-        """All but those whose file is lost."""
+        """All the outputs, but for those whose file is lost."""
         batches = [pd.DataFrame()]
         for number in range(len(self.rows)):
             with suppress(OSError, ValueError):
@@ -97,13 +99,14 @@ class Log:
         return pd.concat(batches, ignore_index=True)
 
     def history(self) -> pd.DataFrame:
-        """A validation that was made in stages has one row."""
+        """A row for each step and each validation, even one that was made in stages."""
         history = pd.DataFrame(self.rows)
         if REPLACES in history:
             history = history.drop(index=history.pop(REPLACES).dropna().astype(int))
         return history.reset_index(drop=True)
 
     def add(self, *batches: Batch, state: Callable[[], State] | None = None) -> None:
+        """Record batches and the learner's state after them, and save the run if that is due."""
         for batch in batches:
             self.append(batch)
         if self.checkpoints:
@@ -116,6 +119,7 @@ class Log:
             self.save()
 
     def append(self, batch: Batch) -> None:
+        """Add a batch's row to the history, and note the leader or the validated prompt."""
         scored = batch.scored.assign(split=batch.split, step=batch.step)
         text = statistics.mode(scored["prompt"]) if batch.prompt is None else batch.prompt
         row: Row = {

@@ -39,7 +39,7 @@ def write_outputs(folder: Path, batches: Iterable[pd.DataFrame]) -> None:
 
 
 def gathered(batches: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """Batches, joined into row groups."""
+    """The batches, joined into tables of about the size of a row group."""
     group = []
     size = 0
     for batch in batches:
@@ -54,7 +54,7 @@ def gathered(batches: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
 
 
 class SavedOutputs:
-    """As they are now: its open files outlast a later save to the folder, or its deletion."""
+    """A folder's outputs. Their files stay open, so a later save or deletion changes nothing."""
 
     def __init__(self, folder: Path, columns: list[str] | None = None) -> None:
         scores = folder / "scores.parquet"
@@ -85,12 +85,13 @@ class SavedOutputs:
 
 
 def row_groups(file: ParquetFile) -> Iterator[tuple[int, int, int]]:
-    """Each one's number, its first row and its size."""
+    """Each row group's number, its first row and its size."""
     sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
     return zip(range(len(sizes)), np.cumsum([0, *sizes]), sizes, strict=False)
 
 
 def find(file: ParquetFile, where: dict[str, list[Any]]) -> np.ndarray:
+    """The numbers of the rows that match `where`."""
     places = []
     for group, start, _ in row_groups(file):
         keys = file.read_row_group(group, list(where)).to_pandas()
@@ -99,8 +100,10 @@ def find(file: ParquetFile, where: dict[str, list[Any]]) -> np.ndarray:
 
 
 def take(file: ParquetFile, places: np.ndarray) -> pa.Table:
+    """The rows of those numbers. Only the row groups that hold them are read."""
     parts = [file.schema_arrow.empty_table()]
     for group, start, size in row_groups(file):
-        if len(inside := places[(start <= places) & (places < start + size)]):
+        inside = places[(start <= places) & (places < start + size)]
+        if len(inside):
             parts.append(file.read_row_group(group).take(inside - start))
     return pa.concat_tables(parts)

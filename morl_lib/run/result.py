@@ -75,7 +75,8 @@ class Result:
 
     def outputs_where(self, texts: bool = True, **values: Any) -> pd.DataFrame:
         """The outputs with a given value in each column, as in `split="train", step=[1, 2]`."""
-        if unknown := values.keys() - {"split", "step", "row", "prompt"}:
+        unknown = values.keys() - {"split", "step", "row", "prompt"}
+        if unknown:
             raise ValueError(f"Outputs are found by split, step, row or prompt, not {unknown}.")
         values = {name: [v] if is_scalar(v) else list(v) for name, v in values.items()}
         if isinstance(self.source, SavedOutputs):
@@ -92,7 +93,7 @@ class Result:
 
     @cached_property
     def checks(self) -> list[pd.DataFrame]:
-        """The validation outputs of each prompt in `validated`."""
+        """The validation outputs of each prompt in `validated`, in the same order."""
         outputs = self.outputs_where(split="validation")
         checks = []
         for entry in self.summary["validated"]:
@@ -183,6 +184,7 @@ class Result:
         return as_prompt(table["prompt"][fits].iloc[0])
 
     def weighted(self, weights: Mapping[str, float]) -> pd.Series:
+        """Each validated prompt's mean product, with the weights as the rewards' powers."""
         for name, weight in weights.items():
             check_choice("reward in weights", name, self.names)
             if not weight >= 0:
@@ -195,7 +197,7 @@ class Result:
 
     @property
     def baselines(self) -> pd.DataFrame:
-        """What scores on the same validation rows with no model, by name."""
+        """The scores of answers that need no model, on the same validation rows, by name."""
         rows = {}
         for name, rewards in self.summary["baselines"].items():
             outputs = pd.DataFrame(rewards, columns=self.names).reset_index(names="row")
@@ -221,7 +223,7 @@ class Result:
         return plot_front(points, x, y, self.cost_column, is_chosen, self.baselines)
 
     def numbered(self) -> pd.DataFrame:
-        """`validated`, with each point's `number` on the front, or 0, and what it is made of."""
+        """`validated`, with each prompt's number on the front (or 0) and what it is made of."""
         points = self.validated.copy()
         front = points[self.is_on_front()].sort_values("product", ascending=False, kind="stable")
         points["#"] = 0
@@ -296,7 +298,7 @@ class Result:
         return self.prompt_named(prompt).export(path)
 
     def prompt_named(self, text: str) -> Prompt:
-        """With its layout, if it led in this run or was validated."""
+        """The prompt of this text, with its layout if it led in this run or was validated."""
         if isinstance(text, Prompt):
             return text.from_run(self.params)
         entries = self.summary["leaders"] + self.summary["validated"]
@@ -309,7 +311,8 @@ class Result:
             f"Best prompt: {brief(self.best_prompt)}, from {self.samples_used:,} outputs in "
             f"{self.seconds / 60:.1f} minutes.{ENDINGS.get(self.stop_reason, '')}"
         )
-        if cost := self.usage["cost"].sum():
+        cost = self.usage["cost"].sum()
+        if cost:
             caption += f" It cost ${cost:.3g}."
         if not self.floors_met:
             caption += " It is not known to meet the floors."
@@ -317,7 +320,8 @@ class Result:
 
     def tables(self) -> list[Table]:
         tables = [self.front_table()]
-        if words := self.best_prompt.words:
+        words = self.best_prompt.words
+        if words:
             cells = {
                 label: " ".join(w.strip() for w, weight in own["words"].items() if weight > 0)
                 for label, own in words.items()

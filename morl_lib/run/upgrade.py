@@ -37,13 +37,14 @@ def read(path: Path) -> dict[str, Any]:
 
 def params(saved: dict[str, Any]) -> dict[str, Any]:
     saved = task(saved) | {"max_cost": None}
-    if kind := LEARNERS.get(str(saved["learner"])):
+    kind = LEARNERS.get(str(saved["learner"]))
+    if kind:
         saved[kind.name] = kind().describe()[kind.name] | saved[kind.name]
     return saved
 
 
 def task(saved: dict[str, Any]) -> dict[str, Any]:
-    """Of a run, or of a pool."""
+    """The saved task of a run or a pool, with the options that format 1 lacks."""
     saved = {"columns": []} | saved
     if "name" in saved["model"]:
         saved["model"] = saved["model"] | {"room": 0}
@@ -115,7 +116,7 @@ def replays(saved: dict[str, Any]) -> bool:
 
 
 def summary(saved: dict[str, Any], history: pd.DataFrame) -> dict[str, Any]:
-    """Of `result.json`. The best validated prompt comes first, and then the highest products."""
+    """A run's `result.json`, with the list of validated prompts that format 1 lacks."""
     if saved["format_version"] > 1:
         return saved
     checks = history[history["split"] == "validation"].sort_values("product", ascending=False)
@@ -134,6 +135,7 @@ def summary(saved: dict[str, Any], history: pd.DataFrame) -> dict[str, Any]:
 
 
 def resume_point(saved: dict[str, Any], history: list[dict[str, Any]]) -> dict[str, Any]:
+    """The point from which a run goes on, as `Log.mark` writes it."""
     if "format_version" in saved:
         return saved
     state = saved["learner"]
@@ -159,7 +161,7 @@ def resume_point(saved: dict[str, Any], history: list[dict[str, Any]]) -> dict[s
 
 
 def pool(folder: Path) -> pd.DataFrame:
-    """A task's pool had a file of its prompts, and one for each input."""
+    """A task's pool as one table. Format 1 had a file of its prompts, and one for each input."""
     prompts = read_table(folder / "prompts.parquet")
     parts = [read_table(path) for path in sorted(folder.glob("input-*.parquet"))]
     scores = pd.concat(parts, ignore_index=True)

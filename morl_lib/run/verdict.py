@@ -22,13 +22,13 @@ LIMITS = {  # the share of outputs that is worth a warning, and what is wrong wi
     ),
     "echo": (0.25, "echo the prompt. `rewards.not_echoed()` guards against that"),
 }
-ALIKE = 0.8  # the share of outputs that may be one text
+MOST_ALIKE = 0.8  # the share of outputs that may be one text
 MOST_CUT_OFF = 0.2  # the share that may reach the limit of tokens
-FEWEST_ROWS = 6  # on fewer, a gain on every one is luck more than one time in twenty
+FEWEST_ROWS = 6  # on fewer, winning every row happens by chance over one time in twenty
 
 
 def cautions(result: Result, job: Job) -> Iterator[str]:
-    """From the validation outputs of the best prompt, and of the starting prompts."""
+    """The warnings about a result, from the validation outputs of its prompts."""
     yield from unreadable_judgements(result.summary["usage"])
     if result.stop_reason not in FINISHED:
         yield "Interrupted: this is the best prompt so far."
@@ -39,7 +39,8 @@ def cautions(result: Result, job: Job) -> Iterator[str]:
     if not result.floors_met:
         yield f"No prompt met the floors {job.goal.floors}; this came nearest."
     entries = result.summary["validated"]
-    place = [(e["step"], e["text"]) for e in entries].index((result.best_step, result.best_prompt))
+    keys = [(entry["step"], entry["text"]) for entry in entries]
+    place = keys.index((result.best_step, result.best_prompt))
     best = result.checks[place]
     for name in job.goal.names:
         if not result.history[name].any():
@@ -47,22 +48,23 @@ def cautions(result: Result, job: Job) -> Iterator[str]:
         elif not best[name].any():
             yield f"The best prompt never earned the reward {name!r} on validation inputs."
     whose = "the best prompt's validation outputs"
-    yield from cutting(entries[place]["cut_off"], whose, job.task)
+    yield from cut_off_cautions(entries[place]["cut_off"], whose, job.task)
     if "output" in best:
         yield from output_faults(best, job.task.model.label_names())
     yield from unproven_gains(result, job, best)
-    yield from needless_model(result)
+    yield from beaten_without_model(result)
 
 
 def unreadable_judgements(usage: dict[str, Any]) -> Iterator[str]:
-    if count := usage.get("judge", {}).get("unreadable"):
+    count = usage.get("judge", {}).get("unreadable")
+    if count:
         yield (
             f"{count:,} of the judge's verdicts were unreadable, though it was asked again, and "
             "count as 0. Choose a stronger judge, or give it more tokens."
         )
 
 
-def cutting(share: float, whose: str, task: Task) -> Iterator[str]:
+def cut_off_cautions(share: float, whose: str, task: Task) -> Iterator[str]:
     if share > MOST_CUT_OFF and task.warns_of_cuts:
         yield (
             f"{share:.0%} of {whose} were cut off at their limit of tokens. Give `stop`, or raise "
@@ -77,18 +79,19 @@ def output_faults(best: pd.DataFrame, labels: list[str]) -> Iterator[str]:
             yield f"{shares[sign]:.0%} of the best prompt's validation outputs {fault}."
     counts = best["output"].map(lambda text: letters(text) or text).value_counts(normalize=True)
     wanted = best["reference"].value_counts(normalize=True).max() if "reference" in best else 0
-    is_one_text = counts.index[0] and counts.iloc[0] > max(ALIKE, (1 + wanted) / 2)
+    is_one_text = counts.index[0] and counts.iloc[0] > max(MOST_ALIKE, (1 + wanted) / 2)
     if is_one_text and best["row"].nunique() > 1:
         yield (
             f"The best prompt's validation outputs are all alike: {counts.iloc[0]:.0%} are "
             f"{quote(best['output'].mode()[0][:60])}, whatever the input."
         )
-    if missing := [label for label in labels if label not in set(best["output"])]:
+    missing = [label for label in labels if label not in set(best["output"])]
+    if missing:
         yield f"On validation inputs the best prompt never predicted the labels {missing}."
 
 
 def unproven_gains(result: Result, job: Job, best: pd.DataFrame) -> Iterator[str]:
-    """A starting prompt that validation dropped has plainly lost, and is not compared."""
+    """Warn if the result is a starting prompt, or if its gain over one may be noise."""
     if result.best_step == 0 and result.best_prompt in job.starting_prompts:
         if not result.summary["validated"][0]["parts"].get("nearest"):
             yield f"No learned prompt beat {called(result.best_prompt)}, so that is the result."
@@ -112,7 +115,8 @@ def unproven_gains(result: Result, job: Job, best: pd.DataFrame) -> Iterator[str
             )
 
 
-def needless_model(result: Result) -> Iterator[str]:
+def beaten_without_model(result: Result) -> Iterator[str]:
+    """Warn if an answer that needs no model scores as well as the best prompt."""
     best = result.validated["product"].max()
     for name, product in result.baselines.get("product", {}).items():
         if product >= best:

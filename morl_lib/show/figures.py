@@ -66,7 +66,7 @@ def learning_curves(history: pd.DataFrame, names: list[str], title: str) -> Figu
 
 
 def as_image(figure: Figure, description: str) -> str:
-    """As HTML."""
+    """A figure as an HTML image."""
     image = io.BytesIO()
     figure.savefig(image, dpi=100)
     source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
@@ -88,7 +88,7 @@ def draw_curve(axis: Axes, history: pd.DataFrame, name: str) -> None:
 def plot_front(
     points: pd.DataFrame, x: str, y: str, cost: str, is_chosen: pd.Series, baselines: pd.DataFrame
 ) -> Figure:
-    """`points` has each measure and its `_se`, its number `#` on the front or 0, and `is start`."""
+    """`Result.plot`'s figure. `points` are as `Result.numbered` gives them."""
     figure, [[axis]] = grid(1, 1, "", size=4)
     figure.set_figwidth(6.8)
     draw_front(axis, points, points["#"] > 0, x, y, cost)

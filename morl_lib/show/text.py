@@ -28,7 +28,7 @@ def quote(text: str) -> str:
 
 
 def brief(text: str, most: int = 90) -> str:
-    """The same, with the middle of a long text left out."""
+    """A text in quotes, with the middle left out if it is long."""
     if len(text) <= most:
         return quote(text)
     return f"{quote(text[: most // 2])} … {quote(text[-most // 2 :])} ({len(text):,} characters)"
@@ -99,7 +99,7 @@ def alignment(column: pd.Series) -> str:
 
 
 def stacked(name: str, column: str) -> str:
-    """A heading of numbers has a word on each line, or it would make its column wide."""
+    """A column's heading in LaTeX. Over numbers it has a word on each line, to stay narrow."""
     words = [f"{{{to_latex(word)}}}" for word in name.split()]
     if column != "r" or len(words) < 2:
         return to_latex(name)
@@ -113,6 +113,6 @@ def to_latex(text: str) -> str:
 
 
 def breakable(text: str) -> str:
-    """The same for a narrow column, in which a long run with no space must be able to break."""
+    """A text in LaTeX for a narrow column, where a long run with no space may break."""
     pieces = LONG_RUN.sub("\\g<0>\0", text).split("\0")
     return r"\allowbreak{}".join(map(to_latex, pieces))

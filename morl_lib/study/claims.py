@@ -114,6 +114,6 @@ RULES = [
 
 
 def claims(study: Study) -> list[Claim]:
-    """As the study's trained runs judge them."""
+    """The paper's claims, as the study's trained runs judge them."""
     judge = partial(compare, study)
     return [rule.judged_by(judge) for rule in RULES] if follows_paper(study) else []

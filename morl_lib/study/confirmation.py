@@ -45,14 +45,14 @@ def confirm(study: Study, task: str, outputs: int) -> Path:
 
 
 def save_choices(study_folder: Path, choices: pd.DataFrame) -> None:
-    """A row for each policy, with its `task` and the `prompt` that it chose."""
+    """Save a row for each policy, with its `task` and the `prompt` that it chose."""
     write_table(study_folder / FOLDER / CHOICES, choices)
 
 
 def save_verdicts(
     study_folder: Path, sentences: list[str], table: pd.DataFrame, about: str
 ) -> None:
-    """For the report to lead with."""
+    """Save the verdicts that the report leads with."""
     verdicts = {"about": about, "sentences": sentences, "table": table.to_dict("records")}
     write_json(study_folder / FOLDER / "verdicts.json", verdicts)
 
@@ -80,7 +80,7 @@ def share_out(choices: pd.Series, outputs_per_input: float) -> dict[str, int]:
 
 
 def score(scorer: Task, draws: dict[str, int], rows: pd.DataFrame) -> pd.DataFrame:
-    """Draws with the same number share their sampling noise, whatever the prompt."""
+    """Score each prompt's draws on the rows. Draws of one number share their sampling noise."""
     numbered = [(prompt, draw) for prompt, count in draws.items() for draw in range(count)]
     pairs = rows.merge(pd.DataFrame(numbered, columns=["prompt", "draw"]), how="cross")
     scorer.prepare(rows, prompts=list(draws))

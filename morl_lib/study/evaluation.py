@@ -74,11 +74,11 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     folder = study.evaluation_path(row)
     data = {name: checksum(study.splits(row.task)[name]) for name in ("validation", "test")}
     task = study.scorer(row)
-    made_by = provenance(task.pretrained(), data)
+    made_now = provenance(task.pretrained(), data)
     # A stand-in is known by its recipe, and another machine trains that to other weights.
-    made_by["stand_ins"] = list(map(identity.fingerprint, stand_ins_of(study, row)))
+    made_now["stand_ins"] = list(map(identity.fingerprint, stand_ins_of(study, row)))
     recipe = recipe_of(study, row, task)
-    if is_current(study, row, recipe, made_by, before):
+    if is_current(study, row, recipe, made_now, before):
         return
     replies = folder / "replies.jsonl"  # so that none is paid for twice after a failure
     ledger = Ledger(replies if task.has_paid_rewards() else None)
@@ -86,17 +86,16 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     with ledger.active():
         if isinstance(row, Run):
             outputs = score_run(study, row)
-        elif twin := scored_elsewhere(study, row, recipe, made_by):
-            outputs = SavedOutputs(twin).read()
         else:
-            outputs = score_baseline(study, row)
+            twin = scored_elsewhere(study, row, recipe, made_now)
+            outputs = SavedOutputs(twin).read() if twin else score_baseline(study, row)
         test = outputs.query("split == 'test'")
         checks = audit(study, row, test)
     (folder / "evaluation.json").unlink(missing_ok=True)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
     write_table(folder / "audit.parquet", checks)
     save(folder, outputs, list(task.rewards))
-    summary = {"recipe": after_use(recipe, recipe_of(study, row, task)), "provenance": made_by}
+    summary = {"recipe": after_use(recipe, recipe_of(study, row, task)), "provenance": made_now}
     write_json(folder / "evaluation.json", summary | summarise(study, row, test))
     replies.unlink(missing_ok=True)
 
@@ -133,9 +132,9 @@ def origin(study: Study, row: Row) -> dict[str, Any]:
 
 
 def is_current(
-    study: Study, row: Row, recipe: dict[str, Any], made_by: dict[str, Any], before: Study | None
+    study: Study, row: Row, recipe: dict[str, Any], made_now: dict[str, Any], before: Study | None
 ) -> bool:
-    """Whether its saved scores are whole, and come from these settings, data and weights."""
+    """Whether a row's saved scores are whole, and come from these settings, data and weights."""
     try:
         saved = study.evaluation_summary(row)
     except (FileNotFoundError, DamagedFile):
@@ -147,26 +146,26 @@ def is_current(
     stand_ins = stand_ins_of(study, row)
     names = [(identity.fingerprint(source), identity.revision(source)) for source in stand_ins]
     return (
-        made_then["data"] == made_by["data"]
-        and precisions(made_then) == precisions(made_by)
+        made_then["data"] == made_now["data"]
+        and precisions(made_then) == precisions(made_now)
         and not changed_models(made_then["models"], study.scorer(row).pretrained())
         and all(old in now for old, now in zip(made_then["stand_ins"], names, strict=True))
         and not damaged(study.evaluation_path(row), FILES)
     )
 
 
-def precisions(made_by: dict[str, Any]) -> dict[str, str]:
-    return {name: model["precision"] for name, model in made_by["models"].items()}
+def precisions(made_now: dict[str, Any]) -> dict[str, str]:
+    return {name: model["precision"] for name, model in made_now["models"].items()}
 
 
 def stand_ins_of(study: Study, row: Row) -> list[str]:
-    """The folder of each."""
+    """The folder of each stand-in classifier that scores a row."""
     parts = study.settings(row).reported()
     return [part.source() for part in parts if isinstance(part, StandIn)]
 
 
 def format_1_recipe(before: Study, row: Row) -> dict[str, Any] | None:
-    """Format 1 saved only a checksum of it, so it comes from the profile of that time."""
+    """A row's recipe under the profile of its time, since format 1 saved only a checksum."""
     tasks = before.profile.model_dump(mode="json")["tasks"]
     if row.task not in tasks or functions_in(tasks[row.task]):
         return None
@@ -179,13 +178,13 @@ def format_1_recipe(before: Study, row: Row) -> dict[str, Any] | None:
 
 
 def scored_elsewhere(
-    study: Study, baseline: Baseline, recipe: dict[str, Any], made_by: dict[str, Any]
+    study: Study, baseline: Baseline, recipe: dict[str, Any], made_now: dict[str, Any]
 ) -> Path | None:
     """The folder of the same baseline in a task that differs only in the rows it learns from."""
     others = (baseline._replace(task=task) for task in study.profile.tasks if task != baseline.task)
     for other in filter(study.is_evaluated, others):
         data = study.evaluation_summary(other)["provenance"]["data"]
-        as_there = made_by | {"data": data | {"test": made_by["data"]["test"]}}
+        as_there = made_now | {"data": data | {"test": made_now["data"]["test"]}}
         folder = study.evaluation_path(other)
         has_texts = (folder / "texts.parquet").exists()
         if has_texts and is_current(study, other, recipe, as_there, None):
@@ -212,13 +211,13 @@ def held_out(study: Study, task: str) -> pd.DataFrame:
 
 
 def draw(study: Study, row: Row, split: str, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
-    """Every row of Table 1 meets the same sampling noise, since the split's name seeds it."""
+    """Score pairs for one split. Its name is the seed, so all rows of Table 1 share the noise."""
     task = study.scorer(row)
     return task.sample(pairs, samples, seed=split, progress=split).assign(split=split)
 
 
 def score_run(study: Study, run: Run) -> pd.DataFrame:
-    """Greedy prompts for Table 1 and Figure 1, and a policy's sampled ones for Figures 5 and 6."""
+    """Score greedy prompts for Table 1 and Figure 1, and sampled ones for Figures 5 and 6."""
     sizes = study.profile.evaluation
     result = load_run(study.path(run))
     test = held_out(study, run.task)
@@ -242,7 +241,7 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
 
 
 def score_curve(study: Study, run: Run, result: Result) -> pd.DataFrame:
-    """The prompts that led during a run, and its result, under the noise of Table 1."""
+    """Score the prompts that led during a run, and its result, under the noise of Table 1."""
     sizes = study.profile.evaluation
     leaders = leaders_of(result)
     picks = np.linspace(0, len(leaders) - 1, sizes.curve_points + 1)[1:].round().astype(int)
@@ -297,14 +296,16 @@ def summarise(study: Study, row: Row, test: pd.DataFrame) -> dict[str, Any]:
     """The prompt's tokens, and each label's recall or else corpus BLEU, given references."""
     task = study.scorer(row)
     summary: dict[str, Any] = {}
-    if model := task.local_model:
+    model = task.local_model
+    if model:
         lengths = list(map(len, model.bare_tokens(test["prompt"].tolist())))
         summary["prompt_tokens"] = float(np.mean(lengths))
     rows = held_out(study, row.task).set_index("row").loc[test["row"]]
     if task.model.label_names() and "reference" in test:
         labels = test["reference"].str.strip()
         summary["recalls"] = test["output"].eq(labels).groupby(labels).mean().to_dict()
-    if (references := references_of(rows)) and not task.model.label_names():
+    references = references_of(rows)
+    if references and not task.model.label_names():
         tokenize = next((r.tokenize for r in task.rewards.values() if isinstance(r, BLEU)), None)
         streams = list(zip_longest(*map(each, references)))
         bleu = corpus_bleu(test["output"].tolist(), streams, tokenize=tokenize)

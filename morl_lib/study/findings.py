@@ -13,6 +13,7 @@ from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import input_means
 
 WEAKEST = "weakest objective"
+ALPHA = 0.025  # one-sided, as at one end of a 95% interval
 PRODUCT = "1000 × the expected product, on inputs that training never saw."
 
 
@@ -46,7 +47,7 @@ class Comparison(NamedTuple):
 
 
 def compare(study: Study, task: str, measure: str, first: str, second: str) -> Comparison:
-    """Two rows of Table 1, by their labels."""
+    """Compare two rows of Table 1, by their labels."""
     groups = study.groups(task)
     sides = (measured(study, groups.get(label, []), measure) for label in (first, second))
     return Comparison(task, measure, first, second).of(*sides)
@@ -118,12 +119,12 @@ class Finding:
 
 
 class Claim(Finding):
-    """It holds if the first is higher in all of its decisive comparisons."""
+    """A claim holds if the first is higher in all of its decisive comparisons."""
 
     def verdict(self) -> str:
-        """Among many comparisons one may be lower by luck, hence Bonferroni's correction."""
+        """Supported, undecided or contradicted. The last takes Bonferroni's correction."""
         decisive = [each for each in self.comparisons if each.decisive]
-        if any(each.gap.p_lower < 0.025 / len(decisive) for each in decisive):
+        if any(each.gap.p_lower < ALPHA / len(decisive) for each in decisive):
             return "contradicted"
         return "supported" if all(each.result == "higher" for each in decisive) else "undecided"
 

@@ -66,7 +66,7 @@ def run_study(
 
 
 def clear_changed(study: Study, changed: list[Run]) -> None:
-    """Look again under the lock: another command may have replaced a run since the survey."""
+    """Clear the runs that have still changed: another command may have replaced one since."""
     for task in {run.task for run in changed}:  # its reward may be what has changed
         run_folder.clear(study.folder / str(Baseline(task, "untrained policy")))
     for run in changed:
@@ -79,7 +79,7 @@ def clear_changed(study: Study, changed: list[Run]) -> None:
 def train_all(
     workers: Workers, study: Study, pending: list[Run], shared: dict[str, Any]
 ) -> list[str]:
-    """Returns what went wrong."""
+    """Run notebook 01 for each pending run, and return a message for each that failed."""
 
     def call(run: Run) -> Call:
         own = {

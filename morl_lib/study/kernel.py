@@ -205,7 +205,7 @@ def gpu_for(job: int) -> dict[str, str]:
 
 @contextmanager
 def free_gpu() -> Iterator[dict[str, str]]:
-    """`gpu_for` the lowest job number that no other worker on this machine holds."""
+    """The environment of the lowest job number that no other worker on this machine holds."""
     if torch.cuda.device_count() < 2:
         yield {}
         return
@@ -221,7 +221,7 @@ def free_gpu() -> Iterator[dict[str, str]]:
 
 
 class Cluster:
-    """Dask gives the call of a dead worker to another, where its run goes on from a checkpoint."""
+    """A Dask cluster. If a worker dies, another goes on from its run's checkpoint."""
 
     def __init__(self, notebooks: Path, address: str) -> None:
         try:

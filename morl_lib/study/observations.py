@@ -88,7 +88,7 @@ def commonest(study: Study, task: str) -> str:
 
 
 def against_chance(study: Study, task: str) -> Comparison:
-    """Runs with the same seed start on the same prompts, so they are not paired."""
+    """How often the best prompts share a word, against untrained ones. Seeds must differ."""
     best = best_words(study, task)
     pairs = list(unrelated(list(best)))
     comparison = Comparison(task, "% of pairs", "learned", "chance")
@@ -115,6 +115,6 @@ def unrelated(runs: list[Run]) -> Iterator[tuple[int, int]]:
 
 
 def words(prompt: str) -> set[str]:
-    """Tokens may meet with no space, as in `whereinWhereas`."""
+    """A prompt's words in lower case. Tokens may meet with no space, as in `whereinWhereas`."""
     found = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\WA-Za-z]+", prompt)
     return {word.lower() for word in found}

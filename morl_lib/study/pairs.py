@@ -12,7 +12,7 @@ from morl_lib.study.tables import called
 
 
 class Pairs(Finding):
-    """All of one task's."""
+    """The comparisons of all the pairs of rows on one task."""
 
     def answer(self) -> str:
         decided = sum(each.result in ("higher", "lower") for each in self.comparisons)

@@ -39,7 +39,7 @@ def objectives_of(study: Study, task: str) -> list[str]:
 
 
 def trading_tasks(study: Study) -> list[str]:
-    """Those with a trade-off to draw."""
+    """The tasks that have a trade-off to draw."""
     return [task for task in study.evaluated_tasks() if len(objectives_of(study, task)) > 1]
 
 
@@ -111,7 +111,7 @@ def pairwise(study: Study, task: str) -> Figure:
 
 
 def reward_pairs(names: list[str]) -> list[tuple[str, str]]:
-    """Three rewards are paired in the paper's order. Of over four, each is set against the next."""
+    """The pairs to plot: three rewards in the paper's order, and many each with the next."""
     if len(names) == 3:
         content, second, sentiment = names
         return [(content, sentiment), (sentiment, second), (content, second)]

@@ -56,14 +56,14 @@ def pool_scores(folder: Path) -> dict[str, pd.DataFrame]:
 
 
 def save_verdicts(folder: Path, pools: dict[str, Pool], claims: list[Claim], about: str) -> None:
-    """`about` says how the policies were trained."""
+    """Save the claims' verdicts on the pool. `about` says how the policies were trained."""
     answers = {c.title: {"verdict": c.verdict(), "answer": c.answer()} for c in claims}
     inputs = {task: len(pool.rewards) for task, pool in pools.items()}
     write_json(folder / VERDICTS, {"inputs": inputs, "about": about, "claims": answers})
 
 
 def saved_verdicts(folder: Path) -> dict[str, Any] | None:
-    """Notebook 07's, unless the pool has grown since."""
+    """The verdicts that notebook 07 saved, unless the pool has grown since."""
     if not (folder / VERDICTS).is_file():
         return None
     saved = dict(read_json(folder / VERDICTS))
@@ -94,15 +94,8 @@ def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int)
             scorer.prepare(row, prompts=list(sources))
             return scorer.sample(cross(list(sources), row), samples, seed="pool")
 
-        grow(
-            path,
-            saved,
-            scorer,
-            {"recipe": recipe, "sources": sources},
-            test[::-1][:inputs],
-            1,
-            score,
-        )
+        attrs = {"recipe": recipe, "sources": sources}
+        grow(path, saved, scorer, attrs, test[::-1][:inputs], at_a_time=1, score=score)
         if path.exists():
             for older in [*path.with_suffix("").glob("input-*.parquet")]:
                 older.unlink()
@@ -132,7 +125,8 @@ def grow(
                 f"{path} was begun with other settings ({'; '.join(lines)}). "
                 "Give the same, or move it away to start again."
             )
-        if places := unverified(then):
+        places = unverified(then)
+        if places:
             warnings.warn(f"{path} knows {', '.join(places)} by name alone.", stacklevel=1)
         rows = rows[~rows["row"].isin(saved["row"])]
     for start in tqdm(range(0, len(rows), at_a_time), desc=path.stem, unit="batch"):

@@ -9,13 +9,13 @@ from morl_lib.study.tables import called
 
 
 def questions(study: Study) -> list[Finding]:
-    """Those that the study has the baselines for."""
+    """The questions that the study has the baselines for."""
     asked = (ask(study) for ask in (plain_rivals, shortlist_or_learning, transfer))
     return [finding for finding in asked if finding.comparisons]
 
 
 def about_headlines(study: Study, tasks: list[str] | None = None) -> str:
-    """What is compared on the `tasks`, by default all."""
+    """A sentence on the measure that is compared on the `tasks`, by default all."""
     sentences = []
     for headline in dict.fromkeys(map(study.headline, tasks or study.evaluated_tasks())):
         reward = f"The {called(headline)} on 0–100, on inputs that training never saw."

@@ -49,7 +49,7 @@ def pairwise_name(task: str) -> str:
 
 
 def save_figure(study: Study, name: str, figure: Figure) -> Path:
-    """As PNG and PDF. It returns the PNG's path."""
+    """Save a figure as PNG and PDF, and return the PNG's path."""
     with plt.rc_context(STYLE | {"figure.autolayout": False}):
         with atomic(study.folder / f"{name}.png") as draft:
             figure.savefig(draft, dpi=DPI)
@@ -125,7 +125,7 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def as_text(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from reading a name as a formula."""
+    """Put an apostrophe before a text that a spreadsheet would read as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 

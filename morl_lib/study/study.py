@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -29,6 +29,8 @@ from morl_lib.run.result import Result
 from morl_lib.run.resume import Status
 from morl_lib.run.training import Callback, Training
 from morl_lib.task import Task, objectives
+
+KEPT_TABLES = 64  # in memory, since a report reads each row's scores dozens of times
 
 
 class Run(NamedTuple):
@@ -106,7 +108,7 @@ class Study:
     # Its rows, which are its runs and its baselines, and the folder of each.
 
     def grid(self) -> list[Run]:
-        """Seed by seed, so that a study cut short still covers every method."""
+        """All the runs, seed by seed, so that a study cut short still covers every method."""
         profile = self.profile
         return [
             Run(task, entry, seed)
@@ -167,7 +169,7 @@ class Study:
         return self._splits[task]
 
     def is_balanced(self, task: str) -> bool:
-        """All rows share one split, which adding a row must not change, so the first decides."""
+        """Whether the split goes label by label. The first entry decides, so more can be added."""
         first = self.profile.entries(task)[:1]
         return any(self.profile.learner(entry).balances_labels for entry in first)
 
@@ -208,6 +210,7 @@ class Study:
         )
 
     def format_1_data(self, task: str) -> dict[str, str]:
+        """The checksums that format 1 stored of a task's training and validation rows."""
         settings = self.profile.tasks[task]
         splits = upgrade.study_splits(
             settings.read_files(), settings.task(), self.is_balanced(task)
@@ -216,7 +219,7 @@ class Study:
         return {"train": checksum(train), "validation": checksum(splits["validation"])}
 
     def status(self, run: Run) -> Status:
-        """Raises `FileExistsError` if the run's folder holds one with other settings."""
+        """How far a run has got. Raises `FileExistsError` if its folder has other settings."""
         return Training(self.job(run), self.learner(run)).stored().status
 
     def train(self, run: Run, callback: Callback | None = None, overwrite: bool = False) -> Result:
@@ -233,7 +236,7 @@ class Study:
         return training.run(self.profile.checkpoint_seconds, callback, overwrite)
 
     def untrained_policy(self, task: str, seed: int) -> Policy:
-        """Where the task's policies start. If it has none, no reward is asked for a shortlist."""
+        """The policy that a task's `sql` runs start from. Without any, it has no shortlist."""
         entries = [entry for entry in self.profile.entries(task) if entry.has_policy]
         if not entries:
             return self.profile.sql.new_policy(seed)
@@ -322,7 +325,9 @@ class Study:
         return objectives(scores[scores["split"] == split], list(self.settings(row).rewards))
 
     def saved(self, row: Run | Baseline, name: str) -> pd.DataFrame:
-        return read_table(self.evaluation_path(row) / f"{name}.parquet")
+        path = self.evaluation_path(row) / f"{name}.parquet"
+        status = path.stat()
+        return read_version(path, (status.st_ino, status.st_mtime_ns, status.st_size)).copy()
 
     def best_runs(self, task: str) -> dict[str, Run]:
         """Each learner's run with the highest validation product."""
@@ -338,3 +343,9 @@ class Study:
         rows = [Baseline(task, f"best of {name}", best[name]) for name in names]
         rows += [baseline for baseline in self.baselines(task) if baseline.prompt is not None]
         return [row._replace(transfer=True) for row in rows]
+
+
+@lru_cache(KEPT_TABLES)
+def read_version(path: Path, version: tuple[int, ...]) -> pd.DataFrame:
+    """A table, which is read again only if its `version` is new."""
+    return read_table(path)

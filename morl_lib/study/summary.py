@@ -101,7 +101,7 @@ def headline(verdicts: list[dict[str, str]]) -> str:
 
 
 def without_counts(answer: str) -> str:
-    """A pool's saved answer may start as in "Undecided (6 undecided)."."""
+    """A pool's saved answer, without the counts in an opening such as "Undecided (6 …)"."""
     return re.sub(r"^(\w+) \(\d.*?\)", r"\1", answer)
 
 
@@ -190,7 +190,7 @@ def worst_label(study: Study, row: Run | Baseline) -> str:
 
 
 def outcome(study: Study, task: str) -> list[str]:
-    """The leading learned row, against the next and against the baseline to beat."""
+    """Sentences that set the leading learned row against the next, and the baseline to beat."""
     headline = study.headline(task)
     means = table1(study, task)[headline].sort_values(ascending=False, kind="stable")
     learned = {run.label for run in study.evaluated_runs(task)}

@@ -62,7 +62,7 @@ def survey(study: Study, chosen: list[Run]) -> tuple[dict[Run, str], list[str]]:
 
 
 def forecast(study: Study, statuses: dict[Run, str], jobs: int) -> Table:
-    """A run's pace is its own so far, or else that of the runs most like it."""
+    """The time left for each run: at its own pace so far, or else that of the runs most like it."""
     grid = pd.DataFrame(
         {"task": run.task, "learner": run.entry.learner, "budget": study.profile.budget(run.entry)}
         | run_folder.progress(study.path(run))

@@ -18,7 +18,7 @@ def scale(measure: str) -> int:
 
 
 def called(measure: str) -> str:
-    """In a sentence."""
+    """What a sentence calls a measure."""
     return "product" if measure == "product" else f"reward {quote(measure)}"
 
 
@@ -36,6 +36,7 @@ def table1(study: Study, task: str) -> pd.DataFrame:
 
 
 def summarise(study: Study, seeds: list[Run | Baseline]) -> dict[str, float]:
+    """One row of Table 1, from the seeds of a method or a baseline."""
     by_input = [input_means(study, row) for row in seeds]
     by_seed = pd.DataFrame([means.mean() for means in by_input])
     summaries = [study.evaluation_summary(row) for row in seeds]
@@ -67,7 +68,7 @@ def split_means(study: Study, tasks: list[str]) -> pd.DataFrame:
 
 
 def show_split_means(study: Study, name: str) -> Table:
-    """For one of `study.families()`."""
+    """The table of means over the splits of one of `study.families()`."""
     tasks = study.families()[name]
     table = split_means(study, tasks)
     cells = mean_cells(study, tasks[0], table, table["splits"] > 1)
@@ -119,7 +120,7 @@ def show_table1(study: Study, task: str) -> Table:
 
 
 def printed_table1(study: Study, task: str) -> Table:
-    """For a page: only the headline has its range, and each column's highest is bold."""
+    """Table 1 for print: only the headline has its range, and each column's best is bold."""
     table = table1(study, task)
     shown = as_cells(study, task, table, ranges=False)
     headline = study.headline(task)

@@ -18,9 +18,9 @@ COMMON_PROMPTS = ["Answer:", "It was", "It is a", "This is about"]
 FOLDS = 8
 FEWEST_FOLDS = 3
 MOST_FITTED_LABELS = 160  # in all the folds, so that many labels get fewer folds
-FEWEST_PROMPTS = 4  # that the budget is shared among, if there are more rows than it can read
+FEWEST_PROMPTS = 4  # a small budget reads fewer rows, so as to try this many prompts
 ROWS_PER_LABEL = 64  # beyond which more prompts pay better than more rows
-EDITS = 3  # that are tried of each dozen proposed
+EDITS = 3  # how many of the edits that the model proposes at once are tried
 MOST_EXAMPLES = 8
 ROWS_PER_EXAMPLE = 4  # at least, so that most rows are left to score a prompt
 FINALISTS = 3
@@ -79,7 +79,7 @@ class ClassifierComposer:
         self.positions = label_by_label(labels)[:count].to_numpy()
 
     def score(self, prompt: Prompt) -> None:
-        """On all the rows but its own examples."""
+        """Score a prompt by cross-validation, on all the rows but its own examples."""
         trials = self.trials
         rows = trials.train.iloc[self.positions]
         shown = [example["input"] for example in prompt.examples]
@@ -99,7 +99,7 @@ class ClassifierComposer:
         self.values[with_words(prompt, on_all)] = value
 
     def folds_of(self, rows: pd.DataFrame) -> np.ndarray:
-        """Each has its share of every label, and all the copies of a row."""
+        """Each row's fold. A fold has its share of every label, and all the copies of a row."""
         affordable = MOST_FITTED_LABELS // len(self.model.label_names())
         count = int(np.clip(affordable, FEWEST_FOLDS, FOLDS))
         by_label = rows.sort_values("reference", kind="stable")
@@ -110,7 +110,7 @@ class ClassifierComposer:
         return not self.max_tokens or len(self.model.bare_tokens([prompt])[0]) <= self.max_tokens
 
     def edits(self) -> list[Prompt]:
-        """One of the two best with a word changed or added, as the model proposes."""
+        """New prompts: one of the best two with a word changed or added, as the model proposes."""
         trials = self.trials
         best = self.ranked()[:2]
         leader = best[trials.rng.integers(len(best))]

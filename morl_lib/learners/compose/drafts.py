@@ -20,7 +20,7 @@ Feature = tuple[Any, ...]  # its kind, and then which one it is
 
 TYPICAL_EXAMPLES = 4  # in a draft; among more, each counts for less
 TURN_TOKENS = 10  # that a chat template adds to an example
-MOST_FOR_OUTPUT = 1 / 4  # of the context, that is kept free beyond what an input calls for
+MOST_FOR_OUTPUT = 1 / 4  # the share of the context that is kept free for a long reference
 SPARE_TOKENS = 4  # of the context, since tokens may join differently where two texts meet
 
 # How often a random draft, or a change to one, does each thing.
@@ -29,17 +29,17 @@ LEAVE_OUT_INSTRUCTION = 0.25  # only if there are learned tokens
 TAKE_UNTRIED_WORD = 0.7
 DROP_TOKEN = 0.1
 ANOTHER_CHANGE = 0.5
-DRAWS = 3  # of an example, among which the rarest opening is taken
+DRAWS = 3  # random examples, of which the one with the rarest opening is added
 
 
 class Example(NamedTuple):
     fields: tuple[tuple[str, str], ...]
-    """The template's, and last the `output`."""
+    """The names and texts of the template's fields, and last of the `output`."""
     key: str
-    """Of its row."""
+    """The key of its row, which copies of that row share."""
     tokens: int
     merit: float
-    """By its own rewards, if they are known: from 0 for the worst of all to 1 for the best."""
+    """How its own rewards rank, if they are known: from 0 for the worst to 1 for the best."""
 
     @property
     def output(self) -> str:
@@ -67,13 +67,14 @@ class Draft(NamedTuple):
         return len(self.examples) + self.nearest
 
     def head(self) -> str:
+        """The instruction with the learned tokens."""
         tokens = "".join(self.tokens)
         if self.tokens_first and tokens and self.instruction:
             return f"{tokens.lstrip()} {self.instruction}"
         return self.instruction + tokens
 
     def features(self, usual_expansion: float) -> dict[Feature, float]:
-        """What it may share with other drafts, and how much of each."""
+        """The draft's features for the regression in `Estimates`, with the value of each."""
         features: dict[Feature, float] = {("instruction", self.instruction): 1}
         features |= {("token", token): 1 for token in self.tokens}
         if self.tokens and self.instruction:
@@ -149,7 +150,7 @@ class Writer:
         self.mean_pool_tokens = float(np.mean(sizes))
 
     def tokens(self, draft: Draft, at_worst: bool = False) -> float:
-        """An estimate from its parts, for an average input or for the worst."""
+        """A draft's tokens, estimated from its parts, for an average input or for the worst."""
         head = self.count(draft.head())
         each = TURN_TOKENS if draft.layout == "turns" else 1 + head * draft.repeated
         tokens: float = head + sum(example.tokens for example in draft.examples) + each * draft.size
@@ -159,11 +160,11 @@ class Writer:
         return tokens
 
     def may_fit(self, draft: Draft) -> bool:
-        """By an estimate, which overcounts a little."""
+        """Whether a draft fits the limit by an estimate of its tokens, which errs high."""
         return self.tokens(draft, at_worst=True) <= self.limit + draft.size
 
     def fits(self, draft: Draft) -> bool:
-        """By an exact count, where there is one."""
+        """Whether a draft fits the limit, by an exact count where there is one."""
         if draft.nearest:
             return self.tokens(draft, at_worst=True) <= self.limit
         prompt = self.write(draft)
@@ -195,7 +196,7 @@ class Proposer:
         self.most_examples = most_examples
         self.most_nearest = most_nearest
         self.examples: list[Example] = []
-        self.length = 0  # of the learned tokens
+        self.length = 0  # how many learned tokens a draft has
         self.words: list[str] = []
         self.untried: list[str] = []
 
@@ -206,11 +207,11 @@ class Proposer:
         return bool(self.rng.random() < probability)
 
     def sizes(self, most: int) -> list[int]:
-        """1, 2, 4 and so on, and `most`."""
+        """The numbers of examples to survey: 1, 2, 4 and so on, and `most`."""
         return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
     def with_example(self, examples: Sequence[Example]) -> list[Example]:
-        """One more, of another row, whose output opens unlike the others'. That balances labels."""
+        """Add an example of another row. Its output opens unlike the rest, to balance labels."""
         keys = {example.key for example in examples}
         free = [example for example in self.examples if example.key not in keys]
         if not free:
@@ -220,7 +221,7 @@ class Proposer:
         return [*examples, min(drawn, key=lambda example: openings[first_word(example.output)])]
 
     def examples_for(self, count: int, kept: Sequence[Example] = ()) -> tuple[Example, ...]:
-        """So many, of which the `kept` ones stay last."""
+        """`count` examples, of which the `kept` ones come last."""
         examples = list(kept)[::-1]
         for _ in range(count - len(examples)):
             examples = self.with_example(examples)
@@ -243,8 +244,9 @@ class Proposer:
         return self.pick(self.instructions)
 
     def changed(self, draft: Draft) -> Draft:
-        """With one or more parts replaced, added, dropped or moved."""
+        """The draft with one or more parts replaced, added, dropped or moved."""
         changes: list[Callable[[Draft], Draft]] = [self.change_head]
+        # Each change is listed as many times as it is likely.
         if self.length:
             changes += [self.change_token] * 4
         if self.examples:
@@ -296,7 +298,7 @@ class Proposer:
         return self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
 
     def tidied(self, draft: Draft) -> Draft:
-        """Less its first examples until it fits, and less any choice that would not show."""
+        """Drop the first examples until a draft fits, and reset any choice that cannot show."""
         if draft.layout == "turns" or not draft.head():
             draft = draft._replace(repeated=False)
         while draft.size and (draft.size > self.most_examples or not self.writer.may_fit(draft)):

@@ -50,7 +50,7 @@ class Estimates:
         return draft.features(self.usual_expansion)
 
     def add(self, drafts: Sequence[Draft], rows: Any, noises: Any, values: np.ndarray) -> None:
-        """A draft, a row and a row of `values` for each trial. Trials may share their noise."""
+        """Add trials, each with its draft, row, noise and `values`, and fit again."""
         for draft in drafts:
             if draft not in self.numbers:
                 self.numbers[draft] = len(self.numbers)
@@ -86,11 +86,11 @@ class Estimates:
         self.evidence = parts.power(2).T @ (1 / (1 / self.counts + SPREADS["draft"] ** 2))
 
     def count(self, draft: Draft) -> int:
-        """Of its trials."""
+        """How many trials a draft has had."""
         return int(self.counts[self.numbers[draft]]) if draft in self.numbers else 0
 
     def predict(self, drafts: Sequence[Draft]) -> np.ndarray:
-        """`[drafts, targets]`."""
+        """The estimated targets, `[drafts, targets]`."""
         return np.array([self.predict_one(draft) for draft in drafts])
 
     def predict_one(self, draft: Draft, features: dict[Feature, float] | None = None) -> np.ndarray:
@@ -102,7 +102,7 @@ class Estimates:
         return np.asarray(self.level + weights @ self.effects[[self.columns[f] for f in known]])
 
     def sample(self, drafts: Sequence[Draft], rng: np.random.Generator) -> np.ndarray:
-        """The same under one draw of the parts' effects, as Thompson sampling takes them."""
+        """The estimates under one draw of the parts' effects, for Thompson sampling."""
         errors: dict[Feature, float] = {}
         sampled = []
         for draft in drafts:
@@ -115,20 +115,20 @@ class Estimates:
         return np.array(sampled)
 
     def precision(self, feature: Feature) -> float:
-        """Of its effect: the prior's, and what the trials add."""
+        """The posterior precision of a feature's effect."""
         evidence = self.evidence[self.columns[feature]] if feature in self.columns else 0
         return float(SPREADS[feature[0]] ** -2 + evidence)
 
 
 def one_hot(groups: np.ndarray) -> Any:
-    """A group of -1 is none."""
+    """A sparse matrix `[items, groups]`. An item of the group -1 is in none."""
     rows = np.flatnonzero(groups >= 0)
     shape = len(groups), groups.max() + 1
     return scipy.sparse.csr_array((np.ones(len(rows)), (rows, groups[rows])), shape)
 
 
 def solve_ridge(met: Any, expand: Any, penalties: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """For the design matrix `met @ expand`, by conjugate gradients, which never form it."""
+    """Ridge regression on `met @ expand`, by conjugate gradients, which never form that matrix."""
     gram = (met.T @ met).tocsr()
     collect = expand.T.tocsr()
     diagonal = collect.power(2) @ gram.diagonal() + penalties

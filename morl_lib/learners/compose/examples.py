@@ -15,7 +15,7 @@ OFFERED_OUTPUTS = 8  # few, since only the best are worth imitating
 
 
 class ExampleSource:
-    """It draws on the training rows that are not validation rows too."""
+    """Draws examples from the training rows that are not validation rows too."""
 
     def __init__(self, job: Job) -> None:
         self.task = job.task
@@ -26,7 +26,7 @@ class ExampleSource:
         self.reference_rewards: dict[tuple[int, str], np.ndarray] = {}  # by row and text
 
     def draw(self, trials: Trials, proposer: Proposer) -> list[Example]:
-        """For one round. Twice as many are drawn as are offered, so that long ones can wait."""
+        """The new examples of one round. Twice as many are drawn, to pass over long ones."""
         writer = proposer.writer
         if "reference" in self.rows:
             count = max(FEWEST_REFERENCES, proposer.most_examples)
@@ -67,7 +67,7 @@ class ExampleSource:
         return pd.Series(self.goal.guess(rewards, self.goal.samples))
 
     def best_outputs(self, outputs: pd.DataFrame) -> pd.DataFrame:
-        """Each row's best so far, the best first."""
+        """Each row's best output so far, the best first."""
         outputs = outputs.assign(merit=on_unit_scale(outputs["value"].astype(float)))
         written = outputs[outputs["output"] != ""]
         rewards = written[self.goal.names].to_numpy(float)

@@ -43,8 +43,8 @@ from morl_lib.prompt import Layout, Parts, Prompt
 from morl_lib.task import Task
 
 MOST_EXAMPLES = 32  # unless `examples` is given
-MOST_NEAREST = 8
-MOST_FINALISTS = 6
+MOST_NEAREST = 8  # examples that are chosen for each input
+MOST_FINALISTS = 6  # prompts that are validated, beside the starting ones
 COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortlist
 
 # Shares of the budget.
@@ -58,27 +58,29 @@ RUNGS = [0.4, 0.3]  # of a race; what is left is for its winners against the lea
 MOST_ROUNDS = 24
 ROUND_SCALE = 7  # the rounds are the root of the trials over this, so both grow with the budget
 TRIALS_PER_EDIT = 200  # in a round on a masked model, which changes one word
-FIRST_ROWS = 6  # that a new draft meets
+FIRST_ROWS = 6  # rows that a new draft meets in its first rung
 SURVEY_ROWS = 16  # at most, for each draft
 LAYOUT_TRIALS = 3  # drafts that the survey tries as plain text too
-LEADERS = 3
+LEADERS = 3  # the best drafts so far, which new ones are made from
 RIVALS = 2  # the leaders that a round's winners meet, and as many winners
-KEPT = 1 / 3  # of new drafts, after their first rung
-LAST_CANDIDATES = 5
-LAST_KEPT = 3 / 5
-IMAGINED = 24  # drafts, for each that enters a race
+KEPT = 1 / 3  # the share of new drafts that go on after their first rung
+LAST_CANDIDATES = 5  # drafts in the last race
+LAST_KEPT = 3 / 5  # the share of those that go on to its second rung
+PROPOSALS = 24  # drafts that are proposed for each one that enters a race
 FROM_LEADER = 0.7  # the share of new drafts that are a leader changed, and not random
 MERIT_WEIGHT = 0.5  # what its best output is expected to add as an example, against a trial's noise
 GREEDY_VALIDATION = 24  # outputs that a finalist needs, or luck would choose among them
 SAMPLED_VALIDATION = 64
 EDITED_FINALISTS = 4
+EDIT_COSTS_LEFT = 4  # an edit is made only while the budget is so many times its cost
+TIE = 1e-6  # estimates that differ by less are equal
 LAST_PASSES = 5  # over a classifier's rows, in the last race
 
 Instructions = Annotated[list[str], BeforeValidator(partial(check_texts, "`instruction`"))]
 
 
 class Compose(TrialsLearner):
-    """The learner, which takes the options in `docs/parameters.md`."""
+    """The options of `compose`. `docs/parameters.md` explains each."""
 
     name: ClassVar[str] = "compose"
     races_finalists: ClassVar[bool] = True
@@ -120,7 +122,7 @@ class Compose(TrialsLearner):
         return self.model_copy(update={"instruction": both})
 
     def layouts(self, task: Task) -> list[Layout]:
-        """The default first. A small chat model often follows examples better as plain text."""
+        """The layouts to try, the default first. A small chat model may do better on plain text."""
         if self.example or not task.model.is_chat():
             return ["message"]
         is_free = task.local_model and not task.model.system and task.model.chat is None
@@ -134,7 +136,7 @@ class Compose(TrialsLearner):
         return {"rewriter": rewriting.as_rewriter(self.rewriter)} if self.rewriter else {}
 
     def reserve(self, job: Job, outputs: int) -> int:
-        """Enough for a front on all the validation rows, or on a model that samples, more."""
+        """Enough outputs to validate a front on all the rows, and more if the model samples."""
         prompts = MOST_FINALISTS + len(job.starting_prompts) - 1  # no prompt is soon dropped
         wanted = prompts * len(job.validation) * job.goal.choice_samples
         if not job.task.model.is_greedy():
@@ -169,7 +171,7 @@ class Compose(TrialsLearner):
         self.score_nearest_answers(job, log)
 
     def score_nearest_answers(self, job: Job, log: Log) -> None:
-        """On the validation rows, what the nearest training row's answer would get."""
+        """Score a baseline with no model: the answer of the nearest training row."""
         validated = log.choice.complete()
         if not (self.nearest and validated and len(job.pool.rows) > 1):
             return
@@ -216,7 +218,7 @@ class Composer:
             self.writer.measure_pool()
 
     def count_examples(self) -> int:
-        """The most that a draft may show. Half of the rows are kept for scoring it."""
+        """The most examples that a draft may show. Half of the rows are kept for scoring it."""
         wanted = self.options.examples
         if wanted == 0 or (wanted is None and self.is_masked):
             return 0
@@ -274,7 +276,7 @@ class Composer:
         return sorted(map(self.writer.write, finalists), key=lambda p: deficits.get(p, 0) > 0)
 
     def survey(self) -> None:
-        """The instructions alone, and then with each number of examples, in each layout."""
+        """Try the instructions alone, and then with each number of examples, in each layout."""
         race = self.race
         budget = int(SURVEY * race.left)
         plain = [Draft(text, self.layouts[0]) for text in self.instructions]
@@ -286,7 +288,7 @@ class Composer:
             budget //= 2
             race.run(plain, budget)
         self.offer_examples()
-        drafts = [d for d in self.ladder(plain[0]) if self.writer.fits(d)]
+        drafts = [d for d in self.drafts_by_size(plain[0]) if self.writer.fits(d)]
         if self.has_references:
             drafts += plain
         one_row_each = min(len(drafts), race.left // 2)
@@ -294,12 +296,12 @@ class Composer:
         race.run(drafts, max(budget, one_row_each))
 
         ranked = race.rank(list(race.estimates.numbers))
-        if "raw" in self.layouts and not self.has_plain_text_a_chance():
+        if "raw" in self.layouts and not self.is_plain_text_ahead():
             self.layouts.remove("raw")
             ranked = [draft for draft in ranked if draft.layout != "raw"]
         self.leaders = ranked[:LEADERS] or plain[:1]
 
-    def ladder(self, plain: Draft) -> list[Draft]:
+    def drafts_by_size(self, plain: Draft) -> list[Draft]:
         """Drafts of 1, 2, 4 or more examples. The typical come first, for a small budget."""
         proposer = self.proposer
         sizes = proposer.sizes(self.most_examples)
@@ -310,16 +312,17 @@ class Composer:
             drafts[1:1] = [draft._replace(layout=layout) for draft in drafts[:LAYOUT_TRIALS]]
         return [draft for draft in map(proposer.tidied, drafts) if draft.size]
 
-    def has_plain_text_a_chance(self) -> bool:
+    def is_plain_text_ahead(self) -> bool:
         """Turns are the default, so plain text stays only if it is ahead with the same examples."""
         raw = [draft for draft in self.race.estimates.numbers if draft.layout == "raw"]
         if not raw:
             return False
         turns = [draft._replace(layout="turns") for draft in raw]
         ours, theirs = (self.race.estimates.predict(side)[:, 0].mean() for side in (raw, turns))
-        return bool(ours > theirs + 1e-6)
+        return bool(ours > theirs + TIE)
 
     def round(self, budget: int) -> None:
+        """Race new drafts for the best prompt, and then others for the front."""
         self.offer_examples()
         given = self.rewritten() if self.options.rewriter else []
         given += self.edited() if self.edits else []
@@ -339,11 +342,12 @@ class Composer:
             self.contest([], parents, [], for_front, self.race.gain_over(front))
 
     def nearest_alone(self) -> list[Draft]:
-        """With each number of nearest examples. No luck of the draw is in them, so they stay."""
+        """The tried drafts that have nearest examples and no fixed ones."""
         drafts = self.race.estimates.numbers
         return [d for d in drafts if d.nearest and not d.examples and d.layout in self.layouts]
 
     def best(self) -> list[Draft]:
+        """The drafts that have met enough rows, the best first."""
         return [draft for draft in self.race.proven() if draft.layout in self.layouts]
 
     def contest(
@@ -362,6 +366,7 @@ class Composer:
         self.race.run([*rivals, *ranked[:RIVALS]], budget - sum(budgets))
 
     def last_race(self) -> None:
+        """Spend the rest of the budget on the front, and then on the best few drafts."""
         race = self.race
         if self.most_examples:
             front = race.front([*self.leaders[:1], *self.best_fixed()])[1:]
@@ -369,12 +374,12 @@ class Composer:
         successive_halving(self.best()[:LAST_CANDIDATES], [race.left // 2] * 2, LAST_KEPT, race.run)
 
     def best_fixed(self) -> list[Draft]:
-        """The best with no nearest examples, unless that is the leader."""
+        """The best draft with no nearest examples, if the leader has some."""
         fixed = [draft for draft in self.race.estimates.numbers if not draft.nearest]
         return self.race.rank(fixed)[:1] if self.leaders[0].nearest else []
 
     def finalists(self) -> list[Draft]:
-        """The best, and as much of the front as validation can tell apart."""
+        """The best draft, and as much of the front as validation can tell apart."""
         race = self.race
         starts = self.job.starting_prompts
         ranked = race.without_stock_openers(self.best()) or self.leaders
@@ -397,7 +402,7 @@ class Composer:
         return sorted(drafts[:count], key=self.writer.tokens)  # since a tie goes to the first
 
     def count_finalists(self) -> int:
-        """As many as the outputs that are set aside can validate."""
+        """How many finalists the outputs that are set aside can validate."""
         reserved = self.trials.reserved
         starts = len(self.job.starting_prompts)
         needed = min(len(self.job.validation), GREEDY_VALIDATION)
@@ -407,7 +412,7 @@ class Composer:
         return max(min(affordable, MOST_FINALISTS, reserved - starts), 1)
 
     def deficits(self, finalists: list[Draft]) -> dict[str, float]:
-        """On a few validation rows, luck alone would often put a worse prompt first."""
+        """How far each finalist trails in training. A few validation rows alone would be noisy."""
         goal = self.job.goal
         # Many edits on a few rows overfit them, and another method's values are on another scale.
         if self.edits or goal.choose_by != goal.method or not self.race.drafts:
@@ -421,7 +426,7 @@ class Composer:
     def new_drafts(
         self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
     ) -> list[Draft]:
-        """Each is the best of some imagined drafts, under one draw of their parts' effects."""
+        """The `given` drafts and new ones, each the best of some under a Thompson sample."""
         proposer = self.proposer
         entered = {self.writer.write(draft): draft for draft in given}
         for _ in range(2 * count):
@@ -429,13 +434,13 @@ class Composer:
                 break
             parent = proposer.pick(parents)
             if (parent.size or parent.tokens) and proposer.happens(FROM_LEADER):
-                imagined = [proposer.changed(parent) for _ in range(IMAGINED)]
+                proposals = [proposer.changed(parent) for _ in range(PROPOSALS)]
             else:
                 size = max(parent.size, 1)
                 if not merit:  # more examples often pay, which one poor draft can hide
                     size = proposer.pick([size, 2 * max(size, TYPICAL_EXAMPLES)])
-                imagined = [proposer.random(size) for _ in range(IMAGINED)]
-            for draft in self.by_promise(imagined, merit):
+                proposals = [proposer.random(size) for _ in range(PROPOSALS)]
+            for draft in self.by_thompson_sample(proposals, merit):
                 prompt = self.writer.write(draft)
                 is_new = prompt not in self.race.drafts and prompt not in entered
                 if is_new and self.writer.fits(draft):
@@ -444,8 +449,8 @@ class Composer:
                     break
         return list(entered.values())
 
-    def by_promise(self, drafts: list[Draft], merit: Merit | None) -> list[Draft]:
-        """A model imitates its examples, so their own rewards say much before they are tried."""
+    def by_thompson_sample(self, drafts: list[Draft], merit: Merit | None) -> list[Draft]:
+        """Sort drafts by one Thompson sample, with a bonus for examples that score well."""
         estimates = self.race.estimates
         if not self.race.drafts:
             return drafts
@@ -456,17 +461,18 @@ class Composer:
         return [drafts[place] for place in np.argsort(-promise, kind="stable")]
 
     def words(self) -> list[str]:
-        """Those that learned tokens are drawn from."""
+        """The words that learned tokens are drawn from."""
         job = self.job
         tokenizer = load_tokenizer(self.options.tokenizer)
         words = vocabulary_words(tokenizer)
         chosen = []
-        if shortlist := self.options.shortlist:
+        shortlist = self.options.shortlist
+        if shortlist:
             chosen = shortlist.build(job.task, job.train, tokenizer, job.max_samples, job.folder)
         return [f" {word}" for word in (words[chosen] if chosen else words[:COMMON_WORDS])]
 
     def offer_examples(self) -> None:
-        """Those of the leaders, and some new ones: references, or else the best outputs so far."""
+        """Give the proposer the leaders' examples and some new ones."""
         if not self.most_examples:
             return
         new = self.source.draw(self.trials, self.proposer)
@@ -476,7 +482,7 @@ class Composer:
         self.proposer.examples = list({e.fields: e for e in [*new, *kept]}.values())
 
     def rewritten(self) -> list[Draft]:
-        """The leader under new instructions, written from its failures."""
+        """The leader under new instructions, which the rewriter writes from its failures."""
         leader = self.leaders[0]
         shown = (self.best_fixed() or [leader])[0]
         shown = shown._replace(nearest=0)
@@ -500,7 +506,7 @@ class Composer:
         trials = self.trials
         leader = self.proposer.pick(self.leaders[:RIVALS])
         rows = self.race.some_rows(rewriting.EDIT_ROWS)
-        if trials.left < 4 * len(rows):
+        if trials.left < EDIT_COSTS_LEFT * len(rows):
             return []
         longest = max(map(self.writer.count, self.options.instruction or [""]))
         most = self.options.max_tokens or longest + rewriting.LONGER

@@ -18,20 +18,22 @@ Merit = Callable[[list[Draft], np.ndarray], np.ndarray]  # of drafts, given thei
 
 TRIALS_PER_ROW = 8  # rows must recur for their effects to be known, so no more are used
 FEWEST_ROWS = 32
-PRIOR_TRIALS = 3  # that a row is taken to have had, on which drafts differed as usual
+PRIOR_TRIALS = 3  # the weight of the prior on a row's variance, in trials
 PROVEN = 12  # rows that a leader must have met more than, if the budget allows
-# It aims above a floor by this many times one trial's noise, for the luck of the winner and of a
-# validation on other rows. A prompt that validation finds below a floor loses to any above it.
+WELL_TRIED = 0.9  # on a smaller budget, it needs half the rows of the draft at this quantile
+# The search aims above a floor by this many times one trial's noise. The winner's estimate is
+# biased upward, validation has noise of its own, and a prompt that falls below a floor there loses.
 FLOOR_MARGIN = 0.4
 FLOOR_PENALTY = 4  # for each unit below that aim, in units of a typical value
 TOKEN_PRICE = 0.005  # of one trial's noise, which a prompt of twice the tokens must gain
-TRIAL_WORTH = 1 / 2  # of the leader's against one in validation, since its luck made it the leader
+TRIAL_WORTH = 1 / 2  # a leader's trial counts for half a validation's, since they made it lead
 FRONT_SIZE = 6  # drafts that stand for the front while it is searched
+GAIN_WEIGHT = 100  # of the volume that a draft adds to the front, against its own volume
 LEAST_REWARD = 0.01  # on the front, so that one reward of 0 does not hide the others
 
 
 class Race:
-    """Budgets are counted in trials: one draft on one row, with the method's number of samples."""
+    """The drafts' scores. Budgets here are in *trials*: one draft on one row."""
 
     def __init__(self, trials: Trials, writer: Writer, max_opening: float | None) -> None:
         self.trials = trials
@@ -54,7 +56,7 @@ class Race:
         return self.trials.left // self.samples
 
     def take_rows(self) -> None:
-        """For a new budget."""
+        """Take as many rows into use as a new budget can score several times."""
         wanted = max(self.left // TRIALS_PER_ROW, FEWEST_ROWS, len(self.rows))
         self.rows = self.shuffled[:wanted]
 
@@ -73,7 +75,7 @@ class Race:
         return self.rank([draft for draft in drafts if self.estimates.count(draft)], merit)
 
     def rows_for(self, draft: Draft, order: list[int], count: int) -> list[tuple[int, int]]:
-        """Never a row that it shows, and on a greedy model never one that it has met."""
+        """A draft's next rows: none that it shows, and on a greedy model none that it has met."""
         shown = {example.key for example in draft.examples}
         met = self.met[draft] if self.is_greedy else set()
         passes = 1 if self.is_greedy else count // max(len(order) - len(shown), 1) + 1
@@ -117,7 +119,7 @@ class Race:
         return np.asarray(order[np.argsort(progress.to_numpy(), kind="stable")])
 
     def utility(self, drafts: list[Draft], predicted: np.ndarray) -> np.ndarray:
-        """The value, less penalties for tokens and floors, which rough estimates cannot put first.
+        """Each draft's estimated value, less penalties for its tokens and for missing a floor.
 
         Half of the value is guessed from the mean rewards, which are less noisy than their product.
         """
@@ -139,14 +141,14 @@ class Race:
         return np.array([self.writer.tokens(draft) for draft in drafts])
 
     def rank(self, drafts: list[Draft], merit: Merit | None = None) -> list[Draft]:
-        """By default by utility. Those that open too many outputs with one added word come last."""
+        """Sort drafts by `merit`, by default utility. Those with a stock opening come last."""
         if not drafts:
             return []
         merits = (merit or self.utility)(drafts, self.estimates.predict(drafts))
         return [drafts[i] for i in np.lexsort([-merits, np.array(self.stock_openers(drafts))])]
 
     def gaps_to(self, leader: Draft, drafts: list[Draft]) -> np.ndarray:
-        """How far each trails, summed over as many trials as that evidence is worth.
+        """How far each draft trails the leader, summed over as many trials as that is worth.
 
         One that did no worse on the rows that both have met does not trail.
         """
@@ -163,6 +165,7 @@ class Race:
         return own.groupby("position")["value"].mean()
 
     def stock_openers(self, drafts: list[Draft]) -> list[bool]:
+        """Whether each draft opens more of its outputs with one added word than is allowed."""
         if self.max_opening is None:
             return [False] * len(drafts)
         groups = self.trials.outputs.groupby("prompt")
@@ -177,40 +180,41 @@ class Race:
         return [draft for draft, is_opener in pairs if not is_opener]
 
     def proven(self) -> list[Draft]:
-        """Those that have met enough rows, the best first."""
+        """The drafts that have met enough rows, the best first."""
         if not self.drafts:
             return []
-        enough = min(float(np.quantile(self.estimates.counts, 0.9)) / 2, PROVEN)
+        many = float(np.quantile(self.estimates.counts, WELL_TRIED))
+        enough = min(many / 2, PROVEN)
         drafts = self.estimates.numbers
         return self.rank([draft for draft in drafts if self.estimates.count(draft) > enough])
 
     def points(self, drafts: list[Draft], predicted: np.ndarray, best: Draft) -> np.ndarray:
-        """`[drafts, rewards + 1]`: their mean rewards, and a cheapness that is ½ for the `best`."""
+        """`[drafts, rewards + 1]`: the mean rewards, and a cheapness that is ½ for `best`."""
         cheapness = 1 - self.tokens(drafts) / (2 * self.writer.tokens(best) + 1)
         return np.column_stack([predicted[:, 1:], cheapness]).clip(LEAST_REWARD, 1)
 
     def front(self, first: list[Draft], count: int = FRONT_SIZE) -> list[Draft]:
-        """Those, and the drafts that add most to their hypervolume, up to `count` in all."""
+        """The drafts `first`, and those that add most hypervolume to them, `count` in all."""
         others = [draft for draft in self.estimates.numbers if draft not in first]
         drafts = [*first, *self.without_stock_openers(others)]
         points = self.points(drafts, self.cautious(drafts), first[0])
         return [drafts[place] for place in widen_front(points, list(range(len(first))), count)]
 
     def cautious(self, drafts: list[Draft]) -> np.ndarray:
-        """Their estimates, lowered for those that have met few rows, of which some are lucky."""
+        """The drafts' estimates, lowered for those that have met few rows and may be lucky."""
         counts = np.array([self.estimates.count(draft) for draft in drafts])
         errors = self.estimates.noise / np.sqrt(counts[:, None] + PROVEN)
         return np.asarray(self.estimates.predict(drafts) - errors / 2)
 
     def gain_over(self, front: list[Draft]) -> Merit:
-        """The merit of adding to a front's hypervolume. Its own box settles a tie."""
+        """A merit: the hypervolume that a draft adds to `front`, and in a tie its own volume."""
 
         def merit(drafts: list[Draft], predicted: np.ndarray) -> np.ndarray:
             known = self.points(front, self.estimates.predict(front), front[0])
             points = self.points(drafts, predicted, front[0])
             volume = moocore.Hypervolume(np.zeros(known.shape[1]), maximise=True)
             volumes = np.array([volume(np.vstack([known, point])) for point in points])
-            return np.asarray(volumes + points.prod(1) / 100)
+            return np.asarray(volumes + points.prod(1) / GAIN_WEIGHT)
 
         return merit
 

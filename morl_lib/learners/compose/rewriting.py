@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.data.rows import references_of
-from morl_lib.models import ledger
 from morl_lib.models.hf import MASK, HFModel, as_model
+from morl_lib.models.ledger import Ledger, OutOfMoney, current
 from morl_lib.models.portable import fill_fields, tidy_output
 from morl_lib.models.pretrained import whole_words
 from morl_lib.models.protocol import Model, Reply, Request
@@ -20,9 +20,10 @@ from morl_lib.rewards import PromptLength
 from morl_lib.rewards.builtin import each
 from morl_lib.task import FEEDBACK, Task
 
-REWRITES = 4  # in one round
-CASES = 3  # shown for each
-WORST = 12  # failures that those are drawn from
+REWRITES = 4  # new instructions in one round
+CASES = 3  # failures that the rewriter is shown for each
+WORST = 12  # the worst failures, which those are drawn from
+REWRITER_TEMPERATURE = 0.7  # of one that is given by name, so that its rewrites differ
 GOOD_ENOUGH = 0.9  # a reward from which an output is no failure
 REWRITE_TOKENS = 400
 REWRITER_MONEY = 1 / 3  # the most that a round's rewrites cost, of what the learner has left
@@ -39,14 +40,15 @@ It did badly on these cases:
 Work out what the task is and what went wrong. Then write a better instruction for it, with any \
 rule or fact that the cases teach. Reply with the new instruction alone."""
 
-EDIT_ROWS = 8  # that a masked model reads for one edit
-EDIT_WORDS = 12  # that it proposes
+EDIT_ROWS = 8  # rows that a masked model reads for one edit
+EDIT_WORDS = 12  # words that it proposes for that edit
 LONGER = 3  # tokens by which an edit may outgrow the instruction, unless `max_tokens` is given
 
 
 def as_rewriter(given: Any) -> Model:
-    model = HFModel(given, temperature=0.7) if isinstance(given, str) else as_model(given)
-    return model.as_helper(REWRITE_TOKENS)
+    if isinstance(given, str):
+        given = HFModel(given, temperature=REWRITER_TEMPERATURE)
+    return as_model(given).as_helper(REWRITE_TOKENS)
 
 
 def failures(
@@ -70,7 +72,7 @@ def failures(
 def rewrite(
     rewriter: Model, task: Task, prompt: Prompt, failed: pd.DataFrame, seed: int
 ) -> list[str]:
-    """As GEPA does (Agrawal et al. 2025). Each is written from a few of the failures."""
+    """New instructions, each written from a few failures, as in GEPA (Agrawal et al. 2025)."""
     rewriter = rewriter.beside(task.model)
     requests = []
     for number in range(seed, seed + REWRITES):
@@ -81,33 +83,35 @@ def rewrite(
                 rewriter.check_length([request], ["a request"])
                 requests.append(request)
                 break
-    replies = affordable_replies(rewriter, requests) if requests else []
+    replies = affordable_replies(current(), rewriter, requests) if requests else []
     if replies and all(reply.cut_off for reply in replies):
         warnings.warn("The rewriter's replies were cut off. Give it more tokens.", stacklevel=1)
     instructions = [instruction_in(reply.output) for reply in replies if not reply.cut_off]
     return list(dict.fromkeys(filter(None, instructions)))
 
 
-def affordable_replies(rewriter: Model, requests: list[Request]) -> list[Reply]:
-    """A rewriter may be far dearer than the task's model, which needs money to try its rewrites."""
-    books = ledger.current()
-    if books.limit == math.inf:
-        return books.ask("rewriter", rewriter, requests)
+def affordable_replies(ledger: Ledger, rewriter: Model, requests: list[Request]) -> list[Reply]:
+    """As many replies as a share of the money pays for. Trying them needs the rest."""
+    if ledger.limit == math.inf:
+        return ledger.ask("rewriter", rewriter, requests)
     replies = []
-    limit = books.spent() + REWRITER_MONEY * (books.limit - books.spent())
-    with suppress(ledger.OutOfMoney), books.limited(limit):
+    left = ledger.limit - ledger.spent()
+    limit = ledger.spent() + REWRITER_MONEY * left
+    with suppress(OutOfMoney), ledger.limited(limit):
         for request in requests:
-            replies += books.ask("rewriter", rewriter, [request])
+            replies += ledger.ask("rewriter", rewriter, [request])
     return replies
 
 
 def reflection(task: Task, prompt: Prompt, rows: list[dict[Any, Any]]) -> str:
+    """The request that shows the rewriter a prompt and some of its failures."""
     question = task.template.replace("{prompt}", "").strip()
     shown = [f"{fill_fields(question, e)}\nAnswer: {e['output']}" for e in prompt.examples]
     examples = ""
     if shown:
         examples = "\n\n".join(["These examples follow it, and will stay:", *shown]) + "\n"
-    if system := getattr(task.model, "system", None):
+    system = getattr(task.model, "system", None)
+    if system:
         examples = f"This system message comes before it, and will stay:\n{system}\n\n{examples}"
     cases = []
     for number, row in enumerate(rows, 1):
@@ -126,7 +130,7 @@ def reflection(task: Task, prompt: Prompt, rows: list[dict[Any, Any]]) -> str:
 
 
 def instruction_in(reply: str) -> str:
-    """All of it, but for a line such as "Here it is:" and any quotes or fence around the rest."""
+    """A reply without an opening such as "Here it is:", or quotes or a fence around it."""
     text = re.sub(r"(?i)\A(sure|certainly|okay|here)\b[^\n]*:\s*\n", "", tidy_output(reply)).strip()
     wrapped = re.fullmatch(r'(?s)```\w*\n((?:(?!```).)*)```|"([^"]*)"', text)
     return (wrapped[1] or wrapped[2] or "").strip() if wrapped else text

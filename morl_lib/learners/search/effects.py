@@ -13,10 +13,11 @@ from morl_lib.learners.search.scout import Embeddings
 from morl_lib.learners.search.words import Words
 
 REPEATS = 0.5  # a token that is used n times has n to this power times its effect
-KINSHIP = 0.75  # how much of a token's effect its embedding is expected to explain
+EMBEDDING_SHARE = 0.75  # how much of a token's effect its embedding is expected to explain
 # How much effects are expected to vary, against the noise of one trial.
 TOKEN_SPREADS = np.geomspace(0.04, 4, 14)  # cross-validation picks one for each target
 PROMPT_SPREAD = 0.1  # of what a prompt adds to its tokens' effects, unless theirs is more
+LEAST_NOISE = 0.01  # of a trial, so that Thompson samples still explore after a perfect fit
 MANY = 20_000  # trials, beyond which it pays to find the draws that are alike
 
 
@@ -53,7 +54,9 @@ class TokenPool:
         if self.embeddings is None:
             return alone
         directions = self.embeddings.direction(self.tokens).cpu().double().numpy()
-        return np.asarray((1 - KINSHIP) * alone + KINSHIP * directions @ directions.T)
+        return np.asarray(
+            (1 - EMBEDDING_SHARE) * alone + EMBEDDING_SHARE * directions @ directions.T
+        )
 
 
 class Fit(NamedTuple):
@@ -64,7 +67,7 @@ class Fit(NamedTuple):
 
 
 class Ridge:
-    """Solves for any prior spread, from one eigendecomposition."""
+    """Ridge regression for any prior spread, from one eigendecomposition."""
 
     def __init__(self, gram: np.ndarray, root: np.ndarray) -> None:
         self.gram = gram
@@ -79,7 +82,7 @@ class Ridge:
 
 
 class Effects:
-    """For `trials` with a `prompt`, an input's `row` and a `noise`.
+    """The regression, for `trials` that each have a `prompt`, an input's `row` and a `noise`.
 
     Prompts that met one input under the same noise make a *draw*. Only differences within a draw
     count, so that no token is credited with an easy input or a lucky seed.
@@ -127,7 +130,7 @@ class Effects:
 
     @cached_property
     def prompt_gram(self) -> Any:
-        """The same, unweighted, for a column of each prompt's own."""
+        """The unweighted XᵀX of a column for each prompt, centred within each draw."""
         entries = one_hot(self.which[self.typical])
         draws = self.typical_draws
         counted = scipy.sparse.diags_array(self.copies) @ entries
@@ -138,7 +141,7 @@ class Effects:
         return np.asarray(values - group_means(values, self.draws, self.weights)[self.draws])
 
     def spreads(self, moments: list[np.ndarray]) -> np.ndarray:
-        """For each target, that under which each half of the inputs best predicts the other."""
+        """Each target's prior spread, by cross-validation between two halves of the inputs."""
         losses = np.zeros((len(TOKEN_SPREADS), moments[0].shape[1]))
         for loss, spread in zip(losses, TOKEN_SPREADS, strict=True):
             for one, other in [(0, 1), (1, 0)]:
@@ -147,7 +150,7 @@ class Effects:
         return np.asarray(TOKEN_SPREADS[losses.argmin(0)])
 
     def fit(self, targets: np.ndarray) -> Fit:
-        """For `targets`, a row of numbers for each trial."""
+        """Fit `targets`, which has a row of numbers for each trial."""
         centred = self.centre(targets)
         moments = [self.uses.T @ (w[:, None] * centred) for w in self.folds]
         spreads = self.spreads(moments)
@@ -155,11 +158,12 @@ class Effects:
         left = targets - self.uses @ tokens
         prompts = self.own_effects(left, spreads.clip(min=PROMPT_SPREAD))
         level = group_means(left - prompts[self.which], self.rows).mean(0)
-        errors = self.whole.variances(spreads) ** 0.5 * self.centre(left).std(0).clip(min=0.01)
+        noise = self.centre(left).std(0).clip(min=LEAST_NOISE)
+        errors = self.whole.variances(spreads) ** 0.5 * noise
         return Fit(level, tokens, pd.DataFrame(prompts, index=self.prompts), errors)
 
     def own_effects(self, left: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-        """What tokens leave unexplained. Solved jointly, since leaders mostly meet each other."""
+        """What each prompt adds to its tokens. Leaders mostly meet each other, so it is joint."""
         gram = self.prompt_gram
         moments = group_sums(left - group_means(left, self.draws)[self.draws], self.which)
         priors = (scipy.sparse.eye_array(len(moments)) / spread**2 for spread in spreads)

@@ -33,7 +33,7 @@ LEAST_ERROR = 0.3  # the share of a posterior draw that the most cautious sample
 
 
 class Search(TrialsLearner):
-    """The learner, which takes the options in `docs/parameters.md`."""
+    """The options of `search`. `docs/parameters.md` explains each."""
 
     name: ClassVar[str] = "search"
     balances_labels: ClassVar[bool] = False
@@ -153,7 +153,7 @@ class Searcher:
         return self.archive.ranked(candidates)
 
     def finalists(self) -> list[str]:
-        """Half are the best for the goal, and half serve other trade-offs."""
+        """The prompts to validate: half are the best for the goal, and half widen the front."""
         count = self.options.finalists
         if not self.survivors:
             return []
@@ -183,7 +183,7 @@ class Proposer:
         self.rng = trials.rng
 
     def propose(self, leaders: list[str], count: int, scouting: bool) -> list[str]:
-        """The leaders, and then a scout's prompts, Thompson samples and random prompts."""
+        """A race's candidates: the leaders, a scout's prompts, Thompson samples and random ones."""
         scouted: list[str] = []
         sampled: list[str] = []
         if leaders and self.archive.prompts():
@@ -196,7 +196,7 @@ class Proposer:
         return distinct(leaders, scouted, sampled, self.random_prompts(2 * count))[:count]
 
     def random_prompts(self, count: int) -> list[str]:
-        """They use every token before they use any twice."""
+        """Random prompts, which use every token of the pool before they use any twice."""
         tokens = self.pool.tokens
         needed = count * self.words.length
         shuffles = [self.rng.permutation(tokens) for _ in range(needed // len(tokens) + 1)]
@@ -211,7 +211,7 @@ class Proposer:
         self.archive.admit(self.words.among(targets["output"]), GROWTH)
 
     def scouted(self, leader: str, known: list[int], targets: pd.DataFrame) -> list[str]:
-        """Its answer is remembered, since it takes the model a minute."""
+        """A scout's prompts. They are remembered, since finding them takes the model a minute."""
         scout = self.scout
         if not (scout and len(targets)):
             return []
@@ -225,7 +225,7 @@ class Proposer:
         return prompts
 
     def thompson_samples(self, leaders: list[str], count: int) -> list[str]:
-        """Each is the best prompt under one draw of the tokens' effects."""
+        """Prompts that are each the best under one draw of the tokens' effects."""
         archive = self.archive
         posterior = archive.posterior
         starts = [self.start(leaders, n % OTHER_TRADE_OFFS == 0) for n in range(1, count + 1)]

@@ -18,14 +18,18 @@ from morl_lib.models.protocol import Request
 
 Trial = tuple[Sequence[int], str, str]  # a prompt's tokens, an input and an output
 
-SCREENED_TOKENS = 12  # that are kept
-FITTED_PROMPTS = 3  # the same
+SCREENED_TOKENS = 12  # how many of the screened tokens enter the race
+FITTED_PROMPTS = 3  # and how many of the prompts that gradients found
+FITTED_TARGETS = 4  # that each of those meets at first, since they are few and alike
+KEEP_ONE_IN = 3  # prompts, after each stage of a screening
 PAIRS = 6  # inputs and outputs in one gradient step
 RATE = 0.5  # Adam's, as a share of the typical size of a vector's entries
 MOST_TOKENS = 4096  # in a batch, since each has a logit for the whole vocabulary
 
 
 class Scout:
+    """Finds prompts by likelihood screening and by gradients, with no outputs drawn."""
+
     def __init__(self, embeddings: "Embeddings", screened: int, gradient_steps: int) -> None:
         self.embeddings = embeddings
         self.words = embeddings.words
@@ -34,7 +38,7 @@ class Scout:
         self.tried: set[int] = set()
 
     def untried_tokens(self, known: list[int]) -> list[int]:
-        """Half are the commonest that are left, and half resemble the `known` ones."""
+        """Tokens to screen: half are the commonest that are left, and half resemble `known`."""
         tokens: list[int] = []
         for source in (self.words.allowed, self.embeddings.nearest(known)):
             untried = (token for token in source if token not in self.tried)
@@ -54,13 +58,13 @@ class Scout:
         fitted = self.embeddings.fit(start, targets, self.gradient_steps, rng)
         repeated = self.words.write([token] * self.words.length for token in tokens)
         return [
-            *screen(fitted, targets[::-1], first=4, keep=FITTED_PROMPTS),
+            *screen(fitted, targets[::-1], first=FITTED_TARGETS, keep=FITTED_PROMPTS),
             *screen(repeated, targets, first=1, keep=SCREENED_TOKENS),
         ]
 
 
 class Embeddings:
-    """The task model's. Words are unit vectors from the centre of their embeddings."""
+    """The task model's word embeddings, as unit vectors from their centre."""
 
     def __init__(self, likelihood: "Likelihood") -> None:
         self.likelihood = likelihood
@@ -101,7 +105,7 @@ class Embeddings:
 
 
 class Likelihood:
-    """It draws no outputs and calls no reward, and is far less noisy than a sampled reward."""
+    """The likelihood of given outputs under a prompt. It is far less noisy than a reward."""
 
     def __init__(self, model: HFModel, template: str, words: Words) -> None:
         self.model = model
@@ -120,7 +124,7 @@ class Likelihood:
 
     @torch.inference_mode()
     def screen(self, prompts: list[str], targets: pd.DataFrame, first: int, keep: int) -> list[str]:
-        """The `keep` likeliest, best first.
+        """The `keep` prompts that make the targets likeliest, best first.
 
         All meet the `first` targets. Then the best third meets twice as many more, and so on.
         """
@@ -135,14 +139,14 @@ class Likelihood:
             for batch in batches(lengths, min(batch_tokens(), MOST_TOKENS)):
                 losses[batch] = self.losses(model, [trials[i] for i in batch]).tolist()
             totals += losses.reshape(len(totals), -1).sum(1)
-            totals = totals.nsmallest(max(len(totals) // 3, keep))
+            totals = totals.nsmallest(max(len(totals) // KEEP_ONE_IN, keep))
             pairs = pairs[count:]
             count *= 2
         return list(totals.index[:keep])
 
     @torch.enable_grad()
     def gradient(self, prompt: list[int], targets: pd.DataFrame) -> Tensor:
-        """Of the targets' loss, with respect to the prompt's embeddings `[tokens, width]`."""
+        """The gradient of the targets' loss in the prompt's embeddings, `[tokens, width]`."""
         model = self.model.load(gradients=True)
         embedded = []
 

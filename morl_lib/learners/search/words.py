@@ -10,6 +10,8 @@ import numpy as np
 
 from morl_lib.models.pretrained import load_tokenizer, special_tokens, vocabulary, whole_words
 
+MOST_CUT = 1 / 8  # the share of a prompt's tokens that may be cut off, for it to fit
+
 
 class Words:
     """Writes prompts of `length` tokens: any that print, or only `whole` words."""
@@ -39,11 +41,11 @@ class Words:
     def write(self, candidates: Iterable[Sequence[int]]) -> list[str]:
         """The distinct texts of `candidates`, less those that read back as more tokens.
 
-        Most long ones do, so they are first cut to length, if that costs an eighth or less.
+        Most long ones do, so they are first cut to length, if that loses only a few tokens.
         """
         texts = [self.tokenizer.decode(list(tokens)) for tokens in candidates]
         for index, tokens in enumerate(map(self.tokens, texts)):
-            if 0 < len(tokens) - self.length <= len(tokens) / 8:
+            if 0 < len(tokens) - self.length <= MOST_CUT * len(tokens):
                 texts[index] = self.tokenizer.decode(tokens[: self.length])
         return [text for text in dict.fromkeys(texts) if len(self.tokens(text)) <= self.length]
 
