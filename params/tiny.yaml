@@ -79,7 +79,7 @@ tasks:
     template: "{prompt} {input}"
     rewards:
       content: *content
-      BLEU: {kind: bleu}
+      BLEU: {kind: bleu, tokenize: char}  # a random model has few words right
       sentiment: *sentiment
     instruction: "translate to English:"
     transfer_model: {name: ../outputs/tiny-models/causal, max_new_tokens: 8, precision: float32}

@@ -1,9 +1,11 @@
+import gc
 from pathlib import Path
 
 import pytest
 from servers import Server
 
 ROOT = Path(__file__).parents[1]
+gc.set_threshold(100_000)  # or the collector keeps visiting the objects of torch and transformers
 
 
 def full(*values):

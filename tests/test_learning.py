@@ -20,7 +20,7 @@ WORDS = Shortlist(words=12_000)
 optimize = partial(morl_lib.optimize, learner=SQL(shortlist=WORDS))
 
 
-@pytest.mark.parametrize("method", ["mgda", *full("average", "product", "hvi")])
+@pytest.mark.parametrize("method", full("average", "product", "hvi", "mgda"))
 def test_every_method_finds_a_planted_prompt(method):
     planted = {word: has(word, otherwise=0.1) for word in ("castle", "river")}
     result = optimize(INPUTS, model=echo, rewards=planted, method=method, max_samples=4000)
