@@ -20,6 +20,7 @@ from morl_lib.cli import main, show
 from morl_lib.models import pretrained
 from morl_lib.run.outputs import SavedOutputs
 from morl_lib.study import confirmation, plots
+from morl_lib.study.checks import table3
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.kernel import Kernel, NotebookError
 from morl_lib.study.pool import farthest, load_pool
@@ -109,7 +110,8 @@ def test_tables_3_and_4_follow_from_the_saved_outputs(finished):
     copying = judged_again("baselines/copy-the-input") / judged_again("baselines/published-hvi")
     shown = gains.loc["style"].loc["copy the input"]
     assert shown["ratio with second style"] == pytest.approx(copying, abs=0.005)
-    assert shown["ratio"] != pytest.approx(copying, abs=0.01)
+    exact = table3(Study.evaluated(folder), "style").set_index("method").loc["copy the input"]
+    assert exact["ratio with second style"] == pytest.approx(copying) != exact["ratio"]
     copying = audits.loc["style"].loc["copy the input"]
     assert copying[["blank", "copy", "repeats", "same"]].tolist() == [0, 100, 0, 0]
     assert audits.loc["style"].loc["product", "seed"].tolist() == [0, 1]
