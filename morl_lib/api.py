@@ -115,14 +115,14 @@ def optimize(
     tables = [read(source, task, input_column, reference_column) for source in sources]
     task_on_data = task.for_data(*tables)
     train, held_out = hold_out(tables, learner.balances_labels)
-    baselines = learner.baselines(task_on_data, instructions)
+    starts += learner.own_starting_prompts(task_on_data, instructions)
     format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
     job = Job(
         task=task_on_data,
         train=train,
         validation=held_out,
         goal=goal,
-        starting_prompts=list(dict.fromkeys([*starts, *baselines])),
+        starting_prompts=list(dict.fromkeys(starts)),
         max_samples=max_samples,
         seed=seed,
         max_cost=max_cost,

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture
 def learn(tiny, monkeypatch):
     """Short runs are treated as long ones are."""
-    monkeypatch.setattr(log, "HELD_BYTES", 100_000)
+    monkeypatch.setattr(log, "UNSAVED_BYTES", 100_000)
     monkeypatch.setattr(outputs, "GROUP_BYTES", 100_000)
     monkeypatch.setattr(outputs, "SMALL_BYTES", 0)
     learner = SQL(

@@ -264,6 +264,16 @@ def test_format_1_goes_on_from_its_checkpoint(tmp_path):
     assert 0 < task["model"].drawn == result.samples_used - old.samples_used
 
 
+def test_format_1_keeps_its_result_if_a_raise_is_too_small_to_validate_anew(tmp_path):
+    old = load_run(shutil.copytree(FORMAT_1 / "search", tmp_path / "run"))
+    task = {"model": Counting(), "rewards": {"you": share_of("you"), "noisy": noisy}}
+    task |= {"learner": Search(**old.params["search"]), "out": tmp_path / "run"}
+    with pytest.warns(UserWarning, match="adds too few"):
+        result = optimize(INPUTS, **task, max_samples=old.params["max_samples"] + 1)
+    assert (result.best_prompt, task["model"].drawn) == (old.best_prompt, 0)
+    assert set(result.validated["prompt"]) == set(old.validated["prompt"])
+
+
 @pytest.mark.parametrize("name", ["result.json", "scores.parquet", "checkpoint.safetensors"])
 def test_a_damaged_result_is_named(tmp_path, name):
     shutil.copytree(FORMAT_1 / "sql", tmp_path / "run")

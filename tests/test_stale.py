@@ -145,7 +145,7 @@ def test_no_score_from_before_a_mend_chooses_the_result(tmp_path):
     assert result.validated["r"].tolist() == pytest.approx([0.1, 0.1])
 
 
-def test_a_raised_budget_is_spent_though_the_run_had_wound_up(tmp_path):
+def test_a_run_that_wound_up_spends_a_raised_budget_unless_it_is_too_small(tmp_path):
     def mine(trials):
         while trials.left >= 10:
             trials.score([f"draft {trials.left}"], 10)
@@ -159,6 +159,11 @@ def test_a_raised_budget_is_spent_though_the_run_had_wound_up(tmp_path):
     task["rewards"] = {"r": defined(source.replace("RESULT", "0.1"))}
     ended = optimize(INPUTS, **task, max_samples=160)
     assert (ended.outputs["split"] == "train").sum() == 140
+    for budget in (161, 163):
+        with pytest.warns(UserWarning, match="adds too few"):
+            kept = optimize(INPUTS, **task, max_samples=budget)
+        assert kept.outputs.equals(ended.outputs)
+        assert kept.validated.equals(ended.validated)
     raised = optimize(INPUTS, **task, max_samples=480)
     assert 400 < raised.samples_used <= 480
     assert raised.outputs[: ended.samples_used].equals(ended.outputs)

@@ -50,7 +50,7 @@ def split(
             f"Add more, or give `{name}` rows of their own."
         )
     count = min(int(len(distinct) * HELD_OUT_SHARE), MOST_HELD_OUT[name])
-    if balanced and has_labels(table):
+    if balanced and has_labels(table, keys):
         chosen = label_by_label(table["reference"][distinct.index])[:count]
     else:
         chosen = distinct.sample(count, random_state=0).index
@@ -84,12 +84,12 @@ def without(table: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
     return table[~row_keys(table).isin(row_keys(others))]
 
 
-def has_labels(table: pd.DataFrame) -> bool:
+def has_labels(table: pd.DataFrame, keys: Keys = row_keys) -> bool:
     """Whether the references are a few texts that each serve several inputs."""
     if "reference" not in table:
         return False
     labels = table["reference"].nunique()
-    return 1 < labels <= MOST_LABELS and labels * ROWS_PER_LABEL <= row_keys(table).nunique()
+    return 1 < labels <= MOST_LABELS and labels * ROWS_PER_LABEL <= keys(table).nunique()
 
 
 def warn_of_imbalance(train: pd.DataFrame, validation: pd.DataFrame) -> None:

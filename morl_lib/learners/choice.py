@@ -64,7 +64,7 @@ class Choice:
         return [candidate for candidate in self.candidates.values() if candidate.rows == most]
 
     def best(self, among: list[Candidate] | None = None) -> Candidate | None:
-        """The best of `among`, which by default are the complete ones with fixed examples.
+        """The best of `among`, which by default are the complete ones with no nearest examples.
 
         A starting prompt wins unless one beats it on validation alone. Training scores only
         choose among those that do.

@@ -144,7 +144,7 @@ class Learner(Settings):
         """The learner, set for this goal and these instructions. It may refuse them."""
         return self
 
-    def baselines(self, task: Task, instructions: list[str]) -> list[str]:
+    def own_starting_prompts(self, task: Task, instructions: list[str]) -> list[str]:
         """Prompts that are always validated, beside the user's starting prompts."""
         return instructions
 

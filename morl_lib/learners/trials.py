@@ -324,23 +324,24 @@ class TrialsLearner(Learner):
             if job.max_cost is not None and number == 1:  # so that `left` counts the money
                 trials.score(starts[:1] or [""], 1)
             finalists = self.finalists_of(function, trials)
+
+            entries = starting_entries(job, finalists) if number == 1 else []
+            # After the first budget, each prompt gets as many outputs as those before it had.
+            outputs_each = 1 if number == 1 else validation.outputs_of_one()
+            most_finalists = reserved // outputs_each - len(entries)
             new = [prompt for prompt in finalists if prompt not in validated]
-            if number == 1:
-                # A starting prompt may come back with label words.
-                own = {prompt: prompt for prompt in finalists if getattr(prompt, "words", None)}
-                entries = [Entry(own.get(prompt, prompt), 0) for prompt in job.starting_prompts]
-                room = reserved - len(entries)
-            else:
-                entries = []
-                room = reserved // validation.outputs_of_one()
-            if len(new) > room and isinstance(self, FunctionLearner):
-                message = f"The learner {self.label()!r} returned {len(new)} new finalists."
-                warnings.warn(f"{message} The budget validates the first {room}.", stacklevel=1)
-            validated.update(new)
+            if len(new) > most_finalists and isinstance(self, FunctionLearner):
+                warnings.warn(
+                    f"The learner {self.label()!r} returned {len(new)} new finalists. "
+                    f"The budget validates the first {most_finalists}.",
+                    stacklevel=1,
+                )
             step = log.first_step + max(len(trials._calls), 1)
             # The best goes last, since a tie goes to the last.
-            entries += [Entry(prompt, step) for prompt in reversed(new[:room])]
+            entries += [Entry(prompt, step) for prompt in reversed(new[:most_finalists])]
             validation.run(entries, reserved)
+
+            validated.update(new)
             starts = finalists  # for a raised budget
 
     def finalists_of(self, function: Callable[[Trials], Any], trials: Trials) -> list[str]:
@@ -376,6 +377,12 @@ class TrialsLearner(Learner):
                 yield outputs - reserved, reserved
             elif budget == budgets[-1]:
                 warnings.warn("The raised max_samples adds too few for another step.", stacklevel=1)
+
+
+def starting_entries(job: Job, finalists: list[str]) -> list[Entry]:
+    """The starting prompts to validate, each with its label words if the learner fitted some."""
+    with_words = {prompt: prompt for prompt in finalists if getattr(prompt, "words", None)}
+    return [Entry(with_words.get(prompt, prompt), 0) for prompt in job.starting_prompts]
 
 
 class FunctionLearner(TrialsLearner):

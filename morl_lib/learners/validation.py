@@ -43,23 +43,28 @@ class Validation:
             self.samples = self.samples_for(max(outputs // len(entries), 1))
         earlier = list(self.survivors)  # whose outputs are already drawn
         racing = [*earlier, *entries]
-        done = 0  # rows
-        while new := [entry for entry in racing if entry not in earlier]:
-            affordable = outputs // (len(new) * self.samples)
-            least = 0 if done else 1
-            rows = min(self.most_rows - done, max(affordable, least))
-            if not rows:
-                self.most_rows = done
+        is_staged = self.race or self.job.max_cost is not None
+        rows_done = 0
+        while True:
+            new = [entry for entry in racing if entry not in earlier]
+            if not new:
                 break
-            is_staged = self.race or self.job.max_cost is not None
+            affordable = outputs // (len(new) * self.samples)
+            fewest = 0 if rows_done else 1
+            rows = min(self.most_rows - rows_done, max(affordable, fewest))
+            if not rows:
+                self.most_rows = rows_done  # so that later prompts meet no more rows than these
+                break
             if is_staged:
-                rows = min(rows, self.stage_rows(done))
-            for group in [new] if is_staged else [[entry] for entry in new]:
-                self.draw(group, done, done + rows)
+                rows = min(rows, self.stage_rows(rows_done))
+                self.draw(new, rows_done, rows_done + rows)
+            else:
+                for entry in new:  # one at a time, so that a stop loses only one prompt's work
+                    self.draw([entry], rows_done, rows_done + rows)
             outputs -= len(new) * rows * self.samples
-            done += rows
-            if self.race and done < self.most_rows:
-                racing = self.contenders(racing, done)
+            rows_done += rows
+            if self.race and rows_done < self.most_rows:
+                racing = self.contenders(racing, rows_done)
         self.survivors = list(dict.fromkeys([*earlier, *racing]))
 
     def samples_for(self, outputs: int) -> int:

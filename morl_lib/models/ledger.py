@@ -127,7 +127,7 @@ class Ledger:
 
     @contextmanager
     def within_limit(self, role: str, model: Endpoint) -> Iterator[None]:
-        """Wait until one more request fits the limit, even if all in flight cost the most yet."""
+        """Wait until a request fits the limit at the highest cost so far, or raise `OutOfMoney`."""
 
         def fits() -> bool:
             is_free = self.limit == math.inf or not any(model.price or ())

@@ -192,7 +192,7 @@ def special_tokens(tokenizer: Any) -> list[int]:
 def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
-    """A frozen model, loaded once for all who ask. Only one that is not packed has gradients."""
+    """A frozen model, loaded once for all who ask. If it is packed, it passes no gradients."""
     used = resolve_precision("auto" if precision in BITS and not pack else precision, name)
     return load_once(name, kind, used, pack, **options)
 

@@ -58,12 +58,15 @@ def keeps(output: str, text: str, skip: int = 0) -> bool:
     return bool(needed) and set(needed) <= set(words_of(output))
 
 
-def echoes(output: str, prompt: str, excused: list[str], letters: int | None = None) -> bool:
-    """Whether an output has three words in a row of the prompt, which no `excused` text has."""
+def echoes(output: str, prompt: str, excused: list[str], long_word: int | None = None) -> bool:
+    """Whether an output has three words in a row of the prompt, which no `excused` text has.
+
+    Of a shorter prompt it must have every word.
+    """
     size = min(ECHO, len(words_of(prompt)))
     if not size:
         return False
-    long = {word for word in words_of(prompt) if letters and len(word) >= letters}
+    long = {word for word in words_of(prompt) if long_word and len(word) >= long_word}
     if long.intersection(words_of(output)).difference(*map(words_of, excused)):
         return True
     shared = runs(output, size) & runs(prompt, size)
@@ -122,5 +125,5 @@ def faults(test: pd.DataFrame) -> pd.DataFrame:
 def repeats(text: str) -> bool:
     """Whether a word comes three times running, or a run of three words comes twice."""
     words = re.findall(r"\w+", text.lower())
-    runs = list(zip(words, words[1:], words[2:], strict=False))
-    return len(set(runs)) < len(runs) or any(len(set(run)) == 1 for run in runs)
+    triples = list(zip(words, words[1:], words[2:], strict=False))
+    return len(set(triples)) < len(triples) or any(len(set(triple)) == 1 for triple in triples)

@@ -138,7 +138,7 @@ def progress(folder: Path) -> dict[str, Any]:
 
 
 def claim(folder: Path) -> None:
-    """Refuse a folder that holds other files than a run's, and remove what a killed save left."""
+    """Refuse a folder with files and no run, and tidy up after a kill. The caller has its lock."""
     others = [file.name for file in folder.glob("[!.]*") if file.suffix != ".ipynb"]
     if others and not holds_run(folder):
         raise FileExistsError(f"{folder} holds {others[0]} and no run. Choose an empty folder.")

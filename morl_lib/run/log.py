@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 from torch import Tensor
@@ -17,16 +17,27 @@ from morl_lib.run import upgrade
 from morl_lib.run.checkpoints import Checkpoints, Row
 from morl_lib.task import DETAILS, objectives
 
-HELD_BYTES = 2**24  # of outputs in memory, after which a run that has a folder is saved
-MOST_INHERITED = 3  # prompts that a learner starts again from
+UNSAVED_BYTES = 2**24  # of outputs in memory, after which a run that has a folder is saved
+MOST_INHERITED = 3  # prompts, which become starting prompts when a run is carried over
 REPLACES = "replaces"  # in a row of the history: the earlier row for the same validation
+
+# A run that winds up is "validating" its inherited prompts, with no learner, and is then "done".
+Phase = Literal["learning", "validating", "done"]
+
+
+class Leader(NamedTuple):
+    """The best prompt on training rows, which is the result if the run stops before validation."""
+
+    step: int
+    prompt: Prompt
+    policy: dict[str, Tensor] | None = None
 
 
 class Log:
     """With a folder, only the outputs since the last save are held in memory.
 
     When a run is carried over (see `resume`), the batches so far become `inherited`. The learner
-    does not see them, and starts from the `inherited_prompts`, which are their best.
+    does not see them, but gets their best, the `inherited_prompts`, among its starting prompts.
     """
 
     def __init__(self, job: Job, ledger: Ledger, checkpoint_seconds: float) -> None:
@@ -38,19 +49,19 @@ class Log:
         self.after_batch: Callable[[], None] = lambda: None
         self.started = self.saved_at = time.monotonic()
 
-        self.rows: list[Row] = []
-        self.held: dict[int, pd.DataFrame] = {}
-        self.held_bytes = 0
+        self.rows: list[Row] = []  # of the history: one for each batch
+        self.unsaved: dict[int, pd.DataFrame] = {}  # batches, by their numbers
+        self.unsaved_bytes = 0
         self.choice = new_choice(job)
         self.state: State | None = None
         self.totals = [job.max_samples]  # each `max_samples` that the run has had
-        self.inherited = 0
+        self.inherited = 0  # batches
         self.inherited_cost = 0.0
         self.inherited_prompts: list[Prompt] = []
-        self.is_ending = False  # whether all that is left is to validate the inherited prompts
-        self.leader: tuple[int, Prompt, dict[str, Tensor] | None] | None = None
+        self.phase: Phase = "learning"
+        self.leader: Leader | None = None
         self.leaders: dict[str, Any] = {}  # all that have led and have a layout, as they are saved
-        self.checkpoint: dict[str, Tensor] | None = None  # of the best validated policy
+        self.best_policy: dict[str, Tensor] | None = None  # the weights of the best validated one
         self.baselines: dict[str, list[list[float]]] = {}  # with no model: each row's rewards
         self.resume_point: State | None = None
 
@@ -67,6 +78,9 @@ class Log:
     def samples_used(self) -> int:
         return int(self.rows[-1]["samples_used"]) if self.rows else 0
 
+    def samples_left(self) -> int:
+        return self.job.max_samples - self.samples_used()
+
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
@@ -82,8 +96,8 @@ class Log:
         return map(self.batch, self.numbers(split))
 
     def batch(self, number: int) -> pd.DataFrame:
-        if number in self.held or not self.checkpoints:
-            return self.held[number]
+        if number in self.unsaved or not self.checkpoints:
+            return self.unsaved[number]
         return self.checkpoints.batch(number)
 
     def outputs(self) -> Iterator[pd.DataFrame]:
@@ -115,7 +129,7 @@ class Log:
         if batches:
             self.after_batch()
         is_due = time.monotonic() - self.saved_at >= self.checkpoint_seconds
-        if is_due or self.held_bytes > HELD_BYTES:
+        if is_due or self.unsaved_bytes > UNSAVED_BYTES:
             self.save()
 
     def append(self, batch: Batch) -> None:
@@ -137,18 +151,19 @@ class Log:
                 self.leaders = self.leaders | {str(text): text.saved()}
             self.leader = None
             if batch.leader is not None:
-                self.leader = batch.step, as_prompt(batch.leader), batch.checkpoint
+                self.leader = Leader(batch.step, as_prompt(batch.leader), batch.checkpoint)
         else:
             candidate = self.choice.add(as_prompt(text), batch.step, scored)
             if self.choice.best() is candidate:
-                self.checkpoint = batch.checkpoint
+                self.best_policy = batch.checkpoint
             if candidate.rewards.shape[:2].numel() > len(scored):
                 row[REPLACES] = self.last_validation_of(row)
                 rewards = pd.DataFrame(candidate.rewards.flatten(0, 1).numpy(), columns=names)
-            self.leader = None if batch.step else self.leader
-        self.held[len(self.rows)] = scored
+            if batch.step:  # a starting prompt's validation does not replace the leader
+                self.leader = None
+        self.unsaved[len(self.rows)] = scored
         self.rows.append(row | objectives(rewards, names).mean().to_dict())
-        self.held_bytes += scored.memory_usage(deep=True).sum()
+        self.unsaved_bytes += scored.memory_usage(deep=True).sum()
 
     def last_validation_of(self, row: Row) -> int:
         return max(
@@ -161,10 +176,10 @@ class Log:
         """The result so far, and the checkpoint of its policy."""
         best = self.choice.best()
         if best and (finished or not self.leader):
-            step, prompt, checkpoint = best.step, best.prompt, self.checkpoint
+            step, prompt, checkpoint = best.step, best.prompt, self.best_policy
             floors_met = self.choice.meets_floors(best)
         else:
-            step, prompt, checkpoint = self.leader or (0, as_prompt(self.rows[-1]["prompt"]), None)
+            step, prompt, checkpoint = self.leader or Leader(0, as_prompt(self.rows[-1]["prompt"]))
             floors_met = not self.job.goal.floors
         return {
             "best_prompt": str(prompt),
@@ -180,51 +195,48 @@ class Log:
         }, checkpoint
 
     def best_prompts(self) -> list[Prompt]:
-        """The run's own best so far, with fixed examples: validated, or leading in training."""
+        """The best that the run has found, validated or not, but for any with nearest examples."""
         validated = [candidate.prompt for candidate in self.choice.ranked()]
-        leader = [self.leader[1]] if self.leader else []
+        leader = [self.leader.prompt] if self.leader else []
         texts = [row["prompt"] for row in self.rows if row["split"] == "train"][-1:]
         latest = [self.restored(self.leaders.get(text) or Prompt(text).saved()) for text in texts]
         ranked = [*validated[:1], *leader, *validated[1:], *self.inherited_prompts, *latest]
         fixed = [prompt for prompt in dict.fromkeys(ranked) if not prompt.nearest]
         return [prompt for prompt in fixed if prompt not in self.job.starting_prompts]
 
-    def carry_over(self, is_ending: bool = False) -> None:
-        """Set the batches so far aside. If it `is_ending`, their best are only validated."""
-        best = self.best_prompts()
-        if is_ending and not best:
-            best = list(map(as_prompt, self.job.starting_prompts))
-        self.inherited_prompts = best[:MOST_INHERITED]
+    def carry_over(self, phase: Phase) -> None:
+        """Set the batches so far aside, keep their best prompts, and go on in `phase`."""
+        self.inherited_prompts = self.best_prompts()[:MOST_INHERITED]
         validated = [candidate.prompt for candidate in self.choice.ranked()]
         if validated and not self.leader:  # the result, until something is validated again
             fixed = [prompt for prompt in validated if not prompt.nearest]
-            self.leader = 0, (fixed or validated)[0], None
+            self.leader = Leader(0, (fixed or validated)[0])
         self.inherited = len(self.rows)
         self.inherited_cost = self.ledger.spent()
         self.totals = self.totals[-1:]
-        self.is_ending = is_ending
+        self.phase = phase
         self.choice = new_choice(self.job)
-        self.state = self.checkpoint = None
+        self.state = self.best_policy = None
         self.baselines = {}
         self.mark()
         self.save()
 
     def end(self) -> None:
         """Leave nothing more to learn or to validate."""
-        self.is_ending = True
-        self.inherited_prompts = []
+        self.phase = "done"
         self.mark()
+        self.save()
 
     def mark(self) -> None:
         """Note the point that the run can go on from, in one step, which no interrupt can split."""
-        leader = self.leader and [self.leader[0], self.leader[1].saved(), self.leader[2]]
+        leader = self.leader
         self.resume_point = {
             "format_version": upgrade.FORMAT_VERSION,
             "batches": len(self.rows),
             "budgets": self.totals,
             "learner": self.state,
-            "leader": leader,
-            "checkpoint": self.checkpoint,
+            "leader": leader and [leader.step, leader.prompt.saved(), leader.policy],
+            "checkpoint": self.best_policy,
             "validated": [
                 candidate.prompt.saved() for candidate in self.choice.candidates.values()
             ],
@@ -234,7 +246,7 @@ class Log:
             "inherited": self.inherited,
             "inherited_cost": self.inherited_cost,
             "inherited_prompts": [prompt.saved() for prompt in self.inherited_prompts],
-            "is_ending": self.is_ending,
+            "phase": self.phase,
         }
 
     def save(self) -> None:
@@ -242,9 +254,11 @@ class Log:
         if self.checkpoints and point and point["batches"]:
             self.before_save()
             new = range(len(self.checkpoints.places), point["batches"])
-            self.checkpoints.save(point, [self.held[n] for n in new], [self.rows[n] for n in new])
-            self.held = {n: scored for n, scored in self.held.items() if n >= point["batches"]}
-        self.held_bytes = 0
+            batches = [self.unsaved[number] for number in new]
+            self.checkpoints.save(point, batches, [self.rows[number] for number in new])
+            for number in new:
+                del self.unsaved[number]
+        self.unsaved_bytes = 0
         self.saved_at = time.monotonic()
 
     def restore(self) -> bool:
@@ -255,19 +269,20 @@ class Log:
         self.rows = saved[1]
         point = upgrade.resume_point(saved[0], self.rows)
         self.started -= self.rows[-1]["seconds"]
-        self.totals = sorted({*point["budgets"], self.job.max_samples})
+        earlier = [total for total in point["budgets"] if total < self.job.max_samples]
+        self.totals = [*earlier, self.job.max_samples]
         self.state = point["learner"]
-        self.checkpoint = point["checkpoint"]
+        self.best_policy = point["checkpoint"]
         self.choice.deficits = point.get("deficits", {})
         self.baselines = point["baselines"]
         self.leaders = {prompt["text"]: prompt for prompt in point["leaders"]}
         self.inherited = point["inherited"]
         self.inherited_cost = point["inherited_cost"]
         self.inherited_prompts = list(map(self.restored, point["inherited_prompts"]))
-        self.is_ending = point["is_ending"]
+        self.phase = point.get("phase", "learning")
         if point["leader"]:
-            step, prompt, checkpoint = point["leader"]
-            self.leader = step, self.restored(prompt), checkpoint
+            step, prompt, policy = point["leader"]
+            self.leader = Leader(step, self.restored(prompt), policy)
         prompts = {saved["text"]: self.restored(saved) for saved in point["validated"]}
         for number in self.numbers("validation"):
             row = self.rows[number]

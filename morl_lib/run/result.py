@@ -93,7 +93,7 @@ class Result:
 
     @cached_property
     def checks(self) -> list[pd.DataFrame]:
-        """The validation outputs of each prompt in `validated`, in the same order."""
+        """The validation outputs of each prompt in `validated`, by its index there."""
         outputs = self.outputs_where(split="validation")
         checks = []
         for entry in self.summary["validated"]:

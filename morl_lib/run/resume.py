@@ -1,8 +1,8 @@
 """Whether a stored run may go on under the settings that are now asked for, and how it does.
 
 As a rule its learner replays the log, and goes on exactly. If it cannot, the run is *carried over*:
-it keeps its outputs, and the learner starts again from the best prompts. If too little of the
-budget is left for that, the run *winds up* by validating those prompts.
+it keeps its outputs, and the learner starts again with the best prompts as its starting prompts. If
+too little of the budget is left for that, the run *winds up* by validating those prompts.
 """
 
 import math
@@ -47,6 +47,8 @@ class StoredRun(NamedTuple):
     """Whether its learner can go on exactly where it stopped."""
     is_raised: bool = False
     """Whether `max_samples` or `max_cost` is now larger."""
+    was_finished: bool = False
+    """Whether it had spent the budget that it had."""
     mended: tuple[tuple[str, str], ...] = ()
     """The functions that have changed since it stopped on an error: each one's place, and how."""
 
@@ -56,12 +58,12 @@ def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> Sto
     if not (job.folder and holds_run(job.folder)):
         return StoredRun("new")
     try:
-        return compare(job.folder, job, asked, models)
+        return examine(job.folder, job, asked, models)
     except DamagedFile as error:
         raise DamagedRun(str(error)) from None
 
 
-def compare(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
+def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
     saved = upgrade.read(folder / "params.json")
     mended = tuple(edited(saved, asked).items())
     resumable = bool(Checkpoints(folder).states())
@@ -70,7 +72,7 @@ def compare(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
         is_same = (folder / REPLIES).exists() and not setting_changes(saved, asked)
         return StoredRun("new", saved, mended=mended) if is_same else StoredRun("new")
 
-    as_then = asked
+    as_then = asked  # without the defaults that have changed since its format
     if saved["format_version"] == 1:
         as_then = upgrade.as_asked_then(asked, saved, job.format_1_data)
     refuse(folder, setting_changes(saved, as_then))
@@ -83,13 +85,14 @@ def compare(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     is_raised = asked["max_samples"] > saved["max_samples"] or has_more_money
     if is_raised and not resumable:
         refuse(folder, ["the budget is larger, but the folder `resume` is gone"])
-    broken = damaged(folder) if reason in FINISHED else []
+    was_finished = reason in FINISHED
+    broken = damaged(folder) if was_finished else []
     if broken and not resumable:
         raise DamagedFile(broken[0], "it is cut short or missing")
     # Going on from the last checkpoint writes damaged files again.
-    is_done = reason in FINISHED and not (is_raised or broken)
+    status: Status = "finished" if was_finished and not (is_raised or broken) else "partial"
     replays = upgrade.replays(saved) and as_then == asked and not has_more_money
-    return StoredRun("finished" if is_done else "partial", saved, replays, is_raised, mended)
+    return StoredRun(status, saved, replays, is_raised, was_finished, mended)
 
 
 def max_cost(params: Params) -> float:
@@ -126,18 +129,33 @@ def refuse(folder: Path, changes: Iterable[str], hint: str = "") -> None:
 
 
 def go_on(stored: StoredRun, log: Log, learner: Learner) -> None:
-    """Carry a restored log over, unless the learner can replay it."""
+    """Set a restored log up to go on: as it is, carried over, or wound up."""
     for place, change in stored.mended:
         if log.rows:
             warnings.warn(f"{change}. The run goes on, with its earlier scores.", stacklevel=1)
         if place.endswith(("model", "rewriter")):
             log.ledger.forget_functions()
     if has_stale_validation(log, [place for place, _ in stored.mended]):
-        share_left = 1 - log.samples_used() / log.job.max_samples
-        may_learn = share_left > MOST_VALIDATION and can_start_again(log, learner)
-        log.carry_over(is_ending=not may_learn)
-    elif not stored.replays or (log.is_ending and stored.is_raised):
+        has_room = log.samples_left() > MOST_VALIDATION * log.job.max_samples
+        log.carry_over("learning" if has_room and can_start_again(log, learner) else "validating")
+        return
+    if stored.replays and (log.phase == "learning" or not stored.is_raised):
+        return
+    if stored.was_finished and not stored.is_raised:  # only its damaged files are written again
+        log.end()
+    elif stored.was_finished and is_raise_too_small(log, learner):
+        warnings.warn("The raised budget adds too few for another step.", stacklevel=1)
+        log.end()
+    else:
         start_again(log, learner)
+
+
+def is_raise_too_small(log: Log, learner: Learner) -> bool:
+    """Starting again gives up the validation so far, which a few more outputs cannot replace."""
+    validated = sum(map(len, log.batches("validation")))
+    if not validated:
+        return False
+    return log.samples_left() <= validated or not has_outputs_for(log, learner)
 
 
 def has_stale_validation(log: Log, mended: list[str]) -> bool:
@@ -158,7 +176,7 @@ def has_stale_validation(log: Log, mended: list[str]) -> bool:
 def start_again(log: Log, learner: Learner) -> None:
     """Carry the run over, or wind it up if too little is left to learn with."""
     if can_start_again(log, learner):
-        log.carry_over()
+        log.carry_over("learning")
         return
     if is_out_of_money(log):
         warnings.warn("`max_cost` leaves too little to learn and validate again.", stacklevel=1)
@@ -166,12 +184,16 @@ def start_again(log: Log, learner: Learner) -> None:
 
 
 def can_start_again(log: Log, learner: Learner) -> bool:
+    return has_outputs_for(log, learner) and not is_out_of_money(log)
+
+
+def has_outputs_for(log: Log, learner: Learner) -> bool:
     starts = len(log.job.starting_prompts) + MOST_INHERITED
     try:
-        learner.check_budget(log.job.max_samples - log.samples_used(), starts)
+        learner.check_budget(log.samples_left(), starts)
     except ValueError:
         return False
-    return not is_out_of_money(log)
+    return True
 
 
 def is_out_of_money(log: Log) -> bool:
@@ -180,20 +202,22 @@ def is_out_of_money(log: Log) -> bool:
 
 
 def wind_up(log: Log) -> None:
-    """End the learner's work. The best prompts are left to be validated, if none has been."""
-    ends_on_validation = log.rows and log.rows[-1]["split"] == "validation" and not log.leader
-    has_learned_prompt = any(step for step, _ in log.choice.candidates)
-    if ends_on_validation or has_learned_prompt:
+    """End the learner's work. If its best prompts have not been validated, that is left to do."""
+    steps = [step for step, _ in log.choice.candidates]  # 0 for a starting or inherited prompt
+    ends_on_validation = steps and log.rows[-1]["split"] == "validation" and not log.leader
+    has_wound_up = steps and log.phase == "done"
+    if any(steps) or ends_on_validation or has_wound_up:
         log.end()
     else:
-        log.carry_over(is_ending=True)
+        log.carry_over("validating")
 
 
 def validate_inherited(log: Log) -> None:
-    """Spend what is left of a run that winds up on the prompts that it has carried over."""
+    """Spend what is left of a run that winds up on its inherited and starting prompts."""
     prompts = dict.fromkeys([*log.inherited_prompts, *log.job.starting_prompts])
     outputs = log.budgets[-1]
     entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
-    if log.inherited_prompts and entries:
+    if entries:
         with suppress(OutOfMoney):
             Validation(log.job, log, race=False).run(entries, outputs)
+    log.end()

@@ -159,25 +159,25 @@ class Training:
     def spend(self) -> str:
         """Let the learner draw until a budget is spent, and return that budget's name."""
         log = self.log
-        stop_reason = "max_cost" if log.is_ending and resume.is_out_of_money(log) else "max_samples"
+        is_out_of_money = log.phase != "learning" and resume.is_out_of_money(log)
         try:
-            if not log.is_ending:
+            if log.phase == "learning":
                 self.learn()
-        except Diverged:
+        except Diverged:  # the replay differs from the log, as it may on another processor
             if isinstance(self.learner, FunctionLearner) and not self.is_mended:
                 raise
-            resume.start_again(log, self.learner)  # as on a processor that rounds differently
+            resume.start_again(log, self.learner)
             return self.spend()
         except OutOfMoney:
-            stop_reason = "max_cost"
+            is_out_of_money = True
             resume.wind_up(log)
-        if log.is_ending:
+        if log.phase == "validating":
             resume.validate_inherited(log)
         if not log.rows:
             raise ValueError(
                 f"max_cost={self.job.max_cost} does not pay for a learner's first step."
             )
-        return stop_reason
+        return "max_cost" if is_out_of_money else "max_samples"
 
     def learn(self) -> None:
         log = self.log

@@ -156,7 +156,6 @@ def resume_point(saved: dict[str, Any], history: list[dict[str, Any]]) -> dict[s
         "inherited": 0,
         "inherited_cost": 0.0,
         "inherited_prompts": [],
-        "is_ending": False,
     }
 
 

@@ -154,8 +154,8 @@ def is_current(
     )
 
 
-def precisions(made_now: dict[str, Any]) -> dict[str, str]:
-    return {name: model["precision"] for name, model in made_now["models"].items()}
+def precisions(made: dict[str, Any]) -> dict[str, str]:
+    return {name: model["precision"] for name, model in made["models"].items()}
 
 
 def stand_ins_of(study: Study, row: Row) -> list[str]:

@@ -66,7 +66,7 @@ def run_study(
 
 
 def clear_changed(study: Study, changed: list[Run]) -> None:
-    """Clear the runs that have still changed: another command may have replaced one since."""
+    """Clear each changed run, unless another command has replaced it since the survey."""
     for task in {run.task for run in changed}:  # its reward may be what has changed
         run_folder.clear(study.folder / str(Baseline(task, "untrained policy")))
     for run in changed:

@@ -194,7 +194,7 @@ class Study:
         starts = [*settings.starting_prompts, *entry.starting_prompts]
         # The tables score the instructions anyway, so only some learners start from them.
         if isinstance(learner, Compose | FunctionLearner):
-            starts += learner.baselines(task, settings.instructions())
+            starts += learner.own_starting_prompts(task, settings.instructions())
         starts = list(dict.fromkeys(starts))
         return Job(
             task=task,

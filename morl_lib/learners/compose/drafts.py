@@ -20,7 +20,7 @@ Feature = tuple[Any, ...]  # its kind, and then which one it is
 
 TYPICAL_EXAMPLES = 4  # in a draft; among more, each counts for less
 TURN_TOKENS = 10  # that a chat template adds to an example
-MOST_FOR_OUTPUT = 1 / 4  # the share of the context that is kept free for a long reference
+MOST_FOR_OUTPUT = 1 / 4  # of the context: the most that is kept free for a long reference
 SPARE_TOKENS = 4  # of the context, since tokens may join differently where two texts meet
 
 # How often a random draft, or a change to one, does each thing.

@@ -6,7 +6,7 @@ others for the front. A last race settles the finalists.
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
@@ -50,7 +50,8 @@ COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortl
 # Shares of the budget.
 SURVEY = 1 / 8
 LAST_RACE = 1 / 5
-FRONT = 1 / 5  # of a round and of the last race; the rest is for the best prompt
+FRONT = 1 / 5  # of a round; the rest is for the best prompt
+LAST_FRONT = 2 / 5  # of the last race
 TRADE_OFF_FRONT = 1 / 2  # of a round, if there are several rewards
 NEAREST = 1 / 4  # of a round, for drafts that have only nearest examples
 RUNGS = [0.4, 0.3]  # of a race; what is left is for its winners against the leaders
@@ -128,7 +129,7 @@ class Compose(TrialsLearner):
         is_free = task.local_model and not task.model.system and task.model.chat is None
         return ["turns", "raw"] if is_free and is_before_input(task) else ["turns"]
 
-    def baselines(self, task: Task, instructions: list[str]) -> list[str]:
+    def own_starting_prompts(self, task: Task, instructions: list[str]) -> list[str]:
         layout = self.layouts(task)[0]
         return [Prompt(text, Parts(text, layout=layout)) for text in [*self.instruction, ""]]
 
@@ -137,7 +138,7 @@ class Compose(TrialsLearner):
 
     def reserve(self, job: Job, outputs: int) -> int:
         """Enough outputs to validate a front on all the rows, and more if the model samples."""
-        prompts = MOST_FINALISTS + len(job.starting_prompts) - 1  # no prompt is soon dropped
+        prompts = MOST_FINALISTS + len(job.starting_prompts) - 1  # the empty one is dropped early
         wanted = prompts * len(job.validation) * job.goal.choice_samples
         if not job.task.model.is_greedy():
             wanted = max(wanted, super().reserve(job, outputs))
@@ -332,14 +333,15 @@ class Composer:
         has_trade_off = len(self.job.goal.names) > 1
         share = TRADE_OFF_FRONT if has_trade_off else FRONT
         for_front = int(share * budget) if self.most_examples else 0
-        self.contest(given, self.leaders, self.leaders[:RIVALS], budget - for_front, None)
+        rivals = self.leaders[:RIVALS]
+        self.contest(self.leaders, budget - for_front, given=given, rivals=rivals)
         self.leaders = self.best()[:LEADERS] or self.leaders
         if for_front:
             front = self.race.front(self.leaders[:1])
             # A lone example sways a model most, so those that start from none differ most.
             bare = [Draft(self.instructions[0], self.layouts[0])] * len(front)
             parents = [*front, *bare] if has_trade_off else front
-            self.contest([], parents, [], for_front, self.race.gain_over(front))
+            self.contest(parents, for_front, merit=self.race.gain_over(front))
 
     def nearest_alone(self) -> list[Draft]:
         """The tried drafts that have nearest examples and no fixed ones."""
@@ -352,13 +354,13 @@ class Composer:
 
     def contest(
         self,
-        given: list[Draft],
         parents: list[Draft],
-        rivals: list[Draft],
         budget: int,
-        merit: Merit | None,
+        given: Sequence[Draft] = (),
+        rivals: Sequence[Draft] = (),
+        merit: Merit | None = None,
     ) -> None:
-        """New drafts race, the best third go on, and the best two of those meet the `rivals`."""
+        """Race the `given` drafts and new ones from `parents`. The best two meet the `rivals`."""
         budgets = [int(share * budget) for share in RUNGS]
         count = max(budgets[0] // FIRST_ROWS, 2)
         candidates = self.new_drafts(given, parents, count, merit)
@@ -370,7 +372,7 @@ class Composer:
         race = self.race
         if self.most_examples:
             front = race.front([*self.leaders[:1], *self.best_fixed()])[1:]
-            race.run([draft for draft in front if draft.size], int(2 * FRONT * race.left))
+            race.run([draft for draft in front if draft.size], int(LAST_FRONT * race.left))
         successive_halving(self.best()[:LAST_CANDIDATES], [race.left // 2] * 2, LAST_KEPT, race.run)
 
     def best_fixed(self) -> list[Draft]:
@@ -408,7 +410,7 @@ class Composer:
         needed = min(len(self.job.validation), GREEDY_VALIDATION)
         if self.job.task.local_model and not self.race.is_greedy:
             needed = SAMPLED_VALIDATION
-        affordable = reserved // needed - starts + 1  # no prompt is soon dropped
+        affordable = reserved // needed - starts + 1  # the empty prompt is dropped early
         return max(min(affordable, MOST_FINALISTS, reserved - starts), 1)
 
     def deficits(self, finalists: list[Draft]) -> dict[str, float]:
@@ -424,7 +426,7 @@ class Composer:
         return dict(zip(prompts, gaps.tolist(), strict=True))
 
     def new_drafts(
-        self, given: list[Draft], parents: list[Draft], count: int, merit: Merit | None
+        self, given: Sequence[Draft], parents: list[Draft], count: int, merit: Merit | None
     ) -> list[Draft]:
         """The `given` drafts and new ones, each the best of some under a Thompson sample."""
         proposer = self.proposer
