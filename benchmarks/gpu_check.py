@@ -105,7 +105,8 @@ def paper_profile() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "gpu-check.json")
-    out, start = parser.parse_args().out, time.monotonic()
+    out = parser.parse_args().out
+    start = time.monotonic()
     os.environ["HF_HUB_OFFLINE"] = "1"  # for the processes that it starts
     card = torch.cuda.get_device_name() if GPU else torch.cpu.get_capabilities()["cpu_name"]
     found: dict[str, Any] = {"device": card, "gpu": GPU, "precision": resolve_precision("auto")}

@@ -28,7 +28,8 @@ def measure(name: str, outputs: int) -> dict[str, Any]:
     learner = {"sql": large_steps, "search": Search(shortlist=None), "compose": Compose()}[name]
     rows = {"input": INPUTS} | ({"reference": INPUTS} if name == "compose" else {})
     with tempfile.TemporaryDirectory() as folder:
-        start, task = time.perf_counter(), {"model": list, "rewards": {"checksum": checksum}}
+        start = time.perf_counter()
+        task = {"model": list, "rewards": {"checksum": checksum}}
         result = optimize(rows, **task, learner=learner, max_samples=outputs, out=folder)
         micros = 1e6 * (time.perf_counter() - start) / result.samples_used
     return {"learner": name, "outputs": outputs, "µs each": micros, "peak GB": peak_gigabytes()}

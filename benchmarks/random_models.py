@@ -79,7 +79,8 @@ def build(name: str, narrow: bool = False) -> str:
     }[name]
     if narrow:
         name += "-narrow"
-        config.hidden_size, config.num_attention_heads = 32, 1
+        config.hidden_size = 32
+        config.num_attention_heads = 1
         config.update(
             {key: 32 for key in ("intermediate_size", "hidden_dim", "d_ff") if key in config}
         )

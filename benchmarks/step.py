@@ -35,7 +35,10 @@ STEPS = {  # prompts, samples, BERTScore's encoder and its layer
 CLASSIFIER = "distilbert/distilbert-base-uncased"
 LENGTHS = ["short", "typical", "long", "mixed"]
 WORDS = {"style": [3, 7, 17], "translation": [5, 12, 28]}  # the corpora's deciles 1, 5 and 9
-OURS, INT8, BASELINE, BATCHED = "ours", "int8", "baseline", "batched"
+OURS = "ours"
+INT8 = "int8"
+BASELINE = "baseline"
+BATCHED = "batched"
 STOCK_BATCH = 1024 if torch.cuda.is_available() else 256  # rows in a batched call of `generate`
 DTYPE = getattr(torch, resolve_precision("auto"))
 
@@ -46,8 +49,10 @@ def make_task(
     name: str, step: str, random_weights: bool, int8: bool = False, narrow: bool = False
 ) -> Task:
     """The `quick` profile's task, with a step's encoder, and models of the sizes in `cpu`."""
-    task, (*_, encoder, layer) = Study.open("quick").profile.tasks[name], STEPS[step]
-    model, scorers = task.model, {**task.rewards, "content": rewards.bertscore(encoder)}
+    task = Study.open("quick").profile.tasks[name]
+    *_, encoder, layer = STEPS[step]
+    model = task.model
+    scorers = {**task.rewards, "content": rewards.bertscore(encoder)}
     if name == "style":
         model = HFModel("openai-community/gpt2", room=0)
         scorers["style"] = scorers["style"].model_copy(update={"model": CLASSIFIER})
@@ -77,7 +82,9 @@ def passages(name: str) -> pd.DataFrame:
 
 def case(name: str, step: str, length: str) -> pd.DataFrame:
     """A row for each output. A prompt is five random words of the inputs."""
-    (prompts, samples, *_), inputs, rng = STEPS[step], passages(name), np.random.default_rng(0)
+    prompts, samples, *_ = STEPS[step]
+    inputs = passages(name)
+    rng = np.random.default_rng(0)
     words = inputs["input"].str.split()
     texts = [" " + " ".join(rng.choice(words.explode(), 5)) for _ in range(prompts)]
     if length == "mixed":
@@ -130,7 +137,8 @@ def run(engine: Task | Stock, task: Task, calls: list[pd.DataFrame]) -> dict[str
 
 
 def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) -> list[Row]:
-    task, samples = make_task(name, step, options.random_weights, kind == INT8), STEPS[step][1]
+    task = make_task(name, step, options.random_weights, kind == INT8)
+    samples = STEPS[step][1]
     if kind == INT8 and resolve_precision("int8", task.describe()["model"]["name"]) != "int8":
         return []
     dtype = torch.float32 if kind == BASELINE else DTYPE
@@ -152,7 +160,8 @@ def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) ->
         if torch.cuda.is_available():  # that was a warm-up: a GPU would wait for the counting
             totals = run(engine, task, calls)
         scale = len(rows) / sum(map(len, calls))
-        words, seconds = totals.pop("words") * scale / len(rows), sum(totals.values())
+        words = totals.pop("words") * scale / len(rows)
+        seconds = sum(totals.values())
         results.append(
             {"task": name, "step": step, "inputs": length, "engine": kind, "words": words}
             | {stage: value * scale for stage, value in totals.items()}
@@ -164,10 +173,12 @@ def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) ->
 
 def count_calls(name: str) -> Row:
     """On a GPU a step is bound by Python: by its calls on the device, and by its waits for it."""
-    task, rows = make_task(name, "paper", True, narrow=True), case(name, "paper", "typical")
+    task = make_task(name, "paper", True, narrow=True)
+    rows = case(name, "paper", "typical")
     with simulated_cuda() as simulated:
         task.prepare()
-        simulated.calls, simulated.waits = 0, Counter()
+        simulated.calls = 0
+        simulated.waits = Counter()
         task.sample(rows.assign(row=range(len(rows))), 1, seed=0)
     return {"task": name, "calls on the device": simulated.calls, "waits": simulated.waits.total()}
 
@@ -175,7 +186,8 @@ def count_calls(name: str) -> Row:
 def matrix_rate() -> float:
     """The best GFLOP/s of a large matrix product, in the precision that we use here."""
     size = 8192 if torch.cuda.is_available() else 2048
-    matrix, seconds = torch.randn(size, size, dtype=DTYPE, device=device()), []
+    matrix = torch.randn(size, size, dtype=DTYPE, device=device())
+    seconds = []
     multiply = PackedLinear(matrix, None) if can_pack(device(), DTYPE) else matrix.T.matmul
     for _ in range(20):
         start = clock()
@@ -217,7 +229,8 @@ def prepare(options: argparse.Namespace) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tasks, engines = ["style", "translation"], [OURS, INT8, BASELINE, BATCHED]
+    tasks = ["style", "translation"]
+    engines = [OURS, INT8, BASELINE, BATCHED]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--lengths", nargs="+", choices=LENGTHS, default=LENGTHS)

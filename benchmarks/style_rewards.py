@@ -13,8 +13,10 @@ parser.add_argument("--inputs", type=int, default=320, help="the first so many t
 args = parser.parse_args()
 
 study = Study.open("cpu")
-settings, test = study.profile.tasks["style"], study.splits("style")["test"][: args.inputs]
-task, second = settings.task(), settings.second_opinions["style"]
+settings = study.profile.tasks["style"]
+test = study.splits("style")["test"][: args.inputs]
+task = settings.task()
+second = settings.second_opinions["style"]
 # The file has Shakespeare's lines (label 0), and then their modern versions in the same order.
 lines = shakespeare_tables()[-1].to_pandas().groupby("label")["text"].agg(list)
 originals = dict(zip(lines[1], lines[0], strict=True))

@@ -96,9 +96,11 @@ def tables(name):
         known = bookings("train_3")
         test = without(bookings("test"), known)
     elif name == "asset":
-        known, test = asset("valid"), asset("test")
+        known = asset("valid")
+        test = asset("test")
     else:
-        known, test = induction(name, "induce"), induction(name, "execute")
+        known = induction(name, "induce")
+        test = induction(name, "execute")
     known, test = (table[~row_keys(table).duplicated()] for table in (known, test))
     return without(known, test), test.sample(min(TEST_ROWS, len(test)), random_state=0)
 
