@@ -249,10 +249,10 @@ class Study:
     # What is saved. Nothing from here on loads a model or reads the data.
 
     def summary(self, run: Run) -> dict[str, Any]:
-        return upgrade.read(self.path(run) / "result.json")
+        return dict(read_json(self.path(run) / "result.json"))
 
     def best_prompt(self, run: Run) -> Prompt:
-        return Prompt.restored(self.summary(run)["best"])
+        return Prompt.restored(upgrade.read(self.path(run) / "result.json")["best"])
 
     def validation_product(self, run: Run) -> float:
         checks = read_table(self.path(run) / "history.parquet").query("split == 'validation'")
