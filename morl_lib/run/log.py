@@ -194,9 +194,8 @@ class Log:
             "usage": {role: dict(usage) for role, usage in self.ledger.usage.items()},
         }, checkpoint
 
-    def best_prompts(self) -> list[Prompt]:
-        """The best that the run has found, validated or not, but for any with nearest examples."""
-        validated = [candidate.prompt for candidate in self.choice.ranked()]
+    def best_prompts(self, validated: list[Prompt]) -> list[Prompt]:
+        """The best of the `validated` prompts and the leaders, less any with nearest examples."""
         leader = [self.leader.prompt] if self.leader else []
         texts = [row["prompt"] for row in self.rows if row["split"] == "train"][-1:]
         latest = [self.restored(self.leaders.get(text) or Prompt(text).saved()) for text in texts]
@@ -206,8 +205,8 @@ class Log:
 
     def carry_over(self, phase: Phase) -> None:
         """Set the batches so far aside, keep their best prompts, and go on in `phase`."""
-        self.inherited_prompts = self.best_prompts()[:MOST_INHERITED]
         validated = [candidate.prompt for candidate in self.choice.ranked()]
+        self.inherited_prompts = self.best_prompts(validated)[:MOST_INHERITED]
         if validated and not self.leader:  # the result, until something is validated again
             fixed = [prompt for prompt in validated if not prompt.nearest]
             self.leader = Leader(0, (fixed or validated)[0])
