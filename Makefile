@@ -54,7 +54,7 @@ notebooks: $(TINY_MODELS)
 	rm -rf outputs/tiny
 	$(AS_STORED) python tests/store_notebooks.py
 
-$(TINY_MODELS): tests/tiny_models.py $(wildcard morl_lib/profiles/sample/*.tsv) $(INSTALLED)
+$(TINY_MODELS): tests/tiny_models.py $(wildcard morl_lib/study/sample/*.tsv) $(INSTALLED)
 	$(RUN) python tests/tiny_models.py
 	touch $@
 

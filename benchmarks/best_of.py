@@ -10,9 +10,9 @@ from pathlib import Path
 import pandas as pd
 
 from morl_lib import compare, rewards
-from morl_lib.profiles.corpora import shakespeare_tables
-from morl_lib.run.evidence import best_of_each
+from morl_lib.optimizer.evidence import best_of_each
 from morl_lib.study import Study, load_pool
+from morl_lib.study.corpora import shakespeare_tables
 
 MOST = 16
 COPY = 0.97  # a content above which an output of the pool, which has no texts, counts as a copy

@@ -10,9 +10,9 @@ from stock import Stock
 
 from morl_lib import Endpoint, HFModel, rewards
 from morl_lib.data import as_table, cross
-from morl_lib.models.pretrained import resolve_precision
-from morl_lib.profiles.corpora import PAIRS
-from morl_lib.task import Task
+from morl_lib.engine.pretrained import resolve_precision
+from morl_lib.runs.task import Task
+from morl_lib.study.corpora import PAIRS
 
 PROMPTS = 4
 EXAMPLES = 4

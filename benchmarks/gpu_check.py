@@ -19,10 +19,10 @@ import torch
 from random_models import build
 
 from morl_lib import load_run
-from morl_lib.base.storage import write_json
-from morl_lib.models.pretrained import resolve_precision
-from morl_lib.profiles.profile import load_profile
+from morl_lib.engine.pretrained import resolve_precision
+from morl_lib.runs.saving.storage import write_json
 from morl_lib.study.grid import run_study
+from morl_lib.study.profile import load_profile
 
 ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()

@@ -12,7 +12,7 @@ import pandas as pd
 from tasks import INDUCTION, SMALL, benchmark, few_shot, pairs_of
 
 from morl_lib import Compose, compare, optimize
-from morl_lib.base.intervals import difference
+from morl_lib.runs.intervals import difference
 
 REWRITER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WAYS = ["random", "plain", "default", "rewriter"]

@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 import pandas as pd
 
-from morl_lib.learners.label_words import WordFitter, ridge
+from morl_lib.optimizer.label_words import WordFitter, ridge
 from morl_lib.study.evaluation import refresh
 from morl_lib.study.study import Study
 

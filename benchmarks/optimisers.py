@@ -16,9 +16,9 @@ import pandas as pd
 from tasks import few_shot, pairs_of
 
 from morl_lib import HFModel
-from morl_lib.data.rows import with_prompts
-from morl_lib.models.pretrained import load_tokenizer
-from morl_lib.task import TOKENS, Task
+from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.runs.rows import with_prompts
+from morl_lib.runs.task import TOKENS, Task
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or DSPy downloads a price list
 

@@ -16,7 +16,7 @@ import pandas as pd
 from tasks import INDUCTION, INSTRUCTIONS, axes_of, benchmark
 
 from morl_lib import Compose, optimize
-from morl_lib.data.rows import references_of
+from morl_lib.runs.rows import references_of
 
 BUDGET = 1000
 # For the peers, at no charge: the best of 2, 4, 8 and 16 random examples on training rows, or 32

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from tasks import INDUCTION, INSTRUCTIONS, axes_of
 
-from morl_lib.base.intervals import Estimate, difference, ratio
-from morl_lib.show.figures import COLOURS, MARKERS, grid, staircase, styled
+from morl_lib.runs.intervals import Estimate, difference, ratio
+from morl_lib.runs.show.figures import COLOURS, MARKERS, grid, staircase, styled
 
 NAMES = {
     "compose": "ours",

@@ -14,9 +14,9 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from morl_lib.base.storage import atomic
-from morl_lib.models.pretrained import quietly
-from morl_lib.profiles.corpora import SAMPLE
+from morl_lib.engine.pretrained import quietly
+from morl_lib.runs.saving.storage import atomic
+from morl_lib.study.corpora import SAMPLE
 
 FOLDER = Path(__file__).parents[1] / "outputs" / "random-models"
 MEAN_LENGTH = 16

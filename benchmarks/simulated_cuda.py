@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from morl_lib.models.pretrained import load_once
+from morl_lib.engine.pretrained import load_once
 
 CUDA = torch.device("cuda", 0)
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__", "equal"}

@@ -23,10 +23,10 @@ from simulated_cuda import simulated_cuda
 from stock import Stock
 
 from morl_lib import HFModel, rewards
-from morl_lib.models.kernels import PackedLinear, can_pack
-from morl_lib.models.pretrained import device, resolve_precision
+from morl_lib.engine.kernels import PackedLinear, can_pack
+from morl_lib.engine.pretrained import device, resolve_precision
+from morl_lib.runs.task import Task
 from morl_lib.study.study import Study
-from morl_lib.task import Task
 
 STEPS = {  # prompts, samples, BERTScore's encoder and its layer
     "paper": (8, 128, "FacebookAI/roberta-large", 17),

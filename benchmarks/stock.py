@@ -8,11 +8,11 @@ import torch
 import transformers
 from bert_score import BERTScorer
 
-from morl_lib.models.hf import HFModel
-from morl_lib.models.portable import tidy_output
-from morl_lib.models.pretrained import device, from_pretrained, quietly
+from morl_lib.engine.pretrained import device, from_pretrained, quietly
+from morl_lib.engine.text import tidy_output
 from morl_lib.rewards.language import BERTScore, Classifier, calibration
-from morl_lib.task import Task
+from morl_lib.runs.hf import HFModel
+from morl_lib.runs.task import Task
 
 BATCH = 64  # BERTScorer's default; pipeline's default of 1 would flatter us
 

@@ -4,9 +4,9 @@ import argparse
 
 import pandas as pd
 
-from morl_lib.profiles.corpora import shakespeare_tables
+from morl_lib.runs.task import objectives
+from morl_lib.study.corpora import shakespeare_tables
 from morl_lib.study.study import Study
-from morl_lib.task import objectives
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--inputs", type=int, default=320, help="the first so many test inputs")

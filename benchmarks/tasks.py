@@ -9,8 +9,8 @@ import pandas as pd
 
 from morl_lib import DataFile, HFModel, rewards
 from morl_lib.data import as_table
-from morl_lib.data.rows import row_keys, without
-from morl_lib.profiles.corpora import fetch
+from morl_lib.runs.rows import row_keys, without
+from morl_lib.study.corpora import fetch
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "{prompt}\nInput: {input}\nOutput:"

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from morl_lib.base import lazy
-from morl_lib.models.pretrained import (
+from morl_lib.engine import lazy
+from morl_lib.engine.pretrained import (
     Tokens,
     device,
     forward,

@@ -14,17 +14,17 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 
-from morl_lib.base import limits
-from morl_lib.data.rows import cross, with_prompts
-from morl_lib.goal import Goal
-from morl_lib.learners.protocol import MOST_VALIDATION, Batch, InputOrder, Job, Learner, Log, State
-from morl_lib.learners.shortlist import Shortlist
+from morl_lib.engine.pretrained import whole_words
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import inner_products, min_norm_gradient
-from morl_lib.models.hf import HFModel
-from morl_lib.models.pretrained import whole_words
 from morl_lib.policy import Policy, Rollout
-from morl_lib.task import CHUNK, Task
+from morl_lib.runs import limits
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.hf import HFModel
+from morl_lib.runs.job import MOST_VALIDATION, Batch, InputOrder, Job, Learner, Log, State
+from morl_lib.runs.rows import cross, with_prompts
+from morl_lib.runs.shortlist import Shortlist
+from morl_lib.runs.task import CHUNK, Task
 
 VALIDATION_SAMPLES = 4  # for each input, unless `validation_samples` is given
 VALIDATION_OUTPUTS = 128  # with few inputs, each gets more samples, up to this many in all

@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 
 from morl_lib import load_run
-from morl_lib.run.checkpoints import Checkpoints
+from morl_lib.runs.saving.checkpoints import Checkpoints
 from morl_lib.study.study import Study
 
 SMALL = ["max_samples=400", "checkpoint_seconds=0"]

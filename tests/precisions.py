@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from morl_lib.models.pretrained import BITS, resolve_precision
+from morl_lib.engine.pretrained import BITS, resolve_precision
 
 CPU = dict(torch.cpu.get_capabilities())
 HAS_VNNI = CPU.get("avx512_vnni") or CPU.get("avx_vnni")

@@ -11,8 +11,9 @@ from tiny_models import IDS
 from torch.overrides import TorchFunctionMode
 
 from morl_lib import HFModel
-from morl_lib.models import pretrained, stems
-from morl_lib.models.sampler import sample
+from morl_lib.engine import pretrained
+from morl_lib.engine import shared_prefixes as stems
+from morl_lib.engine.sampler import sample
 
 VOCABULARY = 40
 DECODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from morl_lib import HFModel
-from morl_lib.models.pretrained import load_tokenizer
+from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.rewards.guards import faults
 from morl_lib.rewards.language import surprise
 

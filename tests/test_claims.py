@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from morl_lib.base.intervals import Estimate
+from morl_lib.runs.intervals import Estimate
 from morl_lib.study.checks import table3
-from morl_lib.study.claims import beside_paper, claims
 from morl_lib.study.findings import Claim, Comparison
 from morl_lib.study.observations import observations, shift, words
+from morl_lib.study.paper import beside_paper, claims
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Run, Study
 

@@ -10,7 +10,7 @@ import torch
 from conftest import ROOT
 
 from morl_lib import methods
-from morl_lib.base.storage import read_table, write_table
+from morl_lib.runs.saving.storage import read_table, write_table
 from morl_lib.study import Study, confirmation, evaluate, pool
 
 NAMES = ["content", "style", "sentiment"]

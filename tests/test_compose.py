@@ -9,7 +9,7 @@ from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import Compose, HFModel, Search, compare, optimize, rewards, score
 from morl_lib.data import as_table, split
-from morl_lib.prompt import example_form
+from morl_lib.runs.prompt import example_form
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

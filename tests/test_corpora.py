@@ -6,7 +6,7 @@ from itertools import combinations
 import pooch
 import pytest
 
-from morl_lib.profiles import corpora
+from morl_lib.study import corpora
 
 NAME = "shakespeare/dev.tsv"
 

@@ -7,8 +7,8 @@ from kills import assert_same
 from simulated_cuda import simulated_cuda
 
 from morl_lib import SQL, Compose, HFModel, Search, compare, load_run, optimize, rewards
-from morl_lib.models.pretrained import from_pretrained
-from morl_lib.models.protocol import Request
+from morl_lib.engine.pretrained import from_pretrained
+from morl_lib.runs.models import Request
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
 

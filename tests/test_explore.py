@@ -9,10 +9,10 @@ from conftest import ROOT
 from toys import INPUTS, echo, share_of
 
 from morl_lib import Compose, HFModel, Search, load_run, optimize, rewards
-from morl_lib.explore import Explorer
-from morl_lib.explore.trial import rebuilt
-from morl_lib.profiles.profile import load_profile
 from morl_lib.study import Study, scored_prompts
+from morl_lib.study.explorer import Explorer
+from morl_lib.study.explorer.trial import rebuilt
+from morl_lib.study.profile import load_profile
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
 STARTS = ["you you you you you", "the the the the the", "you you the the the", " <b>$you$"]

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toys import INPUTS, Counting, echo, has, noisy, share_of
 
 from morl_lib import SQL, HFModel, Search, by_gradients, load_run, methods, optimize
-from morl_lib.cli import main
-from morl_lib.explore import Explorer
+from morl_lib.study.cli import main
+from morl_lib.study.explorer import Explorer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REWARDS = {"you": share_of("you"), "noisy": noisy}

@@ -10,8 +10,8 @@ from datasets import Dataset
 from toys import echo, has
 
 from morl_lib import DataFile, score
-from morl_lib.base import limits
 from morl_lib.data import as_table
+from morl_lib.runs import limits
 
 INPUTS = ["NA", "007", "Yes, and; or | no", 'She said "hi"', "two\nlines", "café \u2028 🙂", "null"]
 CLEAN = pd.DataFrame({"input": INPUTS, "reference": INPUTS[::-1]})

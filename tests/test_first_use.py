@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from morl_lib.profiles import stand_in
-from morl_lib.profiles.profile import load_profile
+from morl_lib.study import stand_in
+from morl_lib.study.profile import load_profile
 
 LOAD_TWICE = """
 import time

@@ -9,8 +9,8 @@ from test_compose import TASK, imitate, parse
 from toys import Counting
 
 from morl_lib import Compose, Trials, compare, load_run, optimize, rewards
-from morl_lib.explore import Explorer
-from morl_lib.models.portable import nearest_among
+from morl_lib.engine.text import nearest_among
+from morl_lib.study.explorer import Explorer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = [

@@ -14,8 +14,8 @@ import torch
 from kills import assert_same
 
 from morl_lib import load_run
-from morl_lib.cli import main
-from morl_lib.run.folder import PROGRESS, progress
+from morl_lib.runs.saving.folder import PROGRESS, progress
+from morl_lib.study.cli import main
 from morl_lib.study.kernel import shares
 from morl_lib.study.study import Study
 from morl_lib.study.survey import select
@@ -63,7 +63,7 @@ def running(*command):
 def morl(*arguments):
     # A shell's background job inherits an ignored SIGINT.
     start = "import signal; signal.signal(2, signal.default_int_handler)"
-    return running("-c", f"{start}; from morl_lib.cli import main; main()", *arguments)
+    return running("-c", f"{start}; from morl_lib.study.cli import main; main()", *arguments)
 
 
 def until(condition, process):

@@ -12,10 +12,10 @@ import torch
 from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import HFModel, Search, load_run, optimize, rewards
-from morl_lib.base.describe import changes, describe
-from morl_lib.base.imports import Function
-from morl_lib.models import identity
-from morl_lib.profiles import stand_in
+from morl_lib.runs.identity import weights as identity
+from morl_lib.runs.identity.describe import changes, describe
+from morl_lib.runs.imports import Function
+from morl_lib.study import stand_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

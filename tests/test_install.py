@@ -9,7 +9,7 @@ import venv
 import pytest
 from conftest import ROOT
 
-from morl_lib.cli import main
+from morl_lib.study.cli import main
 
 
 @pytest.mark.full

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from morl_lib.base.intervals import difference, ratio
+from morl_lib.runs.intervals import difference, ratio
 
 
 def test_the_interval_is_paired_and_covers_the_truth():

@@ -7,10 +7,10 @@ import pytest
 from kills import assert_same
 
 from morl_lib import Compose, HFModel, compare, load_run, optimize, rewards
-from morl_lib.goal import Goal
-from morl_lib.learners.label_words import balanced_shifts
-from morl_lib.models import hf
-from morl_lib.models import labels as engine
+from morl_lib.engine import labels as engine
+from morl_lib.optimizer.label_words import balanced_shifts
+from morl_lib.runs import hf
+from morl_lib.runs.goal import Goal
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 THINGS = {

@@ -7,9 +7,9 @@ import yaml
 from test_models import exported
 
 from morl_lib import SQL, Compose, HFModel, Search, compare, optimize, rewards, score
-from morl_lib.models import labels as engine
-from morl_lib.profiles.corpora import fetch
+from morl_lib.engine import labels as engine
 from morl_lib.study import evaluation
+from morl_lib.study.corpora import fetch
 from morl_lib.study.study import Study
 
 MASKED = "distilbert/distilroberta-base"

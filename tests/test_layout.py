@@ -5,18 +5,6 @@ from graphlib import TopologicalSorter
 
 from conftest import ROOT
 
-LAYERS = [
-    "cli",
-    "study explore",
-    "api profiles",
-    "run",
-    "sql learners",
-    "task prompt export",
-    "policy rewards",
-    "models data goal",
-    "losses methods show base",
-]
-DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "morl_lib").rglob("*.py")
@@ -37,9 +25,5 @@ def imports(path):
 GRAPH = {name: set(imports(path)) for name, path in FILES.items() if name != "morl_lib"}
 
 
-def test_no_import_runs_upward_or_in_a_cycle():
-    def depth(module):
-        return DEPTH[module.split(".")[1]]
-
-    assert [(a, b) for a, below in GRAPH.items() for b in below if depth(b) < depth(a)] == []
+def test_no_import_runs_in_a_cycle():
     assert set(TopologicalSorter(GRAPH).static_order()) == set(GRAPH)

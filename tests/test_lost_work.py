@@ -9,15 +9,15 @@ from kills import assert_same
 from toys import INPUTS, Counting, echo, share_of
 
 from morl_lib import SQL, Search, Shortlist, load_run, optimize, rewards
-from morl_lib.base.storage import cache_folder
 from morl_lib.data import as_table
-from morl_lib.models.pretrained import load_tokenizer
-from morl_lib.profiles import stand_in
+from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.runs.saving.storage import cache_folder
+from morl_lib.runs.task import Task
+from morl_lib.study import stand_in
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.grid import clear_changed
 from morl_lib.study.study import Study
 from morl_lib.study.survey import survey
-from morl_lib.task import Task
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the")
 

@@ -10,7 +10,7 @@ import transformers as hf
 from tiny_models import IDS
 
 from morl_lib import HFModel, rewards
-from morl_lib.models import labels, pretrained
+from morl_lib.engine import labels, pretrained
 from morl_lib.policy import Policy
 from morl_lib.rewards.language import surprise
 

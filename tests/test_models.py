@@ -14,12 +14,12 @@ from kills import assert_same
 from toys import INPUTS, echo, has
 
 from morl_lib import SQL, HFModel, Prompt, Search, compare, load_run, optimize, rewards, score
-from morl_lib.explore import Explorer
-from morl_lib.learners.search.words import Words
-from morl_lib.models.protocol import Request
+from morl_lib.optimizer.search.words import Words
 from morl_lib.policy import Policy
-from morl_lib.profiles.profile import load_profile
-from morl_lib.task import Task
+from morl_lib.runs.models import Request
+from morl_lib.runs.task import Task
+from morl_lib.study.explorer import Explorer
+from morl_lib.study.profile import load_profile
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

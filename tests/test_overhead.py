@@ -16,8 +16,9 @@ from scipy import sparse
 from toys import INPUTS, echo, noisy
 
 from morl_lib import SQL, load_run, optimize
-from morl_lib.learners.search import effects
-from morl_lib.run import log, outputs, training
+from morl_lib.optimizer.search import effects
+from morl_lib.runs import log, training
+from morl_lib.runs.saving import outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -126,10 +127,16 @@ def test_one_draw_stands_for_those_like_it_with_no_change_to_the_fit(monkeypatch
     ],
 )
 def test_help_and_errors_come_before_slow_imports(arguments, said, slow):
-    command = [sys.executable, "-X", "importtime", "-c", "from morl_lib.cli import main; main()"]
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-c",
+        "from morl_lib.study.cli import main; main()",
+    ]
     done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert said in done.stdout + done.stderr
-    assert "morl_lib.cli" in imported
+    assert "morl_lib.study.cli" in imported
     # A package that `import_module` loads has no line of its own, but its parts do.
     assert [name for name in imported if f"{name}.".startswith(tuple(f"{s}." for s in slow))] == []

@@ -13,11 +13,11 @@ from test_models import exported, outputs
 from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, score
-from morl_lib.cli import main
-from morl_lib.learners.search.words import Words
-from morl_lib.models.protocol import Request
+from morl_lib.optimizer.search.words import Words
+from morl_lib.runs.models import Request
+from morl_lib.runs.task import Task
+from morl_lib.study.cli import main
 from morl_lib.study.study import Study
-from morl_lib.task import Task
 
 AWKWARD = ' =$x_1$ <b>"{input}\\n\n\ufffd🙂'
 GPT2 = "distilbert/distilgpt2"

@@ -5,13 +5,13 @@ from precisions import force
 from transformers import LlamaConfig
 
 from morl_lib import HFModel
-from morl_lib.learners.search.scout import Likelihood
-from morl_lib.learners.search.words import Words
-from morl_lib.models import pretrained
-from morl_lib.models.kernels import Int8Linear
-from morl_lib.profiles import stand_in
-from morl_lib.profiles.profile import load_profile
-from morl_lib.run.provenance import provenance
+from morl_lib.engine import pretrained
+from morl_lib.engine.kernels import Int8Linear
+from morl_lib.optimizer.search.scout import Likelihood
+from morl_lib.optimizer.search.words import Words
+from morl_lib.runs.identity.provenance import provenance
+from morl_lib.study import stand_in
+from morl_lib.study.profile import load_profile
 
 AMD, INTEL = {"cpu_name": "AMD EPYC"}, {"cpu_name": "Intel Xeon"}
 GPT2 = "distilbert/distilgpt2"

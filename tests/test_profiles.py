@@ -5,7 +5,7 @@ import pytest
 from conftest import ROOT
 
 from morl_lib import SQL, Search
-from morl_lib.profiles.profile import load_profile
+from morl_lib.study.profile import load_profile
 
 QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
 

@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
-from morl_lib.base.storage import write_json
-from morl_lib.profiles.profile import load_profile
-from morl_lib.profiles.project import init
+from morl_lib.runs.saving.storage import write_json
 from morl_lib.study import RULES, claims, report
 from morl_lib.study.notebook import open_study
 from morl_lib.study.pool import load_pool, saved_verdicts
+from morl_lib.study.profile import load_profile
+from morl_lib.study.project import init
 from morl_lib.study.report import precisions, write_findings, write_report, write_tables
 from morl_lib.study.study import Study
 from morl_lib.study.summary import summarise, without_counts

@@ -13,7 +13,7 @@ import pytest
 from conftest import ROOT
 
 from morl_lib import load_run
-from morl_lib.cli import main
+from morl_lib.study.cli import main
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.kernel import Kernel
 from morl_lib.study.study import Study

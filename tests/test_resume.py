@@ -13,7 +13,7 @@ from kills import assert_same, torment
 from toys import INPUTS, Counting, noisy, share_of
 
 from morl_lib import SQL, HFModel, Search, load_run, optimize, rewards, sql
-from morl_lib.base.storage import locked
+from morl_lib.runs.saving.storage import locked
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Interrupted", "ignore:Using the", "ignore:No prompt"

@@ -11,12 +11,12 @@ from bert_score import BERTScorer, scorer
 from precisions import force
 
 from morl_lib import rewards
-from morl_lib.models.kernels import can_pack
-from morl_lib.models.pretrained import device
-from morl_lib.profiles.corpora import PAIRS
-from morl_lib.profiles.stand_in import StandIn
+from morl_lib.engine.kernels import can_pack
+from morl_lib.engine.pretrained import device
 from morl_lib.rewards.builtin import words_of
 from morl_lib.rewards.language import AFTER_ATTENTION, calibration, first_token_only
+from morl_lib.study.corpora import PAIRS
+from morl_lib.study.stand_in import StandIn
 
 ENCODER = "distilbert/distilroberta-base"
 LARGE = pytest.param("FacebookAI/roberta-large", marks=pytest.mark.full)

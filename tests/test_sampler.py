@@ -8,13 +8,13 @@ from precisions import force
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
-from morl_lib.models.kernels import PackedLinear
-from morl_lib.models.portable import tidy_output
-from morl_lib.models.pretrained import load_tokenizer
-from morl_lib.models.protocol import Request
-from morl_lib.models.sampler import Branches, sample
-from morl_lib.models.stops import STOPS
-from morl_lib.task import Task
+from morl_lib.engine.kernels import PackedLinear
+from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.engine.sampler import Branches, sample
+from morl_lib.engine.stops import STOPS
+from morl_lib.engine.text import tidy_output
+from morl_lib.runs.models import Request
+from morl_lib.runs.task import Task
 
 MODELS = ["distilbert/distilgpt2", "google/flan-t5-small"]
 TEXTS = ["you", "I will not go to the house with you today", "where is the dog", "you"]
@@ -122,7 +122,7 @@ def test_padding_is_not_multiplied_and_changes_no_logit(tiny, kind):
 def test_splitting_a_batch_to_fit_memory_changes_no_output(tiny, monkeypatch):
     model = HFModel(tiny("causal"), precision="float32")
     whole = generate(model, TEXTS * 3, range(12))
-    monkeypatch.setattr("morl_lib.models.sampler.token_budget", lambda _: 30)
+    monkeypatch.setattr("morl_lib.engine.sampler.token_budget", lambda _: 30)
     assert generate(model, TEXTS * 3, range(12)) == whole
 
 

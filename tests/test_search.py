@@ -10,15 +10,15 @@ from conftest import full
 from toys import INPUTS, echo, has, share_of
 
 from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
-from morl_lib.api import default_learner
-from morl_lib.goal import Goal
-from morl_lib.learners.search.archive import Archive
-from morl_lib.learners.search.effects import TokenPool
-from morl_lib.learners.search.scout import Embeddings, Likelihood
-from morl_lib.learners.search.words import Words
-from morl_lib.models.pretrained import device
-from morl_lib.models.protocol import Reply
-from morl_lib.task import Task
+from morl_lib.engine.pretrained import device
+from morl_lib.optimizer.api import default_learner
+from morl_lib.optimizer.search.archive import Archive
+from morl_lib.optimizer.search.effects import TokenPool
+from morl_lib.optimizer.search.scout import Embeddings, Likelihood
+from morl_lib.optimizer.search.words import Words
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.models import Reply
+from morl_lib.runs.task import Task
 
 EIGHT_ROUNDS = {"candidates": 64, "rounds": 8}
 

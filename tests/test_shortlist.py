@@ -3,8 +3,8 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, Shortlist, optimize, rewards
 from morl_lib.data import as_table
-from morl_lib.models.pretrained import load_tokenizer
-from morl_lib.task import Task
+from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.runs.task import Task
 
 
 def words(shortlist, scorers, policy="distilbert/distilgpt2"):

@@ -13,7 +13,7 @@ import pytest
 from toys import INPUTS, echo
 
 from morl_lib import load_run, optimize, rewards, score
-from morl_lib.base.describe import changes, describe
+from morl_lib.runs.identity.describe import changes, describe
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.pool import build_pool, load_pool
 from morl_lib.study.study import Study

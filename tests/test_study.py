@@ -16,11 +16,11 @@ from conftest import ROOT
 
 import morl_lib.study
 from morl_lib import load_run
-from morl_lib.cli import main, show
-from morl_lib.models import pretrained
-from morl_lib.run.outputs import SavedOutputs
+from morl_lib.engine import pretrained
+from morl_lib.runs.saving.outputs import SavedOutputs
 from morl_lib.study import confirmation, plots
 from morl_lib.study.checks import table3
+from morl_lib.study.cli import main, show
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.kernel import Kernel, NotebookError
 from morl_lib.study.pool import farthest, load_pool
@@ -152,7 +152,7 @@ def test_a_stand_in_with_other_weights_has_its_rows_scored_again(finished, tmp_p
     changed = {name: 2 * tensor for name, tensor in weights.items()}
     safetensors.torch.save_file(changed, other / "model.safetensors", {"format": "pt"})
     before = {task: table1(study, task) for task in study.profile.tasks}
-    monkeypatch.setattr("morl_lib.profiles.stand_in.trained", lambda *_: other)
+    monkeypatch.setattr("morl_lib.study.stand_in.trained", lambda *_: other)
     evaluate(study)
     assert (table1(study, "style")["style"] != before["style"]["style"]).all()
     assert table1(study, "translation").equals(before["translation"])
@@ -377,7 +377,7 @@ def test_a_prompt_is_shown_with_the_words_that_speak_for_its_labels(splits):
 
 
 def test_a_function_is_not_hidden_by_the_module_of_its_name():
-    assert morl_lib.study.claims is sys.modules["morl_lib.study.claims"].claims
+    assert morl_lib.study.claims is sys.modules["morl_lib.study.paper"].claims
     assert morl_lib.study.pairs is sys.modules["morl_lib.study.pairs"].pairs
     for name in morl_lib.study.__all__:
         getattr(morl_lib.study, name)

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from morl_lib.show.text import Table, quote, to_latex
+from morl_lib.runs.show.text import Table, quote, to_latex
 
 
 @pytest.mark.parametrize(

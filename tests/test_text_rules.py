@@ -9,10 +9,10 @@ from toys import INPUTS, has
 
 from morl_lib import Compose, HFModel, compare, optimize, rewards, score
 from morl_lib.data import as_table
-from morl_lib.models import sampler
-from morl_lib.models.protocol import Request
-from morl_lib.rewards.judging import verdict
-from morl_lib.task import Task
+from morl_lib.engine import sampler
+from morl_lib.optimizer.judge import verdict
+from morl_lib.runs.models import Request
+from morl_lib.runs.task import Task
 
 GPT2 = "distilbert/distilgpt2"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

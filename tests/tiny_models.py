@@ -22,7 +22,7 @@ CHAT = (
 
 def tokenizer(template):
     """Byte-level, like GPT-2's, with the sample's commonest words as single tokens."""
-    files = sorted((ROOT / "morl_lib/profiles/sample").glob("*.tsv"))
+    files = sorted((ROOT / "morl_lib/study/sample").glob("*.tsv"))
     text = " ".join(file.read_text(encoding="utf-8") for file in files)
     words = [f"Ġ{word}" for word, _ in Counter(re.findall(r" ([a-z]+)\b", text)).most_common(400)]
     pieces = [*SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]

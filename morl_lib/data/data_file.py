@@ -15,9 +15,9 @@ from typing import Any, Literal, Self
 from pandas.io.common import get_handle
 from pydantic import Field, PositiveInt
 
-from morl_lib.base import limits
-from morl_lib.base.settings import Settings
 from morl_lib.data.cells import check_count
+from morl_lib.engine.settings import Settings
+from morl_lib.runs import limits
 
 KINDS = {
     ".csv": "csv",

@@ -10,11 +10,11 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from morl_lib.base.settings import check_choice
 from morl_lib.data import sheets
 from morl_lib.data.cells import CHAT_COLUMNS, JsonNumber, check_count, folded, has_name, is_chat
 from morl_lib.data.data_file import KINDS, MOST_AT_ONCE, DataFile
 from morl_lib.data.frames import from_columns, from_rows, from_table
+from morl_lib.engine.settings import check_choice
 
 JSON = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber)
 ONLY_FOR = {

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from morl_lib.base import limits
 from morl_lib.data.cells import PAST_THE_END, check_count, is_list
+from morl_lib.runs import limits
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:

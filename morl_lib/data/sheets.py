@@ -11,9 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.base.settings import check_choice
 from morl_lib.data.cells import NoValue, check_count, folded, has_name
 from morl_lib.data.data_file import DataFile
+from morl_lib.engine.settings import check_choice
 
 HEADER_WITHIN = 20  # rows: more than any title takes
 NO_SEPARATOR = "\0"  # for a file of one column, in which commas and tabs are text

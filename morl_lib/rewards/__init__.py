@@ -3,9 +3,9 @@
 One that has a keyword-only parameter `prompts`, `probabilities` or a task's column gets that too.
 """
 
+from morl_lib.optimizer.judge import Judge
 from morl_lib.rewards.builtin import Reward
 from morl_lib.rewards.guards import NotCopied, NotEchoed
-from morl_lib.rewards.judging import Judge
 from morl_lib.rewards.language import BERTScore, Classifier, Fluency, LabelProbability, classifier
 from morl_lib.rewards.lengths import Length, PromptLength
 from morl_lib.rewards.overlap import BLEU, ChrF, Exact

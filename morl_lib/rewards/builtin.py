@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import regex
 
-from morl_lib.base.settings import Settings
+from morl_lib.engine.settings import Settings
 
 Reward = Callable[..., Sequence[float]]
 References = Sequence[str] | Sequence[list[str]] | None  # lists, if any input has several

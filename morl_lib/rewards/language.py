@@ -13,11 +13,8 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from morl_lib.base import lazy
-from morl_lib.base.settings import check_choice
-from morl_lib.models.hf import HFModel
-from morl_lib.models.identity import Pretrained
-from morl_lib.models.pretrained import (
+from morl_lib.engine import lazy
+from morl_lib.engine.pretrained import (
     Precision,
     Tokens,
     batch_tokens,
@@ -29,7 +26,10 @@ from morl_lib.models.pretrained import (
     start_token,
     tokenize,
 )
+from morl_lib.engine.settings import check_choice
 from morl_lib.rewards.builtin import BuiltIn, References, best_match, each
+from morl_lib.runs.hf import HFModel
+from morl_lib.runs.identity.weights import Pretrained
 
 Embedded = tuple[Tensor, Tensor]  # a text's unit vectors `[tokens, width]`, and which are scored
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from morl_lib.models.pretrained import load_tokenizer, tokenize
+from morl_lib.engine.pretrained import load_tokenizer, tokenize
 from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References
 
 

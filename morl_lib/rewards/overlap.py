@@ -8,7 +8,7 @@ import regex
 from pydantic import PositiveInt, field_validator
 from sacrebleu import metrics
 
-from morl_lib.base.settings import check_choice
+from morl_lib.engine.settings import check_choice
 from morl_lib.rewards.builtin import UNSPACED, WORD, BuiltIn, References, Reward, best_match
 
 QUOTED = regex.compile(r"""(?<!\w)(['"`]|\*\*)(.+?)\1(?!\w)""")  # or in bold

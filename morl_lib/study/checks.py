@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from morl_lib.base.intervals import Estimate, ratio
-from morl_lib.profiles.profile import SECOND
 from morl_lib.rewards.guards import FAULTS, SIGNS
-from morl_lib.show.text import Table, quote
+from morl_lib.runs.intervals import Estimate, ratio
+from morl_lib.runs.show.text import Table, quote
+from morl_lib.study.profile import SECOND
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import PRODUCT_SCALE, called
 

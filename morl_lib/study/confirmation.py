@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from morl_lib.base.settings import check_choice, check_integer
-from morl_lib.base.storage import locked, read_table, write_json, write_table
-from morl_lib.data.rows import checksum
+from morl_lib.engine.settings import check_choice, check_integer
+from morl_lib.runs.rows import checksum
+from morl_lib.runs.saving.storage import locked, read_table, write_json, write_table
+from morl_lib.runs.task import Task
 from morl_lib.study.pool import grow, pool_scores
 from morl_lib.study.study import Baseline, Study
-from morl_lib.task import Task
 
 FOLDER = "confirmation"  # in a study's
 CHOICES = "choices.parquet"

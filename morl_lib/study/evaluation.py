@@ -11,29 +11,29 @@ import pandas as pd
 from sacrebleu import corpus_bleu
 from tqdm import tqdm
 
-from morl_lib.base.describe import after_use, changes, describe, functions_in, unverified
-from morl_lib.base.storage import DamagedFile, write_json, write_table
 from morl_lib.data import cross
-from morl_lib.data.rows import checksum, references_of, with_prompts
-from morl_lib.goal import Goal
-from morl_lib.learners.label_words import WordFitter, with_words
-from morl_lib.models import identity
-from morl_lib.models.ledger import Ledger
-from morl_lib.profiles.profile import SECOND
-from morl_lib.profiles.stand_in import StandIn
-from morl_lib.prompt import as_prompt
+from morl_lib.optimizer.label_words import WordFitter, with_words
 from morl_lib.rewards import BLEU
 from morl_lib.rewards.builtin import each
 from morl_lib.rewards.guards import signs
 from morl_lib.rewards.language import surprise
-from morl_lib.run import upgrade
-from morl_lib.run.folder import damaged, load_run
-from morl_lib.run.outputs import SavedOutputs, write_outputs
-from morl_lib.run.provenance import changed_models, provenance
-from morl_lib.run.result import Result
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.identity import weights as identity
+from morl_lib.runs.identity.describe import after_use, changes, describe, functions_in, unverified
+from morl_lib.runs.identity.provenance import changed_models, provenance
+from morl_lib.runs.ledger import Ledger
+from morl_lib.runs.prompt import as_prompt
+from morl_lib.runs.result import Result
+from morl_lib.runs.rows import checksum, references_of, with_prompts
+from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.folder import damaged, load_run
+from morl_lib.runs.saving.outputs import SavedOutputs, write_outputs
+from morl_lib.runs.saving.storage import DamagedFile, write_json, write_table
+from morl_lib.runs.task import Task, objectives
+from morl_lib.study.profile import SECOND
+from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
-from morl_lib.task import Task, objectives
 
 Row = Run | Baseline
 FILES = ["scores.parquet", "audit.parquet", "examples.parquet"]

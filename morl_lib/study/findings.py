@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from morl_lib.base.intervals import Estimate, difference
-from morl_lib.show.text import NO_MATHS, Table
+from morl_lib.runs.intervals import Estimate, difference
+from morl_lib.runs.show.text import NO_MATHS, Table
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import input_means
 

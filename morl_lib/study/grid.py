@@ -7,12 +7,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from morl_lib.base.settings import check_flag
-from morl_lib.base.storage import locked
-from morl_lib.profiles.project import find_project
-from morl_lib.run import folder as run_folder
-from morl_lib.run.folder import is_finished
+from morl_lib.engine.settings import check_flag
+from morl_lib.runs.saving import folder as run_folder
+from morl_lib.runs.saving.folder import is_finished
+from morl_lib.runs.saving.storage import locked
 from morl_lib.study.kernel import Call, Cluster, Machine, NotebookError
+from morl_lib.study.project import find_project
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import select, survey
 

@@ -21,7 +21,7 @@ from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbclient.exceptions import DeadKernelError
 
-from morl_lib.base.storage import cache_folder, locked
+from morl_lib.runs.saving.storage import cache_folder, locked
 
 GRACE = 10  # seconds for an interrupted notebook to save its work
 WATCH_SECONDS = 0.5  # between looks for a halt, so that Ctrl-C seems immediate

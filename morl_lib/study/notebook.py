@@ -10,10 +10,10 @@ import pandas as pd
 from IPython import get_ipython
 from IPython.display import display
 
-from morl_lib.base.settings import check_choice, check_flag
-from morl_lib.base.storage import DamagedFile
-from morl_lib.profiles.project import find_project
-from morl_lib.show.figures import learning_curves
+from morl_lib.engine.settings import check_choice, check_flag
+from morl_lib.runs.saving.storage import DamagedFile
+from morl_lib.runs.show.figures import learning_curves
+from morl_lib.study.project import find_project
 from morl_lib.study.study import Study
 from morl_lib.study.survey import survey
 

@@ -8,11 +8,11 @@ from itertools import combinations
 import numpy as np
 import torch
 
-from morl_lib.base.intervals import Estimate
 from morl_lib.methods import METHODS
-from morl_lib.show.text import quote
-from morl_lib.study.claims import TASKS, follows_paper, others
+from morl_lib.runs.intervals import Estimate
+from morl_lib.runs.show.text import quote
 from morl_lib.study.findings import Comparison, Observation
+from morl_lib.study.paper import TASKS, follows_paper, others
 from morl_lib.study.study import Run, Study
 
 GROUP_SIZES = (4, 16, 128)  # outputs for each prompt: this project's, and up to the paper's

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pandas as pd
 
-from morl_lib.show.text import Table
+from morl_lib.runs.show.text import Table
 from morl_lib.study.findings import Comparison, Finding, measured
 from morl_lib.study.questions import about_headlines
 from morl_lib.study.study import Study

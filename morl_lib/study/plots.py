@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from morl_lib.methods import METHODS, hvi
-from morl_lib.show.figures import COLOURS, MARKERS, UNIT, grid, panels, styled
+from morl_lib.runs.show.figures import COLOURS, MARKERS, UNIT, grid, panels, styled
 from morl_lib.study.study import Study
 from morl_lib.study.tables import scale
 

@@ -9,18 +9,25 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from morl_lib.base.describe import after_use, changes, unverified
-from morl_lib.base.settings import check_choice, check_integer
-from morl_lib.base.storage import as_path, locked, read_json, read_table, write_json, write_table
 from morl_lib.data import cross
-from morl_lib.data.rows import checksum
-from morl_lib.models.pretrained import load_tokenizer, tokenize
-from morl_lib.run import upgrade
-from morl_lib.run.provenance import changed_models, provenance
+from morl_lib.engine.pretrained import load_tokenizer, tokenize
+from morl_lib.engine.settings import check_choice, check_integer
+from morl_lib.runs.identity.describe import after_use, changes, unverified
+from morl_lib.runs.identity.provenance import changed_models, provenance
+from morl_lib.runs.rows import checksum
+from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.storage import (
+    as_path,
+    locked,
+    read_json,
+    read_table,
+    write_json,
+    write_table,
+)
+from morl_lib.runs.task import Task
 from morl_lib.sql import SQL
 from morl_lib.study.findings import Claim
 from morl_lib.study.study import Baseline, Study
-from morl_lib.task import Task
 
 MIXED = 0.25  # the share of the prompts that is kept for mixtures
 VERDICTS = "verdicts.json"

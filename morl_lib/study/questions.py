@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from morl_lib.profiles.profile import Entry
 from morl_lib.study.findings import PRODUCT, Comparison, Finding, compare, measured
+from morl_lib.study.profile import Entry
 from morl_lib.study.study import Study
 from morl_lib.study.tables import called
 

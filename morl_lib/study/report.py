@@ -12,14 +12,14 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from morl_lib.base.storage import atomic, read_json, write_bytes
-from morl_lib.show.figures import STYLE
-from morl_lib.show.text import Table, quote
+from morl_lib.runs.saving.storage import atomic, read_json, write_bytes
+from morl_lib.runs.show.figures import STYLE
+from morl_lib.runs.show.text import Table, quote
 from morl_lib.study import checks, confirmation, plots, summary, tables
-from morl_lib.study.claims import PAPER_OUTPUTS, TASKS, beside_paper, budget, claims, follows_paper
 from morl_lib.study.findings import Finding
 from morl_lib.study.observations import observations
 from morl_lib.study.pairs import pairs
+from morl_lib.study.paper import PAPER_OUTPUTS, TASKS, beside_paper, budget, claims, follows_paper
 from morl_lib.study.pool import VERDICTS, saved_verdicts
 from morl_lib.study.questions import questions
 from morl_lib.study.study import Study

@@ -10,25 +10,25 @@ from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
-from morl_lib.base.imports import imported, is_path
-from morl_lib.base.settings import check_choice, check_flag, check_integer
-from morl_lib.base.storage import as_path, read_json, read_table
-from morl_lib.data.rows import checksum
-from morl_lib.goal import NAMED
-from morl_lib.learners.compose import Compose
-from morl_lib.learners.protocol import Job, Learner
-from morl_lib.learners.trials import FunctionLearner
+from morl_lib.engine.settings import check_choice, check_flag, check_integer
+from morl_lib.optimizer.compose import Compose
+from morl_lib.optimizer.trials import FunctionLearner
 from morl_lib.policy import Policy
-from morl_lib.profiles.profile import Entry, Profile, load_profile, profile_path
-from morl_lib.profiles.project import find_project
-from morl_lib.profiles.tasks import TaskSettings
-from morl_lib.prompt import Prompt
-from morl_lib.run import upgrade
-from morl_lib.run.learners import LEARNERS
-from morl_lib.run.result import Result
-from morl_lib.run.resume import Status
-from morl_lib.run.training import Callback, Training
-from morl_lib.task import Task, objectives
+from morl_lib.runs.goal import NAMED
+from morl_lib.runs.imports import imported, is_path
+from morl_lib.runs.job import Job, Learner
+from morl_lib.runs.learners import LEARNERS
+from morl_lib.runs.prompt import Prompt
+from morl_lib.runs.result import Result
+from morl_lib.runs.resume import Status
+from morl_lib.runs.rows import checksum
+from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.storage import as_path, read_json, read_table
+from morl_lib.runs.task import Task, objectives
+from morl_lib.runs.training import Callback, Training
+from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
+from morl_lib.study.project import find_project
+from morl_lib.study.tasks import TaskSettings
 
 KEPT_TABLES = 64  # in memory, since a report reads each row's scores dozens of times
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from morl_lib.prompt import Prompt
-from morl_lib.show.text import Table, quote
+from morl_lib.runs.prompt import Prompt
+from morl_lib.runs.show.text import Table, quote
 from morl_lib.study.findings import Claim, Comparison, compare
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.tables import called, input_means, show_split_means, table1

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from morl_lib.base.settings import check_choice
-from morl_lib.run import folder as run_folder
-from morl_lib.show.text import Table
+from morl_lib.engine.settings import check_choice
+from morl_lib.runs.saving import folder as run_folder
+from morl_lib.runs.show.text import Table
 from morl_lib.study.study import Run, Study
 
 GUESSED_RATE = 20  # outputs a second: about that of the `cpu` profile on two cores

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from morl_lib.show.text import Table, quote
+from morl_lib.runs.show.text import Table, quote
 from morl_lib.study.study import Baseline, Run, Study
 
 PRODUCT_SCALE = 1000  # the scale that fits the paper's product column; all else is on 0-100

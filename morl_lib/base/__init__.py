@@ -1,1 +1,0 @@
-"""Atomic files, checked settings and limits. Everything else may import these."""

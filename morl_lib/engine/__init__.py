@@ -1,0 +1,1 @@
+"""Loads frozen models, and runs them in batches. It is here for speed alone."""

@@ -1,0 +1,98 @@
+"""The log-probability of each of a few labels, after a text or in the place of its mask."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from morl_lib.engine.pretrained import Tokens, batch_tokens, batches, pad, to_device
+from morl_lib.engine.sampler import start
+
+
+@torch.inference_mode()
+def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> Tensor:
+    """The log-probability of each label's tokens after each prefix, `[prefixes, labels]`."""
+    rows = [prefix for prefix in prefixes for _ in labels]
+    wanted = list(labels) * len(prefixes)
+    totals = torch.zeros(len(rows), dtype=torch.float32, device=model.device)
+    lengths = np.array(list(map(len, wanted)))
+    label_tokens = tuple(sorted(set().union(*labels)))
+    for batch, branches in start(model, rows, lengths.tolist()):
+        live = np.array(batch)
+        for step in range(branches.steps):
+            with in_float32(model, label_tokens):
+                log_probabilities = branches.next_logits().float().log_softmax(-1)
+            tokens = np.array([wanted[i][step] for i in live])
+            row, branch, token = to_device(np.stack([live, branches.branch, tokens]))
+            totals[row] += log_probabilities[branch, token]
+            if step + 1 < branches.steps:
+                going = lengths[live] > step + 1
+                live = live[going]
+                branches.grow(tokens, going)
+    return totals.view(len(prefixes), len(labels))
+
+
+@torch.inference_mode()
+def at_ends(model: Any, prefixes: Sequence[Tokens], tokens: Sequence[int]) -> Tensor:
+    """The log-probability of each of `tokens` after each prefix, `[prefixes, tokens]`."""
+    logs = torch.empty(len(prefixes), len(tokens), dtype=torch.float32, device=model.device)
+    for batch, branches in start(model, prefixes, [1] * len(prefixes)):
+        with in_float32(model, tuple(tokens)):
+            every = branches.next_logits().float().log_softmax(-1)
+        logs[batch] = every[:, list(tokens)][to_device(branches.branch)]
+    return logs
+
+
+@torch.inference_mode()
+def at_masks(
+    model: Any, texts: Sequence[Tokens], places: Sequence[int], tokens: Sequence[int]
+) -> Tensor:
+    """The log-probability of each of `tokens` at one place in each text, `[texts, tokens]`."""
+    log_probabilities = torch.empty(
+        len(texts), len(tokens), dtype=torch.float32, device=model.device
+    )
+    for batch in batches(list(map(len, texts)), batch_tokens(), tight=True):
+        with in_float32(model, tuple(tokens)):
+            logits = logits_at(model, [texts[i] for i in batch], [places[i] for i in batch])
+        log_probabilities[batch] = logits.float().log_softmax(-1)[:, list(tokens)]
+    return log_probabilities
+
+
+def logits_at(model: Any, texts: Sequence[Tokens], places: Sequence[int]) -> Tensor:
+    """The logits at one place in each text. The head is large, so it reads only those states."""
+    ids, mask = pad(texts, model.config.pad_token_id or 0)
+    rows = torch.arange(len(ids), device=ids.device)
+    columns = ids.new_tensor(places)
+
+    def narrow(_: Any, __: Any, output: Any) -> None:
+        output["last_hidden_state"] = output[0][rows, columns][:, None]
+
+    with model.base_model.register_forward_hook(narrow):
+        return model(input_ids=ids, attention_mask=mask).logits[:, 0]
+
+
+def in_float32(model: Any, tokens: Tokens) -> AbstractContextManager[Any]:
+    """Have the head score `tokens` in float32. bfloat16 would round close logits to a tie."""
+    head = model.get_output_embeddings()
+    if model.dtype == torch.float32 or head is None:
+        return nullcontext()
+    if len(head.weight) < model.config.get_text_config().vocab_size:  # it is not the last layer
+        return nullcontext()
+    ids, weight, bias = head_rows(head, tokens)
+
+    def rescore(_: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        exact = torch.nn.functional.linear(inputs[0].float(), weight, bias)
+        return logits.float().index_copy_(-1, ids, exact)
+
+    return head.register_forward_hook(rescore)
+
+
+@lru_cache(maxsize=2)  # every batch asks, and unpacking a head copies all of it
+def head_rows(head: Any, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor | None]:
+    ids = to_device(np.array(tokens))
+    bias = None if head.bias is None else head.bias[ids].float()
+    return ids, head.weight.to_dense()[ids].float(), bias

@@ -1,5 +1,0 @@
-"""A notebook panel for saved runs. It loads no model until it is asked to try a prompt."""
-
-from morl_lib.explore.panel import Explorer
-
-__all__ = ["Explorer"]

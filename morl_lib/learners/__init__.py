@@ -1,1 +1,0 @@
-"""What learners share: their protocol, the job, trials, the shortlist and floors."""

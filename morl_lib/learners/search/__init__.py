@@ -1,5 +1,0 @@
-"""The `search` learner: propose prompts from an archive of scored outputs, and race them."""
-
-from morl_lib.learners.search.learner import Search
-
-__all__ = ["Search"]

@@ -1,0 +1,1 @@
+"""For your own task: more learners, hosted models, judges and export. The paper needs none."""

@@ -1,0 +1,241 @@
+"""Learn a prompt, or score and compare some."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+
+from morl_lib.data import as_table, cross, split
+from morl_lib.engine.settings import check_flag, check_integer, check_texts
+from morl_lib.optimizer.evidence import Evidence, best_of_each, shown_rows
+from morl_lib.optimizer.label_words import sharing_words
+from morl_lib.rewards import Reward
+from morl_lib.runs.cautions import cut_off_cautions, unreadable_judgements
+from morl_lib.runs.goal import Goal, Method, default_choice
+from morl_lib.runs.identity.describe import after_use
+from morl_lib.runs.job import Job
+from morl_lib.runs.learners import AnyLearner, as_learner
+from morl_lib.runs.ledger import Ledger
+from morl_lib.runs.models import Model, ModelFunction
+from morl_lib.runs.prompt import as_prompt
+from morl_lib.runs.result import Result
+from morl_lib.runs.rows import shuffled, warn_of_imbalance, without
+from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.storage import as_path
+from morl_lib.runs.task import CUT_OFF, StopName, Task
+from morl_lib.runs.training import Callback, Training
+
+AnyModel = str | os.PathLike[str] | Model | ModelFunction
+LOCAL_SAMPLES = 16  # for each input, by default, from a local model that samples
+
+
+def optimize(
+    data: Any,
+    *,
+    model: AnyModel,
+    rewards: Mapping[str, Reward],
+    template: str = "{prompt} {input}",
+    stop: StopName = None,
+    input_column: str = "input",
+    reference_column: str | None = "reference",
+    columns: Iterable[str] = (),
+    instruction: str | Iterable[str] | None = None,
+    method: Method = "product",
+    floors: Mapping[str, float] | None = None,
+    learner: AnyLearner | None = None,
+    starting_prompts: Iterable[str] = (),
+    validation: Any = None,
+    choose_by: Method | None = None,
+    max_samples: int = 12_000,
+    max_cost: float | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    checkpoint_seconds: float = 30,
+    callback: Callback | None = None,
+) -> Result:
+    """Learn a prompt that steers a frozen model toward all of `rewards`.
+
+    Interrupted, it returns the best so far. An error carries the work so far as its `result`.
+    It warns if the prompt's outputs look wrong, or if its gain over a baseline may be luck.
+
+    Args:
+        data: A file's path, a `DataFile`, a list of strings, a DataFrame or a `datasets.Dataset`.
+        model: A name or folder, an `HFModel`, an `Endpoint`, or a function from texts to outputs.
+        rewards: Named functions `fn(outputs, inputs, references)`, each scoring on [0, 1].
+        template: What the model reads, with `{prompt}`, `{input}` and any other column filled in.
+        stop: "line" keeps an output's first line, and "sentence" its first sentence.
+        input_column: The column of a table or file that holds the inputs.
+        reference_column: The column with the wanted outputs, if any; None ignores it.
+        columns: More columns of the data, for rewards that ask for them.
+        instruction: What you would type as the prompt, or several to choose among.
+        method: "average", "product", "hvi", "mgda", `tchebycheff(weights)`, `by_gradients(fn)`,
+            or a function from rewards `[prompts, samples, objectives]` to `[prompts]`.
+        floors: The least acceptable mean of some rewards, as in `{"content": 0.4}`.
+        learner: "compose", "search" or "sql"; `Compose(...)`, `Search(...)` or `SQL(...)` to set
+            its options; or a function of `Trials`. The default is "compose" given an
+            `instruction`, "sql" for a method that combines gradients, and otherwise "search".
+        starting_prompts: Your own. They are validated too, and win unless something beats them.
+        validation: Rows for choosing the result, which are not trained on; by default a quarter
+            of `data`.
+        choose_by: The method that makes that choice; by default `method`, or "product" if that
+            combines gradients.
+        max_samples: The most outputs to ask of the model, validation included.
+        max_cost: The most dollars to spend on Endpoints: the model, judges and rewriter.
+        seed: Fixes the learner's draws, the order of inputs and a local model's sampling.
+        out: A folder for the run. If it holds this run, that goes on, or is returned if it is
+            finished. A larger budget goes on too; any other change is refused.
+        overwrite: Delete the run in `out`, and start again.
+        checkpoint_seconds: How often the run is saved in `out`; 0 saves every step.
+        callback: Called with the history after every batch of outputs.
+    """
+    task = Task(model, rewards, template, stop, tuple(check_texts("`columns`", columns)))
+    choose_by = default_choice(method) if choose_by is None else choose_by
+    goal = Goal(list(rewards), method, choose_by, {} if floors is None else floors)
+    instructions = [] if instruction is None else check_texts("`instruction`", instruction)
+    starts = check_texts("`starting_prompts`", starting_prompts)
+    if learner is None:
+        learner = default_learner(task, goal, instructions)
+    learner = as_learner(learner).for_goal(goal, instructions)
+    max_samples = check_integer("max_samples", max_samples, 0)
+    seed = check_integer("seed", seed, 0)
+    overwrite = check_flag("overwrite", overwrite)
+    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < max_cost < math.inf):
+        raise ValueError(f"max_cost must be a number of dollars above 0, not {max_cost!r}.")
+    if not (isinstance(checkpoint_seconds, Real) and float(checkpoint_seconds) >= 0):
+        raise ValueError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}.")
+
+    sources = [data] if validation is None else [data, validation]
+    tables = [read(source, task, input_column, reference_column) for source in sources]
+    task_on_data = task.for_data(*tables)
+    train, held_out = hold_out(tables, learner.balances_labels)
+    starts += learner.own_starting_prompts(task_on_data, instructions)
+    format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
+    job = Job(
+        task=task_on_data,
+        train=train,
+        validation=held_out,
+        goal=goal,
+        starting_prompts=list(dict.fromkeys(starts)),
+        max_samples=max_samples,
+        seed=seed,
+        max_cost=max_cost,
+        folder=None if out is None else as_path(out),
+        format_1_data=format_1_data,
+    )
+    return Training(job, learner).run(checkpoint_seconds, callback, overwrite)
+
+
+def read(data: Any, task: Task, input_column: str, reference_column: str | None) -> pd.DataFrame:
+    """One of the user's sources as a table, with the columns that the task needs."""
+    wanted = task.unlisted_fields()
+    return as_table(data, input_column, reference_column, task.columns, if_present=wanted)
+
+
+def hold_out(tables: list[pd.DataFrame], balanced: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The training and the validation rows, given one table to split or one table of each."""
+    if len(tables) == 1:
+        train, validation = split(tables[0], balanced=balanced)
+        if not balanced:
+            warn_of_imbalance(train, validation)
+        return train, validation
+    train = without(*tables)
+    if train.empty:
+        train = tables[0]
+        warnings.warn(
+            "Every row of the data is also a validation row, so validation scores are on rows "
+            "that were trained on, and flatter the result.",
+            stacklevel=3,
+        )
+    return train, shuffled(tables[1])
+
+
+def default_learner(task: Task, goal: Goal, instructions: list[str]) -> str:
+    if task.model.learns_words():
+        return "compose"
+    if goal.combiner:
+        return "sql"
+    return "compose" if instructions else "search"
+
+
+def score(prompts: Iterable[str], data: Any, **task: Any) -> pd.DataFrame:
+    """Each prompt's mean rewards, `product` and `average`. It takes the arguments of `compare`."""
+    return compare(prompts, data, **task).scores
+
+
+def compare(
+    prompts: Iterable[str],
+    data: Any,
+    *,
+    model: AnyModel,
+    rewards: Mapping[str, Reward],
+    template: str = "{prompt} {input}",
+    stop: StopName = None,
+    input_column: str = "input",
+    reference_column: str | None = "reference",
+    columns: Iterable[str] = (),
+    samples: int | None = None,
+    best_of: int = 1,
+    seed: int = 0,
+) -> Evidence:
+    """Scores with evidence: intervals against the last prompt, an audit, and the outputs.
+
+    All prompts meet the same rows and sampling noise. The other arguments are those of `optimize`.
+
+    Args:
+        samples: The outputs that are scored for each prompt and row. By default 16 from a local
+            model that samples, and otherwise 1.
+        best_of: Draw so many for each of those, and keep the one with the highest product.
+    """
+    task = Task(model, rewards, template, stop, tuple(check_texts("`columns`", columns)))
+    prompts = check_texts("`prompts`", prompts)
+    if not prompts:
+        raise ValueError("`prompts` must hold at least one string.")
+    best_of = check_integer("best_of", best_of, 1)
+    if samples is None:
+        is_free = task.local_model and not task.model.is_greedy() and not task.has_paid_rewards()
+        samples = LOCAL_SAMPLES if is_free and best_of == 1 else 1
+    samples = check_integer("samples", samples, 1)
+    seed = check_integer("seed", seed, 0)
+    table = read(data, task, input_column, reference_column)
+    if best_of > 1 and "reference" in table:
+        raise ValueError(
+            "`best_of` would choose among the outputs with their references in hand, which no "
+            "real use can. To choose by rewards that need none, give reference_column=None."
+        )
+
+    if task.model.learns_words():
+        prompts = sharing_words(prompts)
+        classes = tuple(as_prompt(prompts[0]).words or {})
+        task = replace(task, model=task.model.model_copy(update={"classes": classes}))
+    task = task.for_data(table)
+    task.prepare(table, prompts=prompts)
+    for number, prompt in enumerate(prompts, 1):
+        shown = shown_rows(prompt, table, task)
+        if shown:
+            warnings.warn(
+                f"Prompt {number} holds {shown} of the {len(table)} scored rows as examples, "
+                "which flatters it. Compare on rows that it was not made from.",
+                stacklevel=2,
+            )
+    ledger = Ledger()
+    before = task.describe()
+    with ledger.active():
+        pairs = cross(prompts, table)
+        scored = task.sample(pairs, samples * best_of, seed, progress="scoring", details=True)
+    after_use(before, task.describe())  # so that no run takes a function's own change for an edit
+    shares = scored[CUT_OFF].to_numpy().reshape(len(prompts), -1).mean(1)
+    for number, share in enumerate(shares, 1):
+        for caution in cut_off_cautions(share, f"the outputs of prompt {number}", task):
+            warnings.warn(caution, stacklevel=2)
+    usage = {role: dict(counts) for role, counts in ledger.usage.items()}
+    for caution in unreadable_judgements(usage):
+        warnings.warn(caution, stacklevel=2)
+    kept = best_of_each(scored, best_of, list(rewards))
+    return Evidence(prompts, task, kept, table, best_of, usage)

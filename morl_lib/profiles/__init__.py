@@ -1,1 +1,0 @@
-"""Params files, and the corpora and stand-in classifiers that they name."""

@@ -1,0 +1,1 @@
+"""A run: a task, a budget, validation, saving and resuming, around any learner."""

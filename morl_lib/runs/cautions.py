@@ -1,0 +1,130 @@
+"""What a user should know before they trust a run's prompt."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import torch
+
+from morl_lib.rewards.guards import letters, signs
+from morl_lib.runs.intervals import difference
+from morl_lib.runs.job import Job
+from morl_lib.runs.result import FINISHED, Result
+from morl_lib.runs.rows import row_keys
+from morl_lib.runs.show.text import quote
+from morl_lib.runs.task import Task
+
+LIMITS = {  # the share of outputs that is worth a warning, and what is wrong with them
+    "blank": (0.25, "are blank. Check the template, `stop` and the model's `max_new_tokens`"),
+    "keeps": (
+        0.5,
+        "copy their input, or only add to it. `rewards.not_copied()` guards against that",
+    ),
+    "echo": (0.25, "echo the prompt. `rewards.not_echoed()` guards against that"),
+}
+MOST_ALIKE = 0.8  # the share of outputs that may be one text
+MOST_CUT_OFF = 0.2  # the share that may reach the limit of tokens
+FEWEST_ROWS = 6  # on fewer, winning every row happens by chance over one time in twenty
+
+
+def cautions(result: Result, job: Job) -> Iterator[str]:
+    """The warnings about a result, from the validation outputs of its prompts."""
+    yield from unreadable_judgements(result.summary["usage"])
+    if result.stop_reason not in FINISHED:
+        yield "Interrupted: this is the best prompt so far."
+        return
+    if result.validated.empty:
+        yield "The budget ended before any validation, so this is the leader on training inputs."
+        return
+    if not result.floors_met:
+        yield f"No prompt met the floors {job.goal.floors}; this came nearest."
+    entries = result.summary["validated"]
+    keys = [(entry["step"], entry["text"]) for entry in entries]
+    place = keys.index((result.best_step, result.best_prompt))
+    best = result.checks[place]
+    for name in job.goal.names:
+        if not result.history[name].any():
+            yield f"The reward {name!r} was never earned: every output of the run scored 0."
+        elif not best[name].any():
+            yield f"The best prompt never earned the reward {name!r} on validation inputs."
+    whose = "the best prompt's validation outputs"
+    yield from cut_off_cautions(entries[place]["cut_off"], whose, job.task)
+    if "output" in best:
+        yield from output_faults(best, job.task.model.label_names())
+    yield from unproven_gains(result, job, best)
+    yield from beaten_without_model(result)
+
+
+def unreadable_judgements(usage: dict[str, Any]) -> Iterator[str]:
+    count = usage.get("judge", {}).get("unreadable")
+    if count:
+        yield (
+            f"{count:,} of the judge's verdicts were unreadable, though it was asked again, and "
+            "count as 0. Choose a stronger judge, or give it more tokens."
+        )
+
+
+def cut_off_cautions(share: float, whose: str, task: Task) -> Iterator[str]:
+    if share > MOST_CUT_OFF and task.warns_of_cuts:
+        yield (
+            f"{share:.0%} of {whose} were cut off at their limit of tokens. Give `stop`, or raise "
+            "the model's `max_new_tokens` (an Endpoint's `max_tokens`)."
+        )
+
+
+def output_faults(best: pd.DataFrame, labels: list[str]) -> Iterator[str]:
+    shares = signs(best).assign(blank=best["output"] == "").mean()
+    for sign, (limit, fault) in LIMITS.items():
+        if shares[sign] > limit:
+            yield f"{shares[sign]:.0%} of the best prompt's validation outputs {fault}."
+    counts = best["output"].map(lambda text: letters(text) or text).value_counts(normalize=True)
+    wanted = best["reference"].value_counts(normalize=True).max() if "reference" in best else 0
+    is_one_text = counts.index[0] and counts.iloc[0] > max(MOST_ALIKE, (1 + wanted) / 2)
+    if is_one_text and best["row"].nunique() > 1:
+        yield (
+            f"The best prompt's validation outputs are all alike: {counts.iloc[0]:.0%} are "
+            f"{quote(best['output'].mode()[0][:60])}, whatever the input."
+        )
+    missing = [label for label in labels if label not in set(best["output"])]
+    if missing:
+        yield f"On validation inputs the best prompt never predicted the labels {missing}."
+
+
+def unproven_gains(result: Result, job: Job, best: pd.DataFrame) -> Iterator[str]:
+    """Warn if the result is a starting prompt, or if its gain over one may be noise."""
+    if result.best_step == 0 and result.best_prompt in job.starting_prompts:
+        if not result.summary["validated"][0]["parts"].get("nearest"):
+            yield f"No learned prompt beat {called(result.best_prompt)}, so that is the result."
+        return
+    rows = best["row"].drop_duplicates()
+    samples = len(best) // len(rows)
+    keys = row_keys(job.validation).set_axis(job.validation["row"]).reindex(rows).fillna(rows)
+    for entry, start in zip(result.summary["validated"], result.checks, strict=True):
+        if entry["step"] or entry["text"] not in job.starting_prompts:
+            continue
+        rewards = torch.stack([job.task.tensor(side, samples) for side in (best, start)])
+        if job.goal.shortfall(rewards[1].mean((0, 1)).numpy()):
+            continue  # a prompt that misses the floors is no rival
+        ours, theirs = job.goal.choice_values(rewards).numpy()
+        gain = difference(ours, theirs, keys.to_numpy())
+        if len(rows) < FEWEST_ROWS or not gain.low > 0:
+            yield (
+                f"The gain over {called(entry['text'])} is within noise: "
+                f"{gain.text('+.3f', ' to ')} on {len(rows)} validation inputs. "
+                "Check it with `compare` on new ones."
+            )
+
+
+def beaten_without_model(result: Result) -> Iterator[str]:
+    """Warn if an answer that needs no model scores as well as the best prompt."""
+    best = result.validated["product"].max()
+    for name, product in result.baselines.get("product", {}).items():
+        if product >= best:
+            yield (
+                f"No prompt does better than {name}, which needs no model: it scores {product:.3f} "
+                f"on the validation rows, against {best:.3f}."
+            )
+
+
+def called(prompt: str) -> str:
+    return f"the baseline {quote(prompt[:60])}" if prompt else "the baseline of no prompt"

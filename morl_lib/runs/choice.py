@@ -1,0 +1,125 @@
+"""Which of the validated prompts is a run's result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.prompt import Prompt
+from morl_lib.runs.task import CUT_OFF, TOKENS
+
+Key = tuple[int, str]  # the step at which a prompt was validated, and its text
+
+
+@dataclass(frozen=True)
+class Candidate:
+    prompt: Prompt
+    step: int
+    rewards: Tensor
+    """`[rows, samples, objectives]`, on the first so many validation rows."""
+    tokens: np.ndarray
+    """The tokens that the model read for each output."""
+    cut_off: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return len(self.rewards)
+
+
+class Choice:
+    """The validated prompts. Only those that have met as many rows as any other compete."""
+
+    def __init__(self, goal: Goal, labels: np.ndarray | None = None) -> None:
+        """`labels` are the validation rows', if the method is to balance them."""
+        self.goal = goal
+        self.labels = labels
+        self.candidates: dict[Key, Candidate] = {}
+        self.deficits: dict[str, float] = {}  # how far a prompt trailed in training, in all
+
+    def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Candidate:
+        """Add a prompt's outputs on its next validation rows."""
+        rewards = torch.tensor(scored[self.goal.names].to_numpy())
+        rewards = rewards.reshape(scored["row"].nunique(), -1, len(self.goal.names))
+        details = scored.reindex(columns=[TOKENS, CUT_OFF]).to_numpy(float)
+        known = self.candidates.get((step, str(prompt)))
+        if known:
+            rewards = torch.cat([known.rewards, rewards])
+            details = np.vstack([np.column_stack([known.tokens, known.cut_off]), details])
+        candidate = Candidate(prompt, step, rewards, *details.T)
+        self.candidates[step, str(prompt)] = candidate
+        return candidate
+
+    def rows(self, step: int, prompt: str) -> int:
+        known = self.candidates.get((step, str(prompt)))
+        return known.rows if known else 0
+
+    def complete(self) -> list[Candidate]:
+        """The candidates that have met the most rows."""
+        most = max((candidate.rows for candidate in self.candidates.values()), default=0)
+        return [candidate for candidate in self.candidates.values() if candidate.rows == most]
+
+    def best(self, among: list[Candidate] | None = None) -> Candidate | None:
+        """The best of `among`, which by default are the complete ones with no nearest examples.
+
+        A starting prompt wins unless one beats it on validation alone. Training scores only
+        choose among those that do.
+        """
+        if among is None:
+            among = [candidate for candidate in self.complete() if not candidate.prompt.nearest]
+        start = self.highest([candidate for candidate in among if not candidate.step])
+        learned = [candidate for candidate in among if candidate.step]
+        if start:
+            learned = [each for each in learned if self.highest([start, each]) is each]
+        return self.highest(learned, self.handicap) or start
+
+    def highest(
+        self, candidates: list[Candidate], handicap: Callable[[Candidate], float] = lambda _: 0
+    ) -> Candidate | None:
+        """The best of them. A tie goes to the later, unless the earlier is a starting prompt.
+
+        Each meets only the best so far. A user's method may value prompts against each other, and a
+        new prompt must not bring back one that has lost, whose policy is no longer kept.
+        """
+        best = None
+        for candidate in candidates:
+            if best is None:
+                best = candidate
+                continue
+            labels = None if self.labels is None else self.labels[: best.rows]
+            rewards = torch.stack([candidate.rewards, best.rewards])
+            new, old = self.goal.ranks(rewards, labels, [handicap(candidate), handicap(best)])
+            if new > old or (new == old and best.step > 0):
+                best = candidate
+        return best
+
+    def handicap(self, candidate: Candidate) -> float:
+        """What its deficit in training takes off its mean. More validation makes that less."""
+        trials = len(candidate.tokens) / self.goal.samples
+        return self.deficits.get(candidate.prompt, 0) / trials
+
+    def ranked(self) -> list[Candidate]:
+        """The complete candidates, the best first."""
+        left = self.complete()
+        ranked = []
+        while best := self.best(left):
+            ranked.append(best)
+            left = [candidate for candidate in left if candidate is not best]
+        return ranked
+
+    def meets_floors(self, candidate: Candidate) -> bool:
+        return not self.goal.shortfall(candidate.rewards.mean((0, 1)).numpy())
+
+    def summary(self, candidate: Candidate) -> dict[str, Any]:
+        """What `result.json` keeps of a candidate."""
+        tokens = candidate.tokens.mean()
+        return candidate.prompt.saved() | {
+            "step": candidate.step,
+            "outputs": len(candidate.tokens),
+            "tokens": None if np.isnan(tokens) else float(tokens),
+            "cut_off": float(np.nan_to_num(candidate.cut_off).mean()),
+        }

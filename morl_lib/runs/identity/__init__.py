@@ -1,0 +1,1 @@
+"""What makes two runs the same run: their settings, functions, code and model weights."""

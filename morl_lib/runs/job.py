@@ -1,0 +1,178 @@
+"""What a learner is given, and what it records. `trials.py` gives the same to a plain function."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from morl_lib.engine.settings import Settings
+from morl_lib.runs.choice import Choice
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.ledger import Ledger
+from morl_lib.runs.prompt import Pool
+from morl_lib.runs.rows import checksum, row_keys, shuffled, without
+from morl_lib.runs.task import Task
+
+State = dict[str, Any]  # tensors, and what JSON can hold
+MOST_VALIDATION = 1 / 4  # of a budget, whatever the learner
+MOST_POOLED = 2000  # rows that nearest examples are drawn from, all of which an export holds
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that decides a run's result, apart from the learner."""
+
+    task: Task
+    train: pd.DataFrame
+    validation: pd.DataFrame
+    """In an order whose first rows are a fair sample."""
+    goal: Goal
+    starting_prompts: list[str]
+    max_samples: int
+    seed: int
+    max_cost: float | None = None
+    folder: Path | None = None
+    """Where the run is saved, which decides nothing."""
+    format_1_data: Callable[[], dict[str, str]] | None = None
+    """Gives the checksums that format 1 stored of these rows, which it split in another way."""
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **self.task.describe(),
+            "data": {"train": checksum(self.train), "validation": checksum(self.validation)},
+            **self.goal.describe(),
+            "starting_prompts": list(map(str, self.starting_prompts)),
+            "max_samples": self.max_samples,
+            "max_cost": self.max_cost,
+            "seed": self.seed,
+        }
+
+    def describe_functions(self) -> dict[str, Any]:
+        """The part of `describe` in which a user's function may stand."""
+        return self.task.describe() | self.goal.describe()
+
+    @cached_property
+    def pool(self) -> Pool:
+        """The training rows, as examples to be chosen for each input."""
+        rows = without(self.train, self.validation)
+        rows = rows[~row_keys(rows).duplicated()]
+        rows = shuffled(rows)[:MOST_POOLED] if len(rows) > MOST_POOLED else rows
+        return Pool([self.task.example(row, row["reference"]) for row in rows.to_dict("records")])
+
+    def validate(self, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
+        """Score prompts on validation rows, each row under the same noise every time."""
+        return self.task.sample(pairs, samples, f"validation/{self.seed}", details=True)
+
+
+class Batch(NamedTuple):
+    """Scored outputs: of one step on training rows, or of one prompt on validation rows."""
+
+    split: str
+    step: int
+    """0 for a starting prompt."""
+    scored: pd.DataFrame
+    prompt: str | None = None
+    """For the history; by default the most frequent."""
+    loss: float = float("nan")
+    checkpoint: dict[str, Tensor] | None = None
+    """Of the policy that was validated, or that wrote the `leader`."""
+    leader: str | None = None
+    """The result, if the run stops after this training batch; None leaves it to validation."""
+    unscored: int = 0
+    """Other passes of the model since the last batch, which count as outputs."""
+
+
+class Log(Protocol):
+    """A run's record, which saves itself. A resumed run's holds what was done before."""
+
+    inherited_cost: float
+    """The dollars that were spent before the learner began."""
+    state: State | None
+    """What the learner last gave to `add`."""
+    ledger: Ledger
+    choice: Choice
+    baselines: dict[str, list[list[float]]]
+    """The rewards on each validation row of whatever needs no model, by name."""
+
+    @property
+    def budgets(self) -> list[int]:
+        """The outputs that the learner may draw in all: at first, and after each raise."""
+
+    @property
+    def first_step(self) -> int:
+        """The number that the learner's steps count on from."""
+
+    def add(self, *batches: Batch, state: Callable[[], State] | None = None) -> None:
+        """Record batches, and what the learner needs to go on from after them."""
+
+    def save(self) -> None:
+        """Save the run now, as a learner should before a long piece of work."""
+
+    def steps(self, split: str) -> list[int]:
+        """The step of each of the learner's batches."""
+
+    def batches(self, split: str) -> Iterator[pd.DataFrame]:
+        """The outputs of each of the learner's batches so far."""
+
+
+class Learner(Settings):
+    """A learner's options. It must `check_budget` and `learn`; the rest has defaults."""
+
+    name: ClassVar[str]
+    balances_labels: ClassVar[bool] = False
+    """Whether validation rows are split off label by label."""
+
+    def check_budget(self, max_samples: int, starting_prompts: int) -> None:
+        """Raise a ValueError if the budget is too small."""
+        raise NotImplementedError
+
+    def learn(self, job: Job, log: Log) -> None:
+        """Spend what is left of the log's budgets, and end on a validation."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """The learner's part of `params.json`."""
+        return {"learner": self.name, self.name: self.model_dump(mode="json")}
+
+    def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
+        """The learner, set for this goal and these instructions. It may refuse them."""
+        return self
+
+    def own_starting_prompts(self, task: Task, instructions: list[str]) -> list[str]:
+        """Prompts that are always validated, beside the user's starting prompts."""
+        return instructions
+
+    def longest_prompt(self) -> str:
+        """A text as long as the longest prompt that the model must have room for."""
+        return ""
+
+    def models(self) -> dict[str, Any]:
+        """The learner's own models, by their names in a run's provenance."""
+        return {}
+
+
+class InputOrder:
+    """An endless order of positions in a table, shuffled anew for each pass."""
+
+    def __init__(self, rows: int, seed: int) -> None:
+        self.rows = rows
+        self.rng = np.random.default_rng(seed)
+        self.left = np.arange(0)
+
+    def next(self) -> int:
+        order = self.left if len(self.left) else self.rng.permutation(self.rows)
+        self.left = order[1:]
+        return int(order[0])
+
+    def state(self) -> State:
+        return {"rng": self.rng.bit_generator.state, "left": torch.from_numpy(self.left)}
+
+    def restore(self, state: State) -> None:
+        self.rng.bit_generator.state = state["rng"]
+        self.left = state["left"].numpy()

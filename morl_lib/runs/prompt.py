@@ -1,0 +1,193 @@
+"""A prompt that knows its parts: its instruction, its examples and their layout."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from os import PathLike
+from typing import Any, Literal, NamedTuple, Self
+
+from morl_lib.optimizer import export
+from morl_lib.engine import text as portable
+from morl_lib.engine.stops import open_quote
+from morl_lib.runs.hf import MASK
+from morl_lib.runs.saving.storage import as_path, write_bytes
+from morl_lib.runs.show.text import quote
+
+Example = dict[str, Any]  # a row's fields in the template, and its `output`
+Layout = Literal["message", "turns", "raw"]
+
+MOST_QUOTED = 2  # examples in a prompt's summary
+OPENING = 20  # characters that are quoted of each
+
+
+class Parts(NamedTuple):
+    instruction: str
+    examples: tuple[Example, ...] = ()
+    nearest: int = 0
+    """How many examples follow those, chosen for each input."""
+    layout: Layout = "message"
+    """How a chat model gets it: in one user's "message", as "turns", or as "raw" text."""
+    repeated: bool = False
+    """Whether the instruction stands before each example, and not only the first."""
+    form: str = ""
+    """How an example is written, where it is no turn."""
+    words: dict[str, Any] | None = None
+    """If they are learned, each label's weighted `words`, their `tokens`, and a `bias`."""
+
+
+class Pool:
+    """The rows that nearest examples are drawn from."""
+
+    def __init__(self, rows: list[Example]) -> None:
+        self.rows = rows
+
+    @cached_property
+    def nearest(self) -> Callable[[Mapping[str, Any]], list[Example]]:
+        return portable.nearest_among(self.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pool, (self.rows,)
+
+
+class Prompt(str):
+    """As a string it is the prompt's text. `score`, `compare` and `export` also use its layout."""
+
+    parts: Parts
+    pool: Pool | None
+    params: dict[str, Any]
+    """Of the run that it came from."""
+
+    def __new__(cls, text: str, parts: Parts | None = None, pool: Pool | None = None) -> Self:
+        prompt = super().__new__(cls, text)
+        prompt.parts = parts or Parts(str(text))
+        prompt.pool = pool if prompt.parts.nearest else None
+        prompt.params = {}
+        return prompt
+
+    @classmethod
+    def of(cls, parts: Parts, template: str, pool: Pool | None = None) -> Self:
+        """Write the parts out. A run knows a prompt by its text, so other parts give other text."""
+        examples = list(parts.examples)
+        if parts.layout == "turns" and examples:
+            *turns, _ = portable.conversation(parts._asdict(), template, examples, examples[0])
+            lines = [f"{role}: {text}" for role, text in turns[1:]]
+            text = "\n".join(filter(None, [parts.instruction, *lines]))
+        else:
+            text = portable.prompt_text(parts._asdict(), template, examples)
+        if parts.nearest:
+            how = ", as turns" if parts.layout == "turns" else ", repeated" * parts.repeated
+            text += f"\n[nearest examples: {parts.nearest}{how}]"
+        return cls(text, parts, pool)
+
+    @property
+    def instruction(self) -> str:
+        return self.parts.instruction
+
+    @property
+    def examples(self) -> list[Example]:
+        """The fixed examples, which every input gets."""
+        return list(self.parts.examples)
+
+    @property
+    def nearest(self) -> int:
+        return self.parts.nearest
+
+    @property
+    def words(self) -> dict[str, Any] | None:
+        return self.parts.words
+
+    @cached_property
+    def words_as_json(self) -> str:
+        return json.dumps(self.words) if self.words else ""
+
+    def examples_for(self, row: Mapping[str, Any]) -> list[Example]:
+        if not self.pool:
+            return self.examples
+        return portable.with_nearest(self.examples, self.pool.nearest(row), self.nearest)
+
+    def fixed_for(self, row: Mapping[str, Any]) -> "Prompt":
+        """The prompt that one row gets, with its nearest examples written in."""
+        if not self.nearest:
+            return self
+        parts = self.parts._replace(examples=tuple(self.examples_for(row)), nearest=0)
+        return Prompt.of(parts, self.params["template"]).from_run(self.params)
+
+    def turns(
+        self, template: str, row: Mapping[str, Any], escape: Callable[[str], str] = str
+    ) -> list[tuple[str, str]]:
+        parts = self.parts._asdict()
+        return portable.conversation(parts, template, self.examples_for(row), row, escape)
+
+    def messages(self, text: str, /, **columns: Any) -> list[dict[str, str]]:
+        """What a chat model reads for one input, given any further columns by name."""
+        template = self.params["template"]
+        known = self.params.get("columns", [])
+        needed = portable.named_in(template, known)
+        if not set(needed) <= set(columns) <= set(known):
+            raise TypeError(f"This prompt takes the columns {needed}, not {list(columns)}.")
+        turns = self.turns(template, {"input": text, **columns})
+        is_raw = self.parts.layout == "raw"
+        return portable.as_messages(turns, None if is_raw else self.params["model"].get("system"))
+
+    def export(self, path: str | PathLike[str] | None = None) -> str:
+        """JSON messages if `path` ends in .json, and otherwise code that needs nothing of ours."""
+        pool = self.pool.rows if self.pool else []
+        if path is not None and as_path(path).suffix.lower() == ".json":
+            content = export.as_json(self.parts._asdict(), pool, self.params)
+        else:
+            content = export.as_code(self, self.parts._asdict(), pool, self.params)
+        if path is not None:
+            write_bytes(as_path(path), content.encode())
+        return content
+
+    def from_run(self, params: dict[str, Any]) -> "Prompt":
+        """A copy that knows its run's settings, which `messages` and `export` need."""
+        prompt = Prompt(self, self.parts, self.pool)
+        prompt.params = params
+        return prompt
+
+    def saved(self) -> dict[str, Any]:
+        """The prompt as JSON can hold it, without its pool."""
+        return dict(json.loads(json.dumps({"text": self, "parts": self.parts._asdict()})))
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any], pool: Pool | None = None) -> Self:
+        parts = Parts(**saved["parts"])
+        return cls(saved["text"], parts._replace(examples=tuple(parts.examples)), pool)
+
+    def summary(self, inputs: bool = False) -> str:
+        """A short account of its examples, with the start of their `inputs` if asked."""
+        counts = []
+        if self.examples:
+            counts.append(f"{len(self.examples)} fixed")
+        if self.nearest:
+            counts.append(f"{self.nearest} nearest")
+        if not counts:
+            return "no examples" if self else "no prompt"
+        if not (self.nearest or inputs):
+            return "1 example" if len(self.examples) == 1 else f"{len(self.examples)} examples"
+        summary = " + ".join(counts)
+        if not inputs:
+            return summary
+        summary += {"turns": ", as turns", "raw": ", as plain text"}.get(self.parts.layout, "")
+        if self.parts.repeated:
+            summary += ", instruction repeated"
+        openings = [quote(example["input"][:OPENING]) for example in self.examples]
+        if len(openings) > MOST_QUOTED:
+            openings[MOST_QUOTED:] = ["…"]
+        return f"{summary}: {' '.join(openings)}" if openings else summary
+
+
+def as_prompt(text: str) -> Prompt:
+    return text if isinstance(text, Prompt) else Prompt(text)
+
+
+def example_form(template: str) -> str:
+    """How an example is written: the template without its prompt, and then the output."""
+    bare = template.replace("{prompt}", "")
+    if MASK in bare:
+        return bare.replace(MASK, "{output}")
+    closing = open_quote(bare)
+    if closing:
+        return f"{bare}{{output}}{closing}"
+    return bare + ("{output}" if bare[-1].isspace() else " {output}")

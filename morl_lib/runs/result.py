@@ -1,0 +1,353 @@
+"""What a run found: its best prompt, the front to choose from, and its policy."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import moocore
+import numpy as np
+import pandas as pd
+import torch
+from pandas.api.types import is_scalar
+from torch import Tensor
+
+from morl_lib.data import as_table
+from morl_lib.engine.settings import check_choice
+from morl_lib.engine.text import rough_tokens
+from morl_lib.methods import hvi
+from morl_lib.policy import Policy
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.ledger import USAGE
+from morl_lib.runs.prompt import Parts, Pool, Prompt, as_prompt
+from morl_lib.runs.saving.outputs import SavedOutputs
+from morl_lib.runs.show.text import Table, brief
+from morl_lib.runs.task import TEXT_COLUMNS, objectives
+from morl_lib.sql import SQL
+
+FINISHED = ("max_samples", "max_cost")  # any other `stop_reason` is "interrupted" or "error"
+ENDINGS = {"interrupted": " It was interrupted.", "error": " It stopped on an error."}
+
+
+class Result:
+    """What `optimize` and `load_run` return. Rewards are on 0-1.
+
+    Attributes:
+        best_prompt: The best validated prompt of those with fixed examples, or a conditioned
+            policy's most frequent one. In a run that stopped early it may be the leader on
+            training inputs, not yet validated.
+        best_step: 0 if a starting prompt won.
+        floors_met: If not, `best_prompt` is the one that came nearest to them.
+        history: A row for each training step and each validation, with its mean rewards.
+    """
+
+    def __init__(
+        self,
+        summary: dict[str, Any],
+        params: dict[str, Any],
+        history: pd.DataFrame,
+        outputs: pd.DataFrame | SavedOutputs,
+        checkpoint: dict[str, Tensor] | None,
+        pool: list[Any],
+    ) -> None:
+        self.summary = summary
+        self.params = params
+        self.history = history
+        self.source = outputs
+        self.checkpoint = checkpoint
+        self.pool = Pool(pool) if pool else None
+        self.names = list(params["rewards"])
+        self.best_prompt = self.restored(summary["best"])
+        self.best_step: int = summary["best_step"]
+        self.floors_met: bool = summary["floors_met"]
+        self.samples_used: int = summary["samples_used"]
+        self.seconds: float = summary["seconds"]
+        self.stop_reason: str = summary["stop_reason"]
+        self.provenance: dict[str, Any] = summary["provenance"]
+
+    def restored(self, saved: dict[str, Any]) -> Prompt:
+        return Prompt.restored(saved, self.pool).from_run(self.params)
+
+    @cached_property
+    def outputs(self) -> pd.DataFrame:
+        """A row for each output drawn, with its rewards and, if the folder has them, its texts."""
+        return self.source.read() if isinstance(self.source, SavedOutputs) else self.source
+
+    def outputs_where(self, texts: bool = True, **values: Any) -> pd.DataFrame:
+        """The outputs with a given value in each column, as in `split="train", step=[1, 2]`."""
+        unknown = values.keys() - {"split", "step", "row", "prompt"}
+        if unknown:
+            raise ValueError(f"Outputs are found by split, step, row or prompt, not {unknown}.")
+        values = {name: [v] if is_scalar(v) else list(v) for name, v in values.items()}
+        if isinstance(self.source, SavedOutputs):
+            return self.source.read(values, texts)
+        found = self.source[self.source[list(values)].isin(values).all(axis=1)]
+        found = found.reset_index(drop=True)
+        return found if texts else found.drop(columns=TEXT_COLUMNS, errors="ignore")
+
+    @property
+    def usage(self) -> pd.DataFrame:
+        """For the model, the judges and the rewriter: requests, tokens, and dollars."""
+        usage = pd.DataFrame.from_dict(self.summary["usage"], orient="index")
+        return usage.reindex(columns=USAGE).rename_axis("role")
+
+    @cached_property
+    def checks(self) -> list[pd.DataFrame]:
+        """The validation outputs of each prompt in `validated`, by its index there."""
+        outputs = self.outputs_where(split="validation")
+        checks = []
+        for entry in self.summary["validated"]:
+            own = outputs[outputs["step"] == entry["step"]]
+            if not (self.conditioned and entry["step"]):
+                own = own[own["prompt"] == entry["text"]]
+            checks.append(own.tail(entry["outputs"] or len(own)))
+        return checks
+
+    @property
+    def cost_column(self) -> str:
+        return "prompt tokens" if "tokens" in self.names else "tokens"
+
+    @cached_property
+    def validated(self) -> pd.DataFrame:
+        """Each prompt that met all the validation rows, the best first.
+
+        It has the mean of each reward with its standard error over rows, and the mean `tokens` that
+        the model read. For a conditioned policy a row is a checkpoint, with its commonest prompt.
+        """
+        rows = []
+        for entry, outputs in zip(self.summary["validated"], self.checks, strict=True):
+            tokens = entry["tokens"]
+            if tokens is None:
+                texts = self.params["template"] + " " + outputs["prompt"] + " "
+                tokens = (texts + outputs.get("input", "")).map(rough_tokens).mean()
+            means = estimates(outputs, self.names)
+            rows.append({"step": entry["step"], **means, self.cost_column: tokens})
+        measures = [f"{name}{end}" for name in [*self.names, "product"] for end in ("", "_se")]
+        table = pd.DataFrame(rows, columns=["step", *measures, "average", self.cost_column])
+        prompts = [self.restored(entry) for entry in self.summary["validated"]]
+        table.insert(1, "prompt", pd.Series(prompts, dtype=object))
+        return table if self.conditioned else table.drop(columns="step").drop_duplicates("prompt")
+
+    @property
+    def front(self) -> pd.DataFrame:
+        """The best prompt, and those that no other beats on every reward and on tokens."""
+        front = self.validated[self.is_on_front()]
+        return front.sort_values("product", ascending=False, kind="stable").reset_index(drop=True)
+
+    def is_on_front(self) -> np.ndarray:
+        table = self.validated
+        if len(table) < 2:
+            return np.ones(len(table), bool)
+        points = np.column_stack([table[self.names], -table[self.cost_column]])
+        is_best = np.arange(len(table)) == 0
+        is_unbeaten = moocore.is_nondominated(points, maximise=True, keep_weakly=False)
+        return np.asarray(is_unbeaten | is_best)
+
+    @property
+    def hypervolume(self) -> float:
+        """The volume between 0 and the front's rewards."""
+        points = self.front[self.names].to_numpy(float)
+        return hvi(torch.tensor(points)[None]).item() if len(points) else 0.0
+
+    def choose(
+        self,
+        max_tokens: float | None = None,
+        floors: Mapping[str, float] | None = None,
+        weights: Mapping[str, float] | None = None,
+    ) -> Prompt:
+        """The best prompt on the front within the limits. It draws nothing.
+
+        Args:
+            max_tokens: The most that the model may read for an input, on average.
+            floors: The least acceptable mean of some rewards.
+            weights: Choose by the mean of the product of each reward to the power of its weight,
+                on validation rows alone. A reward that is left out has the weight 1.
+        """
+        if self.has_conditioned_policy:
+            raise ValueError("This policy writes a prompt for each input. Use `prompt_for`.")
+        table = self.validated
+        if table.empty:
+            if max_tokens is None and not floors and not weights:
+                return self.best_prompt
+            raise ValueError("This run validated no prompt, so it has none to choose among.")
+        if weights is None:
+            table = table[self.is_on_front()]
+        else:
+            values = self.weighted(weights).sort_values(ascending=False, kind="stable")
+            table = table.loc[values.index]
+        goal = Goal(self.names, "product", "product", floors or {})
+        fits = goal.shortfall(table[self.names].to_numpy()) == 0
+        if max_tokens is not None:
+            fits &= table[self.cost_column].to_numpy() <= max_tokens
+        if not fits.any():
+            raise ValueError(f"No validated prompt is within those limits.\n{self.front_table()}")
+        return as_prompt(table["prompt"][fits].iloc[0])
+
+    def weighted(self, weights: Mapping[str, float]) -> pd.Series:
+        """Each validated prompt's mean product, with the weights as the rewards' powers."""
+        for name, weight in weights.items():
+            check_choice("reward in weights", name, self.names)
+            if not weight >= 0:
+                raise ValueError(f"The weight of {name!r} must be 0 or more, not {weight!r}.")
+        powers = np.array([weights.get(name, 1) for name in self.names], float)
+        if not powers.any():
+            raise ValueError("At least one weight must be above 0.")
+        values = [(outputs[self.names] ** powers).prod(axis=1).mean() for outputs in self.checks]
+        return pd.Series(values)[self.validated.index]
+
+    @property
+    def baselines(self) -> pd.DataFrame:
+        """The scores of answers that need no model, on the same validation rows, by name."""
+        rows = {}
+        for name, rewards in self.summary["baselines"].items():
+            outputs = pd.DataFrame(rewards, columns=self.names).reset_index(names="row")
+            rows[name] = estimates(outputs, self.names)
+        return pd.DataFrame.from_dict(rows, orient="index")
+
+    def plot(self, x: str | None = None, y: str | None = None, chosen: str | None = None) -> Any:
+        """The front as a matplotlib figure: by default the product against tokens.
+
+        `x` and `y` may name rewards. `chosen` is the prompt to mark; by default `choose()`.
+        """
+        from morl_lib.runs.show.figures import plot_front  # matplotlib is slow to import
+
+        if self.validated.empty:
+            raise ValueError("This run validated no prompt, so it has no front to plot.")
+        x = x or self.cost_column
+        y = y or (self.names[0] if len(self.names) == 1 else "product")
+        for axis in (x, y):
+            check_choice("axis", axis, [*self.names, "product", self.cost_column])
+        points = self.numbered()
+        marked = points["prompt"].iloc[0] if chosen is None else chosen
+        is_chosen = points["prompt"] == marked
+        return plot_front(points, x, y, self.cost_column, is_chosen, self.baselines)
+
+    def numbered(self) -> pd.DataFrame:
+        """`validated`, with each prompt's number on the front (or 0) and what it is made of."""
+        points = self.validated.copy()
+        front = points[self.is_on_front()].sort_values("product", ascending=False, kind="stable")
+        points["#"] = 0
+        points.loc[front.index, "#"] = range(1, len(front) + 1)
+        starts = self.params["starting_prompts"]
+        points["is start"] = [prompt in starts for prompt in points["prompt"]]
+        points["made of"] = [prompt.summary() for prompt in points["prompt"]]
+        return points
+
+    def front_table(self) -> Table:
+        if self.validated.empty:
+            return Table(pd.DataFrame(), "Nothing was validated.")
+        points = self.numbered()
+        points = points[points["#"] > 0].sort_values("#")
+        cells = points[["#", *(["step"] if self.conditioned else [])]].copy()
+        cells["prompt"] = [brief(prompt.instruction, most=60) for prompt in points["prompt"]]
+        if any(prompt.examples or prompt.nearest for prompt in points["prompt"]):
+            cells["examples"] = [prompt.summary(inputs=True) for prompt in points["prompt"]]
+        for name in [*self.names, *(["product"] if len(self.names) > 1 else [])]:
+            pairs = zip(points[name], points[f"{name}_se"], strict=True)
+            cells[name] = [f"{mean:.3f} ± {error:.3f}" for mean, error in pairs]
+        cells[self.cost_column] = points[self.cost_column].round().astype(int)
+        rows = self.checks[0]["row"].nunique()
+        caption = f"The front: means and standard errors over {rows} validation rows."
+        if points["#"][0] > 1:
+            caption += f" By all that the run chooses on, the best is #{points['#'][0]}."
+        return Table(cells, caption)
+
+    @property
+    def conditioned(self) -> bool:
+        return self.params["learner"] == SQL.name and bool(self.params[SQL.name]["conditioned"])
+
+    @property
+    def has_policy(self) -> bool:
+        return self.params["learner"] == SQL.name and self.best_step > 0
+
+    @property
+    def has_conditioned_policy(self) -> bool:
+        return self.conditioned and self.has_policy
+
+    def policy(self) -> Policy:
+        """The policy at the chosen checkpoint. This loads its frozen model."""
+        if not self.has_policy:
+            raise ValueError(
+                "There is no policy: another learner or a starting prompt gave this result."
+            )
+        if self.checkpoint is None:
+            raise FileNotFoundError(
+                "This needs checkpoint.safetensors, which the run folder lacks."
+            )
+        policy = SQL(**self.params[SQL.name]).new_policy(self.params["seed"])
+        policy.restore(self.checkpoint)
+        return policy
+
+    def prompt_for(self, inputs: Any) -> list[str]:
+        """Each input's prompt: a policy's greedy one, or the best with its examples written in."""
+        columns = [name for name in self.pool.rows[0] if name != "output"][1:] if self.pool else []
+        table = as_table(inputs, reference_column=None, columns=columns, every_row=True)
+        if self.has_conditioned_policy:
+            return self.policy().greedy(table["input"].tolist())
+        prompt = self.choose() if self.pool else self.best_prompt
+        return [prompt.fixed_for(row) for row in table.to_dict("records")]
+
+    def export(self, path: str | PathLike[str] | None = None, prompt: str | None = None) -> str:
+        """Code that uses `prompt`, by default `best_prompt`, as this run did.
+
+        It is returned, and written to `path` if that is given. A `.json` path gets messages.
+        """
+        if prompt is None and self.has_conditioned_policy:
+            raise ValueError("This policy writes a prompt for each input. Choose one: `prompt=`.")
+        prompt = self.best_prompt if prompt is None else prompt
+        return self.prompt_named(prompt).export(path)
+
+    def prompt_named(self, text: str) -> Prompt:
+        """The prompt of this text, with its layout if it led in this run or was validated."""
+        if isinstance(text, Prompt):
+            return text.from_run(self.params)
+        entries = self.summary["leaders"] + self.summary["validated"]
+        known = {entry["text"]: entry for entry in entries}
+        typed = Prompt(text, Parts(text, words=self.best_prompt.words))
+        return self.restored(known.get(text) or typed.saved())
+
+    def caption(self) -> str:
+        caption = (
+            f"Best prompt: {brief(self.best_prompt)}, from {self.samples_used:,} outputs in "
+            f"{self.seconds / 60:.1f} minutes.{ENDINGS.get(self.stop_reason, '')}"
+        )
+        cost = self.usage["cost"].sum()
+        if cost:
+            caption += f" It cost ${cost:.3g}."
+        if not self.floors_met:
+            caption += " It is not known to meet the floors."
+        return caption
+
+    def tables(self) -> list[Table]:
+        tables = [self.front_table()]
+        words = self.best_prompt.words
+        if words:
+            cells = {
+                label: " ".join(w.strip() for w, weight in own["words"].items() if weight > 0)
+                for label, own in words.items()
+            }
+            rows = pd.DataFrame(cells.items(), columns=["label", "words"])
+            tables.append(Table(rows, "The words that speak for each label, the strongest first."))
+        return tables
+
+    def __repr__(self) -> str:
+        return "\n".join([self.caption(), *map(repr, self.tables())])
+
+    def _repr_html_(self) -> str:
+        from morl_lib.runs.show.figures import (
+            as_image,
+            learning_curves,  # matplotlib is slow to import
+        )
+
+        if len(self.front) > 1:
+            image = as_image(self.plot(), "The front")
+        else:
+            image = as_image(learning_curves(self.history, self.names, ""), "The rewards over time")
+        tables = "".join(table._repr_html_() for table in self.tables())
+        return Table(pd.DataFrame(), self.caption())._repr_html_() + tables + image
+
+
+def estimates(outputs: pd.DataFrame, names: list[str]) -> dict[str, float]:
+    """The mean of each reward, of their product and of their average, with standard errors."""
+    by_row = objectives(outputs, names).groupby(outputs["row"]).mean()
+    return {**by_row.mean(), **by_row.sem().add_suffix("_se")}

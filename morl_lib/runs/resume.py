@@ -1,0 +1,223 @@
+"""Whether a stored run may go on under the settings that are now asked for, and how it does.
+
+As a rule its learner replays the log, and goes on exactly. If it cannot, the run is *carried over*:
+it keeps its outputs, and the learner starts again with the best prompts as its starting prompts. If
+too little of the budget is left for that, the run *winds up* by validating those prompts.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from morl_lib.runs.identity.describe import differences, edited
+from morl_lib.runs.identity.provenance import changed_models
+from morl_lib.runs.identity.weights import Pretrained
+from morl_lib.runs.job import MOST_VALIDATION, Job, Learner
+from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
+from morl_lib.runs.log import MOST_INHERITED, Log
+from morl_lib.runs.result import FINISHED
+from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.checkpoints import Checkpoints
+from morl_lib.runs.saving.folder import REPLIES, damaged, holds_run, progress, stop_reason
+from morl_lib.runs.saving.storage import DamagedFile
+from morl_lib.runs.validation import Entry, Validation
+
+Status = Literal["new", "partial", "finished"]
+Params = dict[str, Any]
+
+LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
+UNDO_HINT = " If the change does not affect what a function returns, undo it to use this run."
+
+
+class DamagedRun(ValueError, FileExistsError):
+    """The run cannot go on, so like a run with other settings it can only be replaced."""
+
+
+class StoredRun(NamedTuple):
+    """What a folder holds, compared with the run that is now asked for."""
+
+    status: Status
+    params: Params | None = None
+    replays: bool = True
+    """Whether its learner can go on exactly where it stopped."""
+    is_raised: bool = False
+    """Whether `max_samples` or `max_cost` is now larger."""
+    was_finished: bool = False
+    """Whether it had spent the budget that it had."""
+    mended: tuple[tuple[str, str], ...] = ()
+    """The functions that have changed since it stopped on an error: each one's place, and how."""
+
+
+def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
+    """Raises `FileExistsError`, with the differences, if the folder holds work on another run."""
+    if not (job.folder and holds_run(job.folder)):
+        return StoredRun("new")
+    try:
+        return examine(job.folder, job, asked, models)
+    except DamagedFile as error:
+        raise DamagedRun(str(error)) from None
+
+
+def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
+    saved = upgrade.read(folder / "params.json")
+    mended = tuple(edited(saved, asked).items())
+    resumable = bool(Checkpoints(folder).states())
+    if not (resumable or (folder / "result.json").is_file()):
+        # It stopped before its first save, but may have paid for replies.
+        is_same = (folder / REPLIES).exists() and not setting_changes(saved, asked)
+        return StoredRun("new", saved, mended=mended) if is_same else StoredRun("new")
+
+    as_then = asked  # without the defaults that have changed since its format
+    if saved["format_version"] == 1:
+        as_then = upgrade.as_asked_then(asked, saved, job.format_1_data)
+    refuse(folder, setting_changes(saved, as_then))
+    refuse(folder, changed_models(progress(folder)["provenance"]["models"], models))
+    reason = stop_reason(folder)
+    if reason != "error":
+        refuse(folder, [line for _, line in mended], UNDO_HINT)
+
+    has_more_money = max_cost(asked) > max_cost(saved)
+    is_raised = asked["max_samples"] > saved["max_samples"] or has_more_money
+    if is_raised and not resumable:
+        refuse(folder, ["the budget is larger, but the folder `resume` is gone"])
+    was_finished = reason in FINISHED
+    broken = damaged(folder) if was_finished else []
+    if broken and not resumable:
+        raise DamagedFile(broken[0], "it is cut short or missing")
+    # Going on from the last checkpoint writes damaged files again.
+    status: Status = "finished" if was_finished and not (is_raised or broken) else "partial"
+    replays = upgrade.replays(saved) and as_then == asked and not has_more_money
+    return StoredRun(status, saved, replays, is_raised, was_finished, mended)
+
+
+def max_cost(params: Params) -> float:
+    return float(params["max_cost"] or math.inf)
+
+
+def setting_changes(saved: Params, asked: Params) -> list[str]:
+    """A line for each setting that differs. A larger budget is no change."""
+    if "model" not in saved:
+        return ["it was cleared"]
+    now = asked | {"format_version": saved["format_version"]}
+    now["max_samples"] = min(asked["max_samples"], saved["max_samples"])
+    if max_cost(asked) > max_cost(saved):
+        now["max_cost"] = saved["max_cost"]
+    now["reward order"] = list(now["rewards"])
+    before = saved | {"reward order": list(saved["rewards"])}
+    return list(differences(before, now))
+
+
+def check_precision(folder: Path, provenance: dict[str, Any]) -> None:
+    """Refuse to go on in another precision, which `auto` may take on another machine."""
+    for name, saved in progress(folder)["provenance"]["models"].items():
+        now = provenance["models"][name]["precision"]
+        refuse(folder, differences(saved["precision"], now, f"models.{name}.precision"))
+
+
+def refuse(folder: Path, changes: Iterable[str], hint: str = "") -> None:
+    lines = "".join(f"\n  {change}" for change in changes)
+    if lines:
+        raise FileExistsError(
+            f"{folder} holds a run with other settings. Choose another folder, or replace it with "
+            f"`overwrite=True` or `--overwrite`.{hint}{lines}"
+        )
+
+
+def go_on(stored: StoredRun, log: Log, learner: Learner) -> None:
+    """Set a restored log up to go on: as it is, carried over, or wound up."""
+    for place, change in stored.mended:
+        if log.rows:
+            warnings.warn(f"{change}. The run goes on, with its earlier scores.", stacklevel=1)
+        if place.endswith(("model", "rewriter")):
+            log.ledger.forget_functions()
+    if has_stale_validation(log, [place for place, _ in stored.mended]):
+        has_room = log.samples_left() > MOST_VALIDATION * log.job.max_samples
+        log.carry_over("learning" if has_room and can_start_again(log, learner) else "validating")
+        return
+    if stored.replays and (log.phase == "learning" or not stored.is_raised):
+        return
+    if stored.was_finished and not stored.is_raised:  # only its damaged files are written again
+        log.end()
+    elif stored.was_finished and is_raise_too_small(log, learner):
+        warnings.warn("The raised budget adds too few for another step.", stacklevel=1)
+        log.end()
+    else:
+        start_again(log, learner)
+
+
+def is_raise_too_small(log: Log, learner: Learner) -> bool:
+    """Starting again gives up the validation so far, which a few more outputs cannot replace."""
+    validated = sum(map(len, log.batches("validation")))
+    if not validated:
+        return False
+    return log.samples_left() <= validated or not has_outputs_for(log, learner)
+
+
+def has_stale_validation(log: Log, mended: list[str]) -> bool:
+    """Whether a mended reward gives other scores to the outputs that choose the result."""
+    task = log.job.task
+    names = [name for name in task.rewards if f"rewards.{name}" in mended]
+    names = [name for name in names if "probabilities" not in task.extras(name)]  # not saved
+    if not names:
+        return False
+    with log.ledger.active():
+        for batch in log.batches("validation"):
+            outputs = batch[["row", "prompt", "output"]].merge(log.job.validation, on="row")
+            if not all(np.allclose(task.reward(name, outputs), batch[name]) for name in names):
+                return True
+    return False
+
+
+def start_again(log: Log, learner: Learner) -> None:
+    """Carry the run over, or wind it up if too little is left to learn with."""
+    if can_start_again(log, learner):
+        log.carry_over("learning")
+        return
+    if is_out_of_money(log):
+        warnings.warn("`max_cost` leaves too little to learn and validate again.", stacklevel=1)
+    wind_up(log)
+
+
+def can_start_again(log: Log, learner: Learner) -> bool:
+    return has_outputs_for(log, learner) and not is_out_of_money(log)
+
+
+def has_outputs_for(log: Log, learner: Learner) -> bool:
+    starts = len(log.job.starting_prompts) + MOST_INHERITED
+    try:
+        learner.check_budget(log.samples_left(), starts)
+    except ValueError:
+        return False
+    return True
+
+
+def is_out_of_money(log: Log) -> bool:
+    cap = log.job.max_cost
+    return cap is not None and log.ledger.spent() > (TRAINING_MONEY - LEAST_MONEY) * cap
+
+
+def wind_up(log: Log) -> None:
+    """End the learner's work. If its best prompts have not been validated, that is left to do."""
+    steps = [step for step, _ in log.choice.candidates]  # 0 for a starting or inherited prompt
+    ends_on_validation = steps and log.rows[-1]["split"] == "validation" and not log.leader
+    has_wound_up = steps and log.phase == "done"
+    if any(steps) or ends_on_validation or has_wound_up:
+        log.end()
+    else:
+        log.carry_over("validating")
+
+
+def validate_inherited(log: Log) -> None:
+    """Spend what is left of a run that winds up on its inherited and starting prompts."""
+    prompts = dict.fromkeys([*log.inherited_prompts, *log.job.starting_prompts])
+    outputs = log.budgets[-1]
+    entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
+    if entries:
+        with suppress(OutOfMoney):
+            Validation(log.job, log, race=False).run(entries, outputs)
+    log.end()

@@ -1,0 +1,138 @@
+"""What counts as one row, and how rows are split and sampled."""
+
+import unicodedata
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+from pandas.api.types import is_list_like
+
+from morl_lib.data.table import OWN_COLUMNS, REFERENCE_LIST
+from morl_lib.runs.saving.storage import digest
+
+MIN_ROWS = 8
+MOST_LABELS = 20
+ROWS_PER_LABEL = 4  # on average, for references to count as labels
+HELD_OUT_SHARE = 1 / 4
+MOST_HELD_OUT = {"validation": 256, "test": 1024}
+
+Keys = Callable[[pd.DataFrame], pd.Series]
+
+
+def row_keys(table: pd.DataFrame) -> pd.Series:
+    """A key that copies of a row share: its input and further columns, without case or spacing."""
+    columns = ["input", *(name for name in table if name not in OWN_COLUMNS)]
+    rows = zip(*(table[name].tolist() for name in columns), strict=True)
+    return pd.Series([key_of(cells) for cells in rows], table.index, dtype=str)
+
+
+def key_of(cells: Any) -> str:
+    if is_list_like(cells):
+        return "\n".join(map(key_of, cells))
+    return " ".join(unicodedata.normalize("NFC", cells).casefold().split())
+
+
+def split(
+    table: pd.DataFrame, name: str = "validation", balanced: bool = False, keys: Keys = row_keys
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Hold out a quarter of the distinct rows, the same for every seed, in a shuffled order.
+
+    If `balanced`, and the references are a few labels, that is a quarter of each label's. A row
+    takes its other spellings with it, but an exact copy is held out only once.
+    """
+    table = table if table.index.is_unique else table.reset_index(drop=True)
+    key = keys(table)
+    distinct = key.drop_duplicates()
+    if len(distinct) < MIN_ROWS:
+        raise ValueError(
+            f"Splitting off {name} rows takes {MIN_ROWS} distinct inputs, not {len(distinct)}. "
+            f"Add more, or give `{name}` rows of their own."
+        )
+    count = min(int(len(distinct) * HELD_OUT_SHARE), MOST_HELD_OUT[name])
+    if balanced and has_labels(table, keys):
+        chosen = label_by_label(table["reference"][distinct.index])[:count]
+    else:
+        chosen = distinct.sample(count, random_state=0).index
+    is_held_out = key.isin(key[chosen])
+    held_out = pd.concat([table.loc[chosen], table[is_held_out].drop(chosen)])
+    is_copy = held_out.drop(columns="row", errors="ignore").astype(str).duplicated()
+    return table[~is_held_out], held_out[~is_copy]
+
+
+def label_by_label(labels: pd.Series) -> pd.Index:
+    """A shuffled order in which each label has its share of any first so many rows."""
+    labels = labels.sample(frac=1, random_state=0)
+    progress = pd.Series(0.0, labels.index)
+    for _, rows in labels.groupby(labels):
+        steps = [(place + 0.5) / len(rows) for place in range(len(rows))]
+        steps[0] = 0  # so that even a few rows have every label
+        steps[-1] = 1  # and that every label keeps a row to train on
+        progress[rows.index] = steps
+    return progress.sort_values(kind="stable").index
+
+
+def shuffled(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows in an order whose first ones are a fair sample, however they were sorted."""
+    if has_labels(table):
+        return table.loc[label_by_label(table["reference"])]
+    return table.sample(frac=1, random_state=0)
+
+
+def without(table: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+    """The rows of `table` that have no copy among `others`."""
+    return table[~row_keys(table).isin(row_keys(others))]
+
+
+def has_labels(table: pd.DataFrame, keys: Keys = row_keys) -> bool:
+    """Whether the references are a few texts that each serve several inputs."""
+    if "reference" not in table:
+        return False
+    labels = table["reference"].nunique()
+    return 1 < labels <= MOST_LABELS and labels * ROWS_PER_LABEL <= keys(table).nunique()
+
+
+def warn_of_imbalance(train: pd.DataFrame, validation: pd.DataFrame) -> None:
+    """Warn if a label has under half of its share of the rows on either side."""
+    whole = pd.concat([train, validation])
+    if not has_labels(whole):
+        return
+    shares = whole["reference"].value_counts(normalize=True)
+    for name, side in {"training": train, "validation": validation}.items():
+        counts = side["reference"].value_counts().reindex(shares.index, fill_value=0)
+        scarce = counts[counts < shares * len(side) / 2].to_dict()
+        if scarce:
+            warnings.warn(
+                f"The split is not balanced: the {len(side)} {name} rows have too few of some "
+                f"labels, {scarce}, so their scores can mislead. Give `validation` rows that "
+                "hold every label, or use the learner `compose`, which splits label by label.",
+                stacklevel=3,
+            )
+
+
+def references_of(table: pd.DataFrame) -> list[str] | list[list[str]] | None:
+    """Each row's reference or, if the table has several for some row, each row's list."""
+    if REFERENCE_LIST in table:
+        return [[str(text) for text in texts] for texts in table[REFERENCE_LIST]]
+    return table["reference"].tolist() if "reference" in table else None
+
+
+def checksum(table: pd.DataFrame) -> str:
+    """A checksum of every column but `row`. Stored runs hold it, so it must not change."""
+    parts = [table["input"].tolist(), references_of(table)]
+    further = {
+        name: [list(cell) if is_list_like(cell) else cell for cell in table[name].tolist()]
+        for name in table
+        if name not in OWN_COLUMNS
+    }
+    return digest(*parts, further) if further else digest(*parts)
+
+
+def cross(prompts: Sequence[str], table: pd.DataFrame) -> pd.DataFrame:
+    """Every prompt with every input, prompt by prompt."""
+    return with_prompts(pd.DataFrame(index=range(len(prompts))), prompts).merge(table, how="cross")
+
+
+def with_prompts(table: pd.DataFrame, prompts: Sequence[str]) -> pd.DataFrame:
+    """Give each row its prompt. They stay objects, since text would lose their layout."""
+    return table.assign(prompt=pd.Series(prompts, table.index, dtype=object))

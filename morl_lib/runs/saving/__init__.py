@@ -1,0 +1,1 @@
+"""The files of a run, and the older formats that still open."""

@@ -1,0 +1,129 @@
+"""Scores a learner's finalists and the starting prompts on validation rows."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from morl_lib.runs.choice import Candidate
+from morl_lib.runs.job import Batch, Job, Log
+from morl_lib.runs.prompt import as_prompt
+from morl_lib.runs.rows import cross
+from morl_lib.runs.task import CHUNK
+
+MOST_SAMPLES = 16  # for one prompt and row
+FIRST_STAGE = 8  # rows that every prompt meets before any can be dropped
+DROP_MARGIN = 2  # standard errors by which a prompt must trail to be dropped
+
+
+class Entry(NamedTuple):
+    prompt: str
+    step: int
+
+
+class Validation:
+    """Every prompt meets the same rows in the same order, until its share of outputs is spent.
+
+    If it is a `race`, a prompt stops once it has plainly lost, and leaves its share to the others.
+    What the log already holds is not drawn again.
+    """
+
+    def __init__(self, job: Job, log: Log, race: bool, most_rows: int | None = None) -> None:
+        self.job = job
+        self.log = log
+        self.race = race
+        self.most_rows = min(len(job.validation), most_rows or len(job.validation))
+        self.samples = 0
+        self.survivors: list[Entry] = []  # of the last call
+
+    def run(self, entries: list[Entry], outputs: int) -> None:
+        """Spend `outputs` on the entries. The first call settles the rows and samples for all."""
+        if not self.samples:
+            self.samples = self.samples_for(max(outputs // len(entries), 1))
+        earlier = list(self.survivors)  # whose outputs are already drawn
+        racing = [*earlier, *entries]
+        is_staged = self.race or self.job.max_cost is not None
+        rows_done = 0
+        while True:
+            new = [entry for entry in racing if entry not in earlier]
+            if not new:
+                break
+            affordable = outputs // (len(new) * self.samples)
+            fewest = 0 if rows_done else 1
+            rows = min(self.most_rows - rows_done, max(affordable, fewest))
+            if not rows:
+                self.most_rows = rows_done  # so that later prompts meet no more rows than these
+                break
+            if is_staged:
+                rows = min(rows, self.stage_rows(rows_done))
+                self.draw(new, rows_done, rows_done + rows)
+            else:
+                for entry in new:  # one at a time, so that a stop loses only one prompt's work
+                    self.draw([entry], rows_done, rows_done + rows)
+            outputs -= len(new) * rows * self.samples
+            rows_done += rows
+            if self.race and rows_done < self.most_rows:
+                racing = self.contenders(racing, rows_done)
+        self.survivors = list(dict.fromkeys([*earlier, *racing]))
+
+    def samples_for(self, outputs: int) -> int:
+        """The samples for each row. A prompt's `outputs` go to rows first, and then to samples."""
+        least = self.job.goal.choice_samples
+        is_frugal = self.job.task.model.is_greedy() or self.job.max_cost is not None
+        most = least if is_frugal else max(least, MOST_SAMPLES)
+        rows = min(self.most_rows, max(outputs // least, 1))
+        return min(outputs // rows, most)
+
+    def stage_rows(self, done: int) -> int:
+        """The rows of the next stage. Under `max_cost` it is small, since it may be the last."""
+        if self.job.max_cost is None:
+            return max(done, FIRST_STAGE)
+        return int(np.clip(done, 1, FIRST_STAGE))
+
+    def outputs_of_one(self) -> int:
+        """The outputs that validating one more prompt takes."""
+        return self.most_rows * self.samples
+
+    def draw(self, entries: list[Entry], start: int, end: int) -> None:
+        """Score on the rows from `start` to `end` the entries that have not met them yet."""
+        missing = [e for e in entries if self.log.choice.rows(e.step, e.prompt) < end]
+        if not missing:
+            return
+        size = (end - start) * self.samples
+        if len(missing) * size > CHUNK:
+            self.log.save()
+        pairs = cross([entry.prompt for entry in missing], self.job.validation[start:end])
+        with self.log.ledger.limited(self.job.max_cost):
+            scored = self.job.validate(pairs, self.samples)
+        parts = [scored[first : first + size] for first in range(0, len(scored), size)]
+        batches = zip(missing, parts, strict=True)
+        self.log.add(*(Batch("validation", e.step, part, e.prompt) for e, part in batches))
+
+    def contenders(self, entries: list[Entry], rows: int) -> list[Entry]:
+        """The entries that no prompt of as few tokens plainly beats, on the first `rows`."""
+        if rows < FIRST_STAGE:
+            return entries
+        candidates = [self.log.choice.candidates[e.step, str(e.prompt)] for e in entries]
+        rewards = torch.stack([candidate.rewards[:rows] for candidate in candidates])
+        values = self.job.goal.choice_values(rewards).numpy()
+        means = rewards.mean((1, 2)).numpy()
+        costs = [cost(candidate, rows) for candidate in candidates]
+        fixed = [place for place, e in enumerate(entries) if not as_prompt(e.prompt).nearest]
+        best_fixed = max(fixed, key=lambda place: values[place].mean())
+
+        def beats(rival: int, place: int) -> bool:
+            gaps = values[rival] - values[place]
+            is_plain = gaps.mean() > DROP_MARGIN * gaps.std(ddof=1) / math.sqrt(rows)
+            is_no_trade_off = (means[rival] >= means[place]).all() and costs[rival] <= costs[place]
+            return bool(is_plain and is_no_trade_off)
+
+        places = range(len(entries))
+        lost = {place for place in places if any(beats(rival, place) for rival in places)}
+        return [entries[place] for place in places if place not in lost - {best_fixed}]
+
+
+def cost(candidate: Candidate, rows: int) -> float:
+    """A prompt's mean tokens. The empty prompt is only a baseline, so it never counts as cheap."""
+    outputs = rows * candidate.rewards.shape[1]
+    return float(candidate.tokens[:outputs].mean()) if candidate.prompt else math.inf

@@ -1,0 +1,140 @@
+"""The `morl` command. Each part imports what it needs, so that help and errors come at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from morl_lib.engine import lazy
+
+if TYPE_CHECKING:
+    from morl_lib.study.study import Study
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="morl", description="The MORL-Prompt study.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    study = commands.add_parser("study", help="train every unfinished run, evaluate and report")
+    study.add_argument("profile", help="a params file, or the name of one in params/")
+    study.add_argument("--out", metavar="DIR", help="default: outputs/<profile>")
+    study.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a parameter, as in sql.replay=0; may be repeated",
+    )
+    study.add_argument(
+        "--only",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="train only these tasks, methods, learners or seeds, as in: style hvi seed=0,1",
+    )
+    study.add_argument("--dry-run", action="store_true", help="list the runs and the time left")
+    study.add_argument(
+        "--overwrite", action="store_true", help="replace runs whose settings changed"
+    )
+    where = study.add_mutually_exclusive_group()
+    where.add_argument("--jobs", type=int, default=1, metavar="N", help="train N runs at a time")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+
+    report = commands.add_parser("report", help="rebuild tables and figures from saved scores")
+    report.add_argument("folder", metavar="DIR", help="a study's output folder")
+    pool = commands.add_parser("pool", help="score many of a study's prompts on the same inputs")
+    pool.add_argument("folder", metavar="DIR", help="a study's output folder; it gains pool/")
+    pool.add_argument("task", help="one of the study's tasks")
+    for name, default in {"prompts": 64, "inputs": 48, "samples": 16}.items():
+        pool.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    fresh = commands.add_parser("confirm", help="score the prompts chosen on a pool afresh")
+    fresh.add_argument("folder", metavar="DIR", help="a study's folder; it gains confirmation/")
+    fresh.add_argument("task", help="one of the study's tasks")
+    fresh.add_argument("--outputs", type=int, default=20_000, help="the fewest; default: 20000")
+    new = commands.add_parser("init", help="copy the notebooks, params and manual into a folder")
+    new.add_argument("folder", metavar="DIR", type=Path)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = make_parser().parse_args(argv)
+    commands = {
+        "study": study,
+        "report": report,
+        "pool": pool,
+        "confirm": confirm,
+        "init": new_project,
+    }
+    try:
+        commands[args.command](args)
+    except (ValueError, OSError) as error:
+        sys.exit(f"morl: {error}")
+    except KeyboardInterrupt:
+        sys.exit("morl: interrupted. The same command goes on from here.")
+
+
+def study(args: argparse.Namespace) -> None:
+    with lazy.uncollected():
+        from morl_lib.engine.settings import check_integer
+        from morl_lib.study.study import Study
+        from morl_lib.study.survey import forecast, select, survey
+
+    jobs = check_integer("--jobs", args.jobs, 1)
+    opened = Study.open(args.profile, args.out, args.set)
+    if args.dry_run:
+        statuses, changes = survey(opened, select(opened, args.only))
+        print(forecast(opened, statuses, jobs), *changes, sep="\n\n")
+        return
+
+    from morl_lib.study.grid import run_study
+    from morl_lib.study.kernel import NotebookError
+
+    options = {"only": args.only, "overwrite": args.overwrite, "scheduler": args.scheduler}
+    try:
+        run_study(args.profile, args.out, args.set, jobs=jobs, **options)
+    except NotebookError as error:
+        sys.exit(f"morl: {error}")
+    show(Study.evaluated(opened.folder))
+
+
+def report(args: argparse.Namespace) -> None:
+    from morl_lib.study.report import write_report
+    from morl_lib.study.study import Study
+
+    evaluated = Study.evaluated(args.folder)
+    write_report(evaluated)
+    show(evaluated)
+
+
+def pool(args: argparse.Namespace) -> None:
+    from morl_lib.study.pool import build_pool
+    from morl_lib.study.study import Study
+
+    evaluated = Study.evaluated(args.folder)
+    path = build_pool(evaluated, args.task, args.prompts, args.inputs, args.samples)
+    print(f"The pool is in {path}")
+
+
+def confirm(args: argparse.Namespace) -> None:
+    from morl_lib.study import confirmation
+    from morl_lib.study.study import Study
+
+    path = confirmation.confirm(Study.evaluated(args.folder), args.task, args.outputs)
+    print(f"The scores are in {path}")
+
+
+def new_project(args: argparse.Namespace) -> None:
+    from morl_lib.study.project import init
+
+    init(args.folder)
+    print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
+
+
+def show(study: "Study") -> None:
+    from morl_lib.study.tables import main_tables
+
+    for table in main_tables(study):
+        print(f"\n{table}")
+    print(f"\nThe report is {study.folder / 'report.html'}")

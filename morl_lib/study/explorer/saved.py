@@ -1,0 +1,191 @@
+"""Saved runs as points to choose among."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from morl_lib.runs.goal import Goal
+from morl_lib.runs.identity.describe import differences
+from morl_lib.runs.prompt import Prompt
+from morl_lib.runs.result import Result, estimates
+from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.outputs import SavedOutputs
+from morl_lib.runs.saving.storage import read_json, read_table
+from morl_lib.runs.show.text import brief
+
+EXAMPLES = 8  # inputs to try a prompt on: enough to judge by eye, and quick to draw
+SCORING = ["model", "rewards", "template", "stop", "data"]  # the params that decide a run's scores
+
+
+class Group(NamedTuple):
+    task: Path | None
+    """The task's folder, if the runs are a study's."""
+    params: dict[str, Any]
+    """The settings of its first run."""
+    runs: list[str]
+
+
+def find_runs(folder: Path) -> dict[str, list[str]]:
+    """The runs in and under `folder`, by task. A study's come first, under its tasks' names."""
+    groups = group_runs(folder)
+    if not groups:
+        raise FileNotFoundError(
+            f"No run is in or under {folder}. Make one with `morl study` or `optimize(out=…)`."
+        )
+    groups.sort(key=lambda group: len(group.task.parts) if group.task else math.inf)
+    studies = {group.task.parent for group in groups if group.task}
+    tasks: dict[str, list[str]] = {}
+    for task, params, runs in groups:
+        labels = [f"{', '.join(params['rewards'])}, as in {runs[0]}"]
+        if task:  # a study that holds all the others goes without saying
+            holds_all = all(study.is_relative_to(task.parent) for study in studies)
+            labels.insert(0, task.name if holds_all else f"{task.name} ({task.parent.name})")
+        tasks[next(label for label in labels if label not in tasks)] = runs
+    return tasks
+
+
+def group_runs(folder: Path) -> list[Group]:
+    """Group the runs of a study's task, and any other runs that were scored alike."""
+    groups: list[Group] = []
+    for marker in sorted(folder.rglob("result.json")):
+        if not marker.with_name("params.json").is_file():
+            continue
+        task = study_task(marker.parent)
+        params = upgrade.read(marker.with_name("params.json"))
+        group = next((group for group in groups if belongs(group, task, params)), None)
+        if group is None:
+            group = Group(task, params, [])
+            groups.append(group)
+        group.runs.append(marker.parent.relative_to(folder).as_posix())
+    return groups
+
+
+def belongs(group: Group, task: Path | None, params: dict[str, Any]) -> bool:
+    if group.task != task:
+        return False
+    if task:
+        return list(group.params["rewards"]) == list(params["rewards"])
+    return scored_alike(group.params, params)
+
+
+def study_task(run: Path) -> Path | None:
+    """The task's folder, if the run is laid out as a study's."""
+    run = run.resolve()
+    is_seed = re.fullmatch(r"seed\d+", run.name) and len(run.parents) > 2
+    return run.parents[1] if is_seed and (run.parents[2] / "profile.json").is_file() else None
+
+
+def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two runs' scores compare. A default that changed between formats is ignored."""
+    if one["format_version"] != other["format_version"]:
+        one = upgrade.as_asked_then(one, other)
+    return not any(any(differences(one[part], other[part])) for part in SCORING)
+
+
+def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
+    """A few inputs, with any references: those of validation, or else those that Table 2 quotes."""
+    tables = []
+    for folder, run in runs.items():
+        outputs = run.outputs_where(step=run.best_step)
+        if "input" in outputs and len(outputs):
+            tables = [outputs]
+            break
+        if (folder / "evaluation" / "examples.parquet").is_file():
+            tables.append(read_table(folder / "evaluation" / "examples.parquet"))
+    if not tables:
+        return pd.DataFrame()
+    rows = pd.concat(tables).sort_values("split", ascending=False, kind="stable")
+    return rows.filter(["input", "reference"]).drop_duplicates("input")[:EXAMPLES]
+
+
+class Candidate(NamedTuple):
+    """A prompt that met all the validation rows of a run."""
+
+    run: str
+    key: str
+    """Its text, or the step of a conditioned policy."""
+    prompt: Prompt
+    outputs: pd.DataFrame
+    means: pd.Series
+    """Its row of `Result.validated`."""
+    is_start: bool
+    place: int | None = None
+    """In the order of `choose()`, if its run chose by the product, with no floors."""
+
+    def title(self) -> str:
+        if self.prompt.examples or self.prompt.nearest:
+            return f"{brief(self.prompt.instruction)} with {self.prompt.summary(inputs=True)}"
+        return brief(self.key)
+
+    def weighted_product(self, weights: Mapping[str, float]) -> dict[str, float]:
+        """The mean of Π r^w over outputs, so weights of 1 give the paper's product."""
+        powers = self.outputs[list(weights)] ** pd.Series(weights)
+        found = estimates(powers.assign(row=self.outputs["row"]), list(weights))
+        return {name: found[name] for name in ("product", "product_se")}
+
+
+def candidates(name: str, run: Result) -> list[Candidate]:
+    found = []
+    is_by_product = run.params["choose_by"] == "product" and not run.params["floors"]
+    order = run.validated.index[np.argsort(~run.is_on_front(), kind="stable")].tolist()
+    for place, means in run.validated.iterrows():
+        prompt = means["prompt"]
+        is_policy = run.conditioned and means["step"] > 0
+        candidate = Candidate(
+            run=name,
+            key=f"step {means['step']}" if is_policy else str(prompt),
+            prompt=prompt,
+            outputs=run.checks[place],
+            means=means.drop(["prompt", "step", "average"], errors="ignore").astype(float),
+            is_start=not is_policy and prompt in run.params["starting_prompts"],
+            place=order.index(place) if is_by_product else None,
+        )
+        found.append(candidate)
+    return found
+
+
+def is_tested(run: Result, folder: Path) -> bool:
+    """Whether a run has test scores, and has not been trained further since."""
+    path = folder / "evaluation" / "evaluation.json"
+    if not path.is_file():
+        return False
+    recipe = read_json(path).get("recipe")  # format 1 has none
+    if recipe is None:
+        return bool(run.summary["format_version"] == 1)
+    return bool(recipe["prompts"]["seconds"] == run.seconds)
+
+
+def tested_result(name: str, run: Result, folder: Path) -> Candidate:
+    """A study's run as its report has it: the result alone, with its scores on test inputs."""
+    outputs = SavedOutputs(folder / "evaluation").read().query("split == 'test'")
+    is_policy = run.has_conditioned_policy
+    prompt = run.best_prompt if is_policy else run.choose()
+    means = pd.Series(estimates(outputs, run.names)).drop("average")
+    means[run.cost_column] = run.validated[run.cost_column].iloc[0]
+    key = f"step {run.best_step}" if is_policy else str(prompt)
+    return Candidate(name, key, prompt, outputs, means, prompt in run.params["starting_prompts"])
+
+
+def rank(
+    entries: list[Candidate], weights: Mapping[str, float], goal: Goal, excess: np.ndarray
+) -> tuple[list[Candidate], pd.DataFrame]:
+    """The candidates and their means, best first.
+
+    They go by their `excess` of tokens, then by the floors, and then by the weighted product.
+    One run's own choice counts its training scores too, so under weights of 1 that stands.
+    """
+    index = pd.MultiIndex.from_tuples([(each.run, each.key) for each in entries])
+    means = pd.DataFrame(
+        [{**each.means, **each.weighted_product(weights)} for each in entries], index
+    )
+    places = [each.place for each in entries]
+    is_one_run = len({each.run for each in entries}) == 1
+    is_as_chosen = is_one_run and None not in places and set(weights.values()) == {1}
+    losses = np.array(places) if is_as_chosen else -means["product"]
+    order = np.lexsort([losses, goal.shortfall(means[goal.names].to_numpy()), excess])
+    return [entries[place] for place in order], means.iloc[order]

@@ -1,0 +1,299 @@
+"""Profiles: the files in `params/`, checked as they load. `docs/parameters.md` explains them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from morl_lib.engine.settings import Settings, check_choice
+from morl_lib.optimizer.compose import Compose
+from morl_lib.optimizer.search import Search
+from morl_lib.runs.goal import NAMED, Goal, Method, Tchebycheff, default_choice, tchebycheff
+from morl_lib.runs.hf import HFModel
+from morl_lib.runs.imports import Function, imported, is_path, name_or_path, short_name
+from morl_lib.runs.job import Learner
+from morl_lib.runs.learners import LEARNERS, as_learner
+from morl_lib.runs.saving.storage import as_path
+from morl_lib.sql import SQL
+from morl_lib.study.project import find_project
+from morl_lib.study.tasks import FolderName, TaskSettings
+
+# The names of other columns in a study's tables.
+COLUMNS = {"profile", "task", "method", "seeds", "example", "note", "product_se", "corpus BLEU"}
+COLUMNS |= {"s.e. of product", "weakest objective", "worst label", "splits"}
+SECOND = "second "  # before a reward's name: its score under a model that training never saw
+MethodName = Annotated[str, name_or_path("method", NAMED)]
+
+
+def with_functions(options: Any) -> Any:
+    """A learner's options, in which `{kind: function, path: …}` is the function."""
+    if not isinstance(options, dict):
+        return options
+    if options.get("kind") == "function":
+        return Function(**options)
+    return {name: with_functions(value) for name, value in options.items()}
+
+
+class Entry(Settings):
+    """One row of Table 1: a method and a learner, or a named variant with its own options."""
+
+    method: MethodName = "product"
+    learner: Annotated[str, name_or_path("learner", LEARNERS)] = "sql"
+    name: FolderName | None = None
+    tasks: list[str] = Field(default_factory=list)
+    """Those that it runs on; by default all."""
+    max_samples: PositiveInt | None = None
+    max_cost: PositiveFloat | None = None
+    training_rewards: bool = True
+    choose_by: MethodName | None = None
+    starting_prompts: list[str] = Field(default_factory=list)
+    weights: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
+    sql: dict[str, Any] = Field(default_factory=dict)
+    search: dict[str, Any] = Field(default_factory=dict)
+    compose: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        weighted = (NAMED.get(str(name)) for name in (self.method, self.choose_by))
+        if self.weights and not any(isinstance(method, Tchebycheff) for method in weighted):
+            raise ValueError(f"Only the method tchebycheff takes weights, and not {self.method}.")
+        for other in LEARNERS:
+            if other != self.learner and getattr(self, other):
+                raise ValueError(f"Options under `{other}` need `learner: {other}`.")
+        return self
+
+    @property
+    def learner_name(self) -> str:
+        return short_name(self.learner, LEARNERS)
+
+    @property
+    def folder(self) -> str:
+        return self.name or f"{self.learner_name}-{short_name(self.method, NAMED)}"
+
+    @property
+    def label(self) -> str:
+        """Its name in tables, which leaves out the default learner."""
+        return self.name or self.folder.removeprefix(f"{Entry().learner}-")
+
+    @property
+    def has_policy(self) -> bool:
+        return self.learner == SQL.name
+
+    def imports(self) -> bool:
+        """Whether building its goal or its learner imports a user's code."""
+        return any(is_path(name or "") for name in (self.method, self.choose_by, self.learner))
+
+    def covers(self, task: str) -> bool:
+        return not self.tasks or task in self.tasks
+
+    def goal(self, names: list[str]) -> Goal:
+        """The goal on a task with these rewards. It ignores the weights and floors of others."""
+
+        def build(name: str) -> Method:
+            if is_path(name):
+                return imported(name)
+            if isinstance(NAMED[name], Tchebycheff):
+                return tchebycheff({name: self.weights.get(name, 1) for name in names})
+            return name
+
+        method = build(self.method)
+        # The paper chooses by the product, whichever of its methods has trained.
+        choice = "product" if isinstance(method, str) else default_choice(method)
+        floors = {name: floor for name, floor in self.floors.items() if name in names}
+        return Goal(names, method, build(self.choose_by) if self.choose_by else choice, floors)
+
+
+class Evaluation(Settings):
+    test_inputs: PositiveInt | None = 256
+    test_samples: PositiveInt = 4
+    figure_inputs: PositiveInt = 16
+    figure_samples: PositiveInt = 4
+    volume_inputs: PositiveInt = 1
+    volume_samples: PositiveInt = 32
+    curve_points: NonNegativeInt = 0
+    curve_inputs: PositiveInt = 256
+    fluency: HFModel = HFModel("distilbert/distilgpt2")
+
+
+class Profile(Settings):
+    name: str
+    note: str = ""
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    runs: list[Entry] = Field([Entry(method="product", learner="search")], min_length=1)
+    max_samples: PositiveInt = 12_000
+    max_cost: PositiveFloat | None = None
+    checkpoint_seconds: float = Field(30, ge=0)
+    callback: Annotated[str, name_or_path("callback", [])] | None = None
+    sql: SQL = SQL()
+    search: Search = Search()
+    compose: Annotated[Compose, BeforeValidator(with_functions)] = Compose()
+    evaluation: Evaluation = Evaluation()
+    tasks: dict[FolderName, TaskSettings] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _check_grid(self) -> Self:
+        labels: list[tuple[str, list[Any]]] = [("seeds", self.seeds)]
+        labels += [("runs", [entry.label for entry in self.entries(task)]) for task in self.tasks]
+        for what, values in labels:
+            if len(set(values)) < len(values):
+                raise ValueError(f"The {what} must differ from each other, unlike {values}.")
+        rewards = dict.fromkeys(name for task in self.tasks.values() for name in task.rewards)
+        for entry in self.runs:
+            for name in entry.weights | entry.floors:
+                check_choice("reward in weights or floors", name, rewards)
+            for name in entry.tasks:
+                check_choice("task", name, self.tasks)
+            if not entry.imports():
+                self.check_entry(entry)
+        return self
+
+    def check_entry(self, entry: Entry) -> None:
+        for task in filter(entry.covers, self.tasks):
+            goal = entry.goal(list(self.tasks[task].rewards))
+            self.learner(entry).for_goal(goal, []).check_budget(self.budget(entry), 0)
+
+    def check_names(self) -> None:
+        """Refuse a reward that has the name of another column of the tables."""
+        for task in self.tasks.values():
+            measures = [*task.rewards, "product", "average", "corpus BLEU"]
+            taken = COLUMNS | {f"{name}_{end}" for name in measures for end in ("min", "max")}
+            for name in task.rewards:
+                if name in taken or name.startswith(SECOND):
+                    raise ValueError(
+                        f"A study's reward cannot be named {name!r}, since its tables use that "
+                        "name. Choose another."
+                    )
+
+    def import_functions(self) -> None:
+        """Import all that the file names, so that a fault shows before any training."""
+        for task in self.tasks.values():
+            task.import_functions()
+        for entry in filter(Entry.imports, self.runs):
+            self.check_entry(entry)
+        if self.callback:
+            Function(path=self.callback).resolve()
+
+    def entries(self, task: str) -> list[Entry]:
+        return [entry for entry in self.runs if entry.covers(task)]
+
+    @property
+    def has_policies(self) -> bool:
+        return any(entry.has_policy for entry in self.runs)
+
+    def budget(self, entry: Entry) -> int:
+        return entry.max_samples or self.max_samples
+
+    def learner(self, entry: Entry) -> Learner:
+        """An entry's learner. A built-in one has the profile's options, changed by the entry's."""
+        if entry.learner not in LEARNERS:
+            return as_learner(Function(path=entry.learner).resolve())
+        given = getattr(self, entry.learner)
+        shared = given.model_dump(mode="json")
+        if "rewriter" in shared:  # itself, since a dump leaves out an Endpoint's key
+            shared["rewriter"] = given.rewriter
+        options = merge(shared, getattr(entry, entry.learner))
+        return LEARNERS[entry.learner](**with_functions(options))
+
+
+def merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {name: merge(base.get(name), value) for name, value in changes.items()}
+
+
+def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Profile:
+    """Load a profile by name or path. An override is `key=value`, as in `sql.replay=0`."""
+    path = profile_path(profile)
+    try:
+        loaded = Profile.model_validate(
+            read_params(path, overrides), context={"folder": path.parent}
+        )
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: "
+            + fault["msg"].removeprefix("Value error, ")
+            for fault in error.errors()
+        ]
+        raise ValueError(
+            "\n  ".join([f"The parameters of {path} are not valid:", *faults])
+        ) from None
+    loaded.check_names()
+    return loaded
+
+
+class Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in lines:
+                    fault = f"the key {key.value!r} of line {lines[key.value]} comes again"
+                    raise yaml.MarkedYAMLError(problem=fault, problem_mark=key.start_mark)
+                lines[key.value] = key.start_mark.line + 1
+        return node
+
+
+def profile_path(profile: str | Path) -> Path:
+    path = as_path(str(profile))
+    if path.is_file():
+        return path.resolve()
+    known = {file.stem: file for file in sorted((find_project() / "params").glob("*.yaml"))}
+    check_choice("profile or file", str(profile), known)
+    return known[str(profile)]
+
+
+def read_params(path: Path, overrides: Sequence[str] | str) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.load(file, Loader)
+        if not isinstance(values, dict):
+            raise ValueError(f"{path} must hold `name: value` lines, like params/quick.yaml.")
+        anchored: dict[str, Any] = anchor({"name": path.stem} | values, path.parent)
+        for override in [overrides] if isinstance(overrides, str) else overrides:
+            apply(override, anchored)
+    except yaml.YAMLError as error:
+        raise ValueError(f"Cannot read the parameters as YAML: {error}") from None
+    return anchored
+
+
+def anchor(value: Any, folder: Path, key: str = "") -> Any:
+    """A copy in which model folders that start with `./` or `../` are relative to `folder`."""
+    if isinstance(value, dict):
+        return {name: anchor(item, folder, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [anchor(item, folder) for item in value]
+    names_model = key in ("name", "model", "transfer_model", "policy", "tokenizer", "rewriter")
+    if names_model and str(value).startswith(("./", "../")):
+        return str((folder / value).resolve())
+    return value
+
+
+def apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise ValueError(f"An override looks like sql.replay=0, not {override!r}.")
+    *parents, last = key.strip().split(".")
+    for above, parent in zip(["", *parents], parents, strict=False):
+        if above in ("tasks", "rewards"):
+            check_choice(f"name in {above}", parent, values)
+        if values.get(parent) is None:
+            values[parent] = {}
+        values = values[parent]
+        if not isinstance(values, dict):
+            raise ValueError(f"Cannot set {key}: {parent} has no parts. Set it as a whole.")
+    values[last] = yaml.load(text, Loader)

@@ -1,0 +1,194 @@
+"""A task as a params file writes it: its data, model, rewards and baselines."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pandas as pd
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveInt,
+    Tag,
+    ValidationInfo,
+    model_validator,
+)
+
+from morl_lib.data import DataFile, as_table, split
+from morl_lib.engine.pretrained import BITS, Precision
+from morl_lib.engine.settings import Settings, check_choice, one_of
+from morl_lib.optimizer.endpoint import Endpoint
+from morl_lib.rewards import AnyBuiltIn
+from morl_lib.rewards.overlap import label
+from morl_lib.runs.hf import HFModel
+from morl_lib.runs.imports import Function
+from morl_lib.runs.rows import warn_of_imbalance, without
+from morl_lib.runs.task import StopName, Task
+from morl_lib.study.corpora import CORPORA, PAPER_CORPORA, SPLITS
+from morl_lib.study.stand_in import StandIn
+
+
+def short_for(field: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: {field: given} if isinstance(given, str) else given)
+
+
+def beside_params(file: DataFile, info: ValidationInfo) -> DataFile:
+    return file.beside(info.context["folder"] if info.context else Path())
+
+
+def model_kind(given: Any) -> str:
+    return str(dict(given or {}).get("kind", "transformers"))
+
+
+FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+File = Annotated[DataFile, short_for("path"), AfterValidator(beside_params)]
+AnyModel = Annotated[
+    Annotated[HFModel, Tag("transformers")]
+    | Annotated[Endpoint, Tag("endpoint")]
+    | Annotated[Function, Tag("function")],
+    Discriminator(model_kind),
+    short_for("name"),
+]
+AnyReward = Annotated[AnyBuiltIn | StandIn | Function, Field(discriminator="kind")]
+
+
+class TaskSettings(Settings):
+    about: str = ""
+    corpus: Annotated[str, one_of("corpus", CORPORA)] | None = None
+    data: File | None = None
+    validation: File | None = None
+    test: File | None = None
+    input_column: str = "input"
+    reference_column: str | None = "reference"
+    columns: list[str] = Field(default_factory=list)
+    max_train_words: PositiveInt | None = None
+
+    model: AnyModel
+    template: str = "{prompt} {input}"
+    stop: StopName = None
+    rewards: dict[str, AnyReward]
+    training_rewards: dict[str, AnyReward] = Field(default_factory=dict)
+    training_precision: Precision | None = None
+    second_opinions: dict[str, AnyReward] = Field(default_factory=dict)
+
+    instruction: str | list[str] | None = None
+    starting_prompts: list[str] = Field(default_factory=list)
+    published_prompts: dict[FolderName, str] = Field(default_factory=dict)
+    other_prompts: dict[FolderName, str] = Field(default_factory=dict)
+    copy_baseline: bool = False
+    copy_prefixes: dict[FolderName, str] = Field(default_factory=dict)
+    transfer_model: AnyModel | None = None
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if bool(self.corpus) == bool(self.data) or (self.corpus and (self.validation or self.test)):
+            raise ValueError("Give either a built-in `corpus`, or files: `data` at least.")
+        for group in ("training_rewards", "second_opinions"):
+            for name in getattr(self, group):
+                check_choice(f"reward in {group}", name, self.rewards)
+        for part in self.reported():
+            asked = vars(part).get("precision")
+            if asked in BITS:
+                raise ValueError(
+                    f"{asked} is too rough for the tables. Set `training_precision` instead."
+                )
+        self.task()
+        return self
+
+    def instructions(self) -> list[str]:
+        return [self.instruction] if isinstance(self.instruction, str) else self.instruction or []
+
+    def label(self, name: str) -> str:
+        return label(name, self.rewards.get(name))
+
+    def guards(self) -> list[str]:
+        return [name for name, r in self.rewards.items() if getattr(r, "is_guard", False)]
+
+    def reported(self) -> list[Settings]:
+        """The models and rewards whose scores the tables report."""
+        models = [self.model, self.transferred().model]
+        return [*models, *self.rewards.values(), *self.second_opinions.values()]
+
+    def import_functions(self) -> None:
+        for part in (*self.reported(), *self.training_rewards.values()):
+            if isinstance(part, Function):
+                part.resolve()
+
+    def splits(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
+        """Train, validation and test inputs. Only training may drop the long ones."""
+        if self.corpus:
+            tables = {
+                str(name): as_table(rows, columns=self.columns)
+                for name, rows in CORPORA[self.corpus]().items()
+            }
+        else:
+            tables = self.split_files(balanced)
+        most = self.max_train_words
+        if most:
+            short = self.short(tables["train"])
+            if short.empty:
+                raise ValueError(f"max_train_words={most} leaves no training inputs.")
+            tables["train"] = short.reset_index(drop=True)
+        for task in (self.task(), self.training_task()):
+            task.check_references(*tables.values())
+        return tables
+
+    def short(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The rows that are short enough to train on."""
+        most = self.max_train_words
+        return table[table["input"].str.split().str.len() <= most] if most else table
+
+    def read_files(self) -> dict[str, pd.DataFrame]:
+        """The rows of each split that has a file."""
+        files = dict(zip(SPLITS, (self.data, self.validation, self.test), strict=True))
+        columns = self.input_column, self.reference_column, self.columns
+        wanted = self.task().unlisted_fields()
+        return {name: as_table(f, *columns, if_present=wanted) for name, f in files.items() if f}
+
+    def split_files(self, balanced: bool) -> dict[str, pd.DataFrame]:
+        """A split that has no file of its own comes out of `data`. No row is in two splits."""
+        tables = self.read_files()
+        for name in ("test", "validation"):
+            if name in tables:  # shuffled, since its first rows stand for all
+                tables[name] = tables[name].sample(frac=1, random_state=0)
+            else:
+                tables["train"], tables[name] = split(tables["train"], name, balanced)
+            for other in tables.keys() & set(SPLITS[: SPLITS.index(name)]):
+                tables[other] = without(tables[other], tables[name])
+                if tables[other].empty:
+                    raise ValueError(
+                        f"Every {other} input is also a {name} input. Keep them apart."
+                    )
+        if not (balanced or self.validation):
+            warn_of_imbalance(tables["train"], tables["validation"])
+        return {name: tables[name].reset_index(drop=True) for name in SPLITS}
+
+    def task(self) -> Task:
+        """The task as it is reported."""
+        return self.task_of(self.model, self.rewards)
+
+    def task_of(self, model: Any, rewards: dict[str, Any]) -> Task:
+        """A task. On the paper's corpora, outputs have the paper's length and stopping rule."""
+        if self.corpus not in PAPER_CORPORA:
+            return Task(model, rewards, self.template, self.stop, self.columns)
+        if isinstance(model, HFModel):
+            model = model.model_copy(update={"room": model.room or 0})
+        stop = "paper" if self.stop == "sentence" else self.stop
+        return Task(model, rewards, self.template, stop, self.columns, warns_of_cuts=False)
+
+    def transferred(self) -> Self:
+        """The same task, on the model that prompts are carried over to."""
+        return self.model_copy(update={"model": self.transfer_model or self.model})
+
+    def training_task(self, training_rewards: bool = True) -> Task:
+        """The task with the cheaper rewards and precision that may drive training."""
+
+        def cheaper(part: Any) -> Any:
+            if self.training_precision and "precision" in vars(part):
+                return part.model_copy(update={"precision": self.training_precision})
+            return part
+
+        chosen = self.rewards | (self.training_rewards if training_rewards else {})
+        rewards = {name: cheaper(reward) for name, reward in chosen.items()}
+        return self.task_of(cheaper(self.model), rewards)
