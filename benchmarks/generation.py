@@ -9,8 +9,9 @@ from llama import MODEL, SLOTS, serving
 from stock import Stock
 
 from morl_lib import Endpoint, HFModel, rewards
-from morl_lib.data import as_table, cross
+from morl_lib.data import as_table
 from morl_lib.engine.pretrained import resolve_precision
+from morl_lib.runs.rows import cross
 from morl_lib.runs.task import Task
 from morl_lib.study.corpora import PAIRS
 

@@ -32,8 +32,10 @@ for run in study.grid():
 
     model = task.model
     pairs = splits["test"].assign(prompt=str(prompt))
-    logs = model.word_logs(model.prefixes(task.requests(pairs)))
-    features = (logs[:, np.searchsorted(model.word_ids(), fitter.tokens)] - mean) / spread
+    logs = model.classifier().word_logs(model.prefixes(task.requests(pairs)))
+    features = (
+        logs[:, np.searchsorted(model.classifier().word_ids(), fitter.tokens)] - mean
+    ) / spread
     is_right = np.array(fitter.names)[(features @ weights).argmax(1)] == pairs["reference"]
     worst = is_right.groupby(pairs["reference"]).mean().min()
     rows.append({"task": run.task, "right": 100 * is_right.mean(), "worst label": 100 * worst})

@@ -1,3 +1,6 @@
+from . import data as data
+from . import losses as losses
+from . import methods as methods
 from . import rewards as rewards
 from .data import DataFile as DataFile
 from .methods import by_gradients as by_gradients
@@ -14,4 +17,4 @@ from .runs.prompt import Prompt as Prompt
 from .runs.result import Result as Result
 from .runs.saving.folder import load_run as load_run
 from .runs.shortlist import Shortlist as Shortlist
-from .sql import SQL as SQL
+from .runs.sql_learner import SQL as SQL

@@ -26,9 +26,12 @@ PROMPTS_FOR_SCALE = 64  # enough to tell which features of a state are huge
 
 
 class Rollout(NamedTuple):
+    """Prompts that the policy wrote, with what a loss needs of them."""
+
     prompts: list[str]
     states: Tensor  # [prompts, tokens, width]: the frozen model's state before each token
-    actions: Tensor  # [prompts, tokens]: positions in `Policy.tokens`
+    actions: Tensor  # [prompts, tokens]: each token, as a position in `Policy.tokens`
+    input: str = ""  # the x that they were written for
 
 
 class Policy:
@@ -40,7 +43,13 @@ class Policy:
     top_k: int | None = None  # of the tokens that it samples from
 
     def __init__(
-        self, name: str, length: int, hidden: int, conditioned: bool, repeats: bool, seed: int
+        self,
+        name: str,
+        length: int = 5,
+        hidden: int = 2048,
+        conditioned: bool = True,
+        repeats: bool = True,
+        seed: int = 0,
     ) -> None:
         if is_masked(name):
             raise ValueError(f"A policy needs a causal model, and {name} is a masked one.")
@@ -105,12 +114,14 @@ class Policy:
 
     def sample(self, text: str, count: int, top_k: int | None, rng: np.random.Generator) -> Rollout:
         """Algorithm 1, line 2: draw `count` prompts for one input."""
-        return self.rollout([self.context(text)] * count, partial(draw, top_k=top_k, rng=rng))
+        choose = partial(draw, top_k=top_k, rng=rng)
+        return self.rollout([self.context(text)] * count, choose)._replace(input=text)
 
     def repeat(self, text: str, actions: Tensor) -> Rollout:
         """The rollout in which `sample` took these `actions`."""
         columns = iter(actions.to(device()).T)
-        return self.rollout([self.context(text)] * len(actions), lambda _: next(columns))
+        rollout = self.rollout([self.context(text)] * len(actions), lambda _: next(columns))
+        return rollout._replace(input=text)
 
     def sample_each(
         self, inputs: list[str], top_k: int | None, rng: np.random.Generator

@@ -7,7 +7,8 @@ from datasets import Dataset
 from toys import INPUTS, echo, has, share_of
 
 from morl_lib import SQL, HFModel, load_run, optimize, rewards, score
-from morl_lib.data import as_table, split
+from morl_lib.data import as_table
+from morl_lib.runs.rows import split
 
 AWKWARD = [" =1+1", "NA", "007", "$x_1$ <b>{input}</b> \\1", "two\nlines\r\n", "ð\ufffd🙂", ""]
 

@@ -8,8 +8,9 @@ from kills import assert_same
 from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import Compose, HFModel, Search, compare, optimize, rewards, score
-from morl_lib.data import as_table, split
+from morl_lib.data import as_table
 from morl_lib.runs.prompt import example_form
+from morl_lib.runs.rows import split
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -16,9 +16,8 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict
 
 from morl_lib.data import DataFile, as_table, data_file, files
-from morl_lib.data.table import REFERENCE_LIST
 from morl_lib.runs import limits
-from morl_lib.runs.rows import checksum, references_of
+from morl_lib.runs.rows import REFERENCE_LIST, checksum, references_of
 from morl_lib.runs.saving.storage import digest
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::ResourceWarning")

@@ -9,7 +9,7 @@ from test_compose import TASK, imitate, parse
 from toys import Counting
 
 from morl_lib import Compose, Trials, compare, load_run, optimize, rewards
-from morl_lib.engine.text import nearest_among
+from morl_lib.optimizer.nearest import nearest_among
 from morl_lib.study.explorer import Explorer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,7 +7,7 @@ from toys import INPUTS, echo, has, share_of
 from morl_lib import SQL, Search, Shortlist, load_run, optimize, score, tchebycheff
 from morl_lib.methods import weighted_tchebycheff
 from morl_lib.runs.goal import Goal
-from morl_lib.sql import LagrangeMultipliers
+from morl_lib.runs.sql_learner import LagrangeMultipliers
 
 RIVALS = {"you": share_of("you"), "the": share_of("the")}
 

@@ -8,8 +8,8 @@ from kills import assert_same
 
 from morl_lib import Compose, HFModel, compare, load_run, optimize, rewards
 from morl_lib.engine import labels as engine
+from morl_lib.optimizer import classifiers
 from morl_lib.optimizer.label_words import balanced_shifts
-from morl_lib.runs import hf
 from morl_lib.runs.goal import Goal
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -62,7 +62,7 @@ def test_rows_are_scored_by_words_that_never_saw_them_and_a_run_resumes(tiny, tm
             raise KeyboardInterrupt
 
     optimize(rows, **task, out=tmp_path, callback=interrupt)
-    hf.recent_logs.cache_clear()
+    classifiers.recent_logs.cache_clear()
     resumed = optimize(rows, **task, out=tmp_path)
     assert_same(resumed, alone)
     resumed.export(tmp_path / "classifier.py")

@@ -108,26 +108,26 @@ def step(tiny):
 
 def test_mgda_follows_the_gradient_of_the_mixed_reward(step):
     """The gradient is affine in r, so Σ λ_i ∇L(r_i) = ∇L(Σ λ_i r_i)."""
-    (updater, rollout), rewards = step, torch.tensor(np.random.default_rng(1).random((8, 3)))
+    updater, rollout = step
+    shaped = shape_reward(torch.tensor(np.random.default_rng(1).random((8, 3))))
+    q, target_q = (updater.policy.q_along(rollout, mlp) for mlp in (None, updater.target))
+    losses = [soft_q_loss(q, target_q, rollout.actions, column) for column in shaped.T]
+    gradients = torch.stack(list(map(updater.gradient_of, losses)))
+    lambdas = min_norm_weights(gradients)
 
-    def gradient(loss):
-        return parameters_to_vector(torch.autograd.grad(loss, updater.weights, retain_graph=True))
-
-    losses = updater.losses(rollout, rewards)
-    gradients = torch.stack(list(map(gradient, losses)))
-    lambdas, loss = min_norm_weights(gradients), updater.combine(losses)
-    combined = parameters_to_vector(weight.grad for weight in updater.weights)
+    loss = updater.combine_gradients(dict(enumerate(losses)))
+    combined = parameters_to_vector(parameter.grad for parameter in updater.parameters)
     assert lambdas.sum().item() == pytest.approx(1)
-    assert loss == pytest.approx((lambdas @ torch.stack(losses)).item(), rel=1e-4)
+    assert list(updater.lambdas.values()) == lambdas.tolist()
+    assert loss.item() == pytest.approx((lambdas @ torch.stack(losses)).item(), rel=1e-4)
     assert combined.norm() < gradients.norm(dim=1).min()
 
-    q, target_q = (updater.policy.q_values(rollout.states, mlp) for mlp in (None, updater.target))
-    mixed = soft_q_loss(q, target_q, rollout.actions, shape_reward(rewards).to(q) @ lambdas)
-    torch.testing.assert_close(combined, gradient(mixed), rtol=1e-3, atol=1e-3)
+    mixed = soft_q_loss(q, target_q, rollout.actions, shaped.to(q) @ lambdas)
+    torch.testing.assert_close(combined, updater.gradient_of(mixed), rtol=1e-3, atol=1e-3)
 
 
 def test_mgda_skips_the_update_when_every_objective_is_constant(step):
     updater, rollout = step
-    before = parameters_to_vector(updater.weights).clone()
+    before = parameters_to_vector(updater.parameters).clone()
     assert np.isnan(updater.update(rollout, torch.full((8, 3), 0.5)))
-    assert parameters_to_vector(updater.weights).equal(before)
+    assert parameters_to_vector(updater.parameters).equal(before)

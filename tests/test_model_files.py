@@ -13,6 +13,7 @@ from morl_lib import HFModel, rewards
 from morl_lib.engine import labels, pretrained
 from morl_lib.policy import Policy
 from morl_lib.rewards.language import surprise
+from morl_lib.runs.identity.weights import matches, record_of
 
 
 @pytest.fixture
@@ -50,21 +51,21 @@ def test_a_model_is_loaded_again_only_when_its_own_files_change(tiny, copy):
 def test_another_token_id_makes_another_model(copy, key):
     folder = copy("seq2seq")
     options = HFModel(folder)
-    saved = options.record()
+    saved = record_of(options)
     edit(folder / "generation_config.json", top_p=0.5, do_sample=True)
-    assert options.matches(saved)
+    assert matches(options, saved)
     edit(folder / "generation_config.json", **{key: 300})
-    assert not options.matches(saved)
+    assert not matches(options, saved)
     del saved["token_ids"]  # stored runs may lack them
-    assert options.matches(saved)
+    assert matches(options, saved)
 
 
 def test_a_record_of_only_the_revision_matches_until_the_folder_changes(copy):
     folder = copy("causal")
-    saved = {"revision": HFModel(folder).record()["revision"]}
-    assert HFModel(folder).matches(saved)
+    saved = {"revision": record_of(HFModel(folder))["revision"]}
+    assert matches(HFModel(folder), saved)
     edit(folder / "config.json", layer_norm_epsilon=0.1)
-    assert not HFModel(folder).matches(saved)
+    assert not matches(HFModel(folder), saved)
 
 
 @pytest.mark.parametrize(("kind", "start"), [("causal", "</s>"), ("chat", "<s>")])

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from conftest import ROOT
 
-from morl_lib import SQL, Search
+from morl_lib import SQL
 from morl_lib.study.profile import load_profile
 
 QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
@@ -51,7 +51,7 @@ def test_laptop_profiles_treat_all_methods_alike(name):
 
 def test_the_ablation_has_the_task_and_learners_of_the_cpu_profile():
     cpu, ablation = load_profile("cpu"), load_profile("ablation")
-    assert (ablation.sql, ablation.search, cpu.search) == (cpu.sql, Search(), Search())
+    assert (ablation.sql, ablation.search, cpu.search) == (cpu.sql, {}, {})
     for side in ("task", "training_task"):
         ours, theirs = (getattr(p.tasks["style"], side)() for p in (ablation, cpu))
         assert ours.describe() == theirs.describe()

@@ -48,7 +48,7 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_params_file_is_the_one_that_was_published(name):
-    assert Study.evaluated(STUDIES[name]).profile == load_profile(name)
+    assert Study.evaluated(STUDIES[name]).profile.describe() == load_profile(name).describe()
 
 
 @pytest.mark.parametrize(("task", "inputs"), [("style", 94), ("translation", 47)])

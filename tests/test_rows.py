@@ -7,7 +7,8 @@ import pytest
 from toys import echo, has
 
 from morl_lib import Compose, compare, optimize, rewards, score
-from morl_lib.data import as_table, split
+from morl_lib.data import as_table
+from morl_lib.runs.rows import split
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EXACT = {"right": rewards.exact()}

@@ -14,7 +14,6 @@ import pytest
 import safetensors.torch
 from conftest import ROOT
 
-import morl_lib.study
 from morl_lib import load_run
 from morl_lib.engine import pretrained
 from morl_lib.runs.saving.outputs import SavedOutputs
@@ -374,13 +373,6 @@ def test_a_prompt_is_shown_with_the_words_that_speak_for_its_labels(splits):
     shown = re.findall("<dt>&lt;yes&gt;</dt><dd>(.*?)</dd>", page)
     positive = [word.strip() for word, weight in weights.items() if weight > 0]
     assert ", ".join(positive) in map(html.unescape, shown)
-
-
-def test_a_function_is_not_hidden_by_the_module_of_its_name():
-    assert morl_lib.study.claims is sys.modules["morl_lib.study.paper"].claims
-    assert morl_lib.study.pairs is sys.modules["morl_lib.study.pairs"].pairs
-    for name in morl_lib.study.__all__:
-        getattr(morl_lib.study, name)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS[:6], ids=lambda path: path.stem)

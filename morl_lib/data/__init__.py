@@ -1,7 +1,6 @@
-"""A task's rows: read from files or from memory, and split."""
+"""Reads your own data, from a file or from memory. The paper's corpora need none of it."""
 
 from morl_lib.data.data_file import DataFile
 from morl_lib.data.table import as_table
-from morl_lib.runs.rows import cross, split
 
-__all__ = ["DataFile", "as_table", "cross", "split"]
+__all__ = ["DataFile", "as_table"]

@@ -26,9 +26,8 @@ from morl_lib.data.cells import (
 from morl_lib.data.data_file import KINDS, DataFile, inner_suffix
 from morl_lib.data.files import read_file, side_by_side
 from morl_lib.data.frames import from_columns, from_rows, from_table
+from morl_lib.runs.rows import OWN_COLUMNS, REFERENCE_LIST
 
-REFERENCE_LIST = "reference_list"
-OWN_COLUMNS = ("row", "input", "reference", REFERENCE_LIST)
 MOST_LISTED = 20  # rows named in a message, which should fit on a screen
 IN_MEMORY = "the data"
 FOR_FILES = (

@@ -22,6 +22,7 @@ from morl_lib.engine.kernels import (
     quantise,
     using_attention,
 )
+from morl_lib.engine.settings import Settings
 
 Precision = Literal["auto", "float32", "bfloat16", "int8", "int7"]
 BITS = {"int8": 8, "int7": 7}  # of the weights
@@ -32,6 +33,20 @@ CAUSAL_WITH_IMAGES = {"mistral3"}
 MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 LONG_TEXT = 512  # tokens; eager attention's memory grows with the square of a text's length
 CALLS_IN_A_BATCH = 24  # calling a model at all costs about 1/24 of reading a full batch
+
+
+class Pretrained(Settings):
+    """Options that name a pretrained model: the frozen model, or a reward that has one."""
+
+    revision: str | None = None
+    """A commit, tag or branch on the hub; by default the latest."""
+    precision: Precision = "auto"
+
+    def pinned(self) -> str:
+        """The name to load by: `name@revision`, if a revision is given."""
+        options = vars(self)
+        name: str = options.get("name") or options["model"]
+        return f"{name}@{self.revision}" if self.revision else name
 
 
 def device() -> torch.device:

@@ -1,8 +1,17 @@
 """The rules by which an output ends, each as a pattern for the part that is kept."""
 
 import re
+from typing import NamedTuple
 
-from morl_lib.runs.models import Stop
+
+class Stop(NamedTuple):
+    """Where an output ends."""
+
+    kept: str
+    """A pattern for the part that is kept."""
+    marks: str
+    """A pattern for the characters near which that part may end."""
+
 
 QUOTES = {'"': '"', "'": "'", "“": "”", "«": "»", "`": "`"}
 TITLES = ["Mr", "Mrs", "Ms", "Dr", "Prof", "St", "vs"]

@@ -11,11 +11,11 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.data import as_table, cross, split
+from morl_lib.data import as_table
 from morl_lib.engine.settings import check_flag, check_integer, check_texts
 from morl_lib.optimizer.evidence import Evidence, best_of_each, shown_rows
 from morl_lib.optimizer.label_words import sharing_words
-from morl_lib.rewards import Reward
+from morl_lib.rewards.builtin import Reward
 from morl_lib.runs.cautions import cut_off_cautions, unreadable_judgements
 from morl_lib.runs.goal import Goal, Method, default_choice
 from morl_lib.runs.identity.describe import after_use
@@ -25,7 +25,7 @@ from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.models import Model, ModelFunction
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.result import Result
-from morl_lib.runs.rows import shuffled, warn_of_imbalance, without
+from morl_lib.runs.rows import cross, shuffled, split, warn_of_imbalance, without
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.storage import as_path
 from morl_lib.runs.task import CUT_OFF, StopName, Task

@@ -19,9 +19,11 @@ from pydantic import (
     field_validator,
 )
 
-from morl_lib.engine.text import rough_tokens, with_opened_thoughts, without_trailing_spaces
+from morl_lib.engine.stops import Stop
+from morl_lib.engine.text import with_opened_thoughts, without_trailing_spaces
 from morl_lib.runs.identity.fingerprint import is_secret
-from morl_lib.runs.models import Model, Reply, Request, Stop, saveable
+from morl_lib.runs.layout import rough_tokens
+from morl_lib.runs.models import Model, Reply, Request, saveable
 
 CHAT_TOKENS = 1024  # for a chat's reply, unless `max_tokens` is given
 TOKEN_SLACK = 16  # a plain completion may have twice the tokens of its input, and so many more
@@ -106,6 +108,9 @@ class Endpoint(Model):
 
     def is_greedy(self) -> bool:
         return self.temperature == 0
+
+    def is_hosted(self) -> bool:
+        return True
 
     def is_chat(self) -> bool:
         return self.chat

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from morl_lib.engine.text import fill_fields
-from morl_lib.rewards import Exact
 from morl_lib.rewards.guards import signs
+from morl_lib.rewards.overlap import Exact
 from morl_lib.runs.intervals import Estimate, difference
+from morl_lib.runs.layout import fill_fields
 from morl_lib.runs.ledger import USAGE
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.rows import has_labels, key_of, references_of, row_keys

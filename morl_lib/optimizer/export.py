@@ -8,11 +8,15 @@ from typing import Any
 
 import jinja2
 
-from morl_lib.engine import text as portable
+import morl_lib.engine.text
 from morl_lib.engine.pretrained import locate
 from morl_lib.engine.stops import stop_for
+from morl_lib.lm import THOUGHT_TAGS
+from morl_lib.optimizer import nearest
 from morl_lib.optimizer.endpoint import Endpoint
-from morl_lib.runs.hf import MASK, THOUGHT_TAGS, HFModel
+from morl_lib.runs import layout
+from morl_lib.runs.hf import HFModel
+from morl_lib.runs.layout import MASK
 
 
 def as_json(parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> str:
@@ -23,8 +27,8 @@ def as_json(parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> s
         content: Any = {"note": note, "template": params["template"], **parts, "pool": pool}
     else:
         blanks = {name: f"{{{name}}}" for name in ["input", *params["columns"]]}
-        turns = portable.conversation(parts, params["template"], list(parts["examples"]), blanks)
-        content = portable.as_messages(turns, params["model"].get("system"))
+        turns = layout.conversation(parts, params["template"], list(parts["examples"]), blanks)
+        content = layout.as_messages(turns, params["model"].get("system"))
     return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -47,7 +51,7 @@ def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str,
         template=params["template"],
         kept=params["stop"] and stop_for(params["stop"], params["template"]).kept,
         columns=params["columns"],
-        needed=portable.named_in(params["template"], params["columns"]),
+        needed=layout.named_in(params["template"], params["columns"]),
         model=local,
         hosted=Endpoint(**saved) if saved.get("kind") == "endpoint" else None,
         name=str(Path(place).resolve()) if Path(place).is_dir() else place,
@@ -63,8 +67,9 @@ def ascii_only(literal: str) -> str:
 
 
 def helpers_of(code: str) -> list[str]:
-    """The source of each function of `portable` that the code calls, directly or not."""
-    functions = inspect.getmembers(portable, inspect.isfunction)
+    """The source of each function of ours that the code calls, directly or not."""
+    modules = (morl_lib.engine.text, layout, nearest)
+    functions = (pair for each in modules for pair in inspect.getmembers(each, inspect.isfunction))
     waiting = {name: inspect.getsource(function) for name, function in functions}
     sources = [code]
     for source in sources:

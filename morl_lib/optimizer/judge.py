@@ -1,14 +1,19 @@
 """A language model as the judge of an output."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import BeforeValidator, PlainSerializer
+
+from morl_lib.engine.settings import Settings
 from morl_lib.engine.text import tidy_output
+from morl_lib.optimizer.endpoint import Endpoint
 from morl_lib.rewards.builtin import BuiltIn, References, Score, each
 from morl_lib.runs import ledger
-from morl_lib.runs.hf import ModelOption
-from morl_lib.runs.models import Request
+from morl_lib.runs.hf import HFModel, as_model
+from morl_lib.runs.imports import Function
+from morl_lib.runs.models import FunctionModel, Model, Request
 
 TOP = 10  # of the judge's scale
 TOKENS = 64  # at least, for its verdict and reason
@@ -41,6 +46,23 @@ VERDICTS = [  # the plainest first
     re.compile(rf"(?s)\A(?!1\..*\n2\.)[\s\"'*#\[]*{NUMBER}"),  # but not that of a list
 ]
 YES_OR_NO = re.compile(r"(?i)\A[\s\"'*#]*(?:(?:score|answer):[\s*]*)?(yes|no)\b(?! \w)")
+
+
+def from_option(given: Any) -> Model:
+    """The model that a judge's option or a params file names. A name alone decodes greedily."""
+    if isinstance(given, Mapping):
+        kinds = {"endpoint": Endpoint, "function": Function}
+        given = kinds.get(given.get("kind", ""), HFModel)(**given)
+    return HFModel(given, temperature=0) if isinstance(given, str) else as_model(given)
+
+
+def to_option(model: Any) -> Any:
+    """A model as a params file would have it. It imports no function that the file names."""
+    named = model.function if isinstance(model, FunctionModel) else model
+    return named.model_dump(mode="json") if isinstance(named, Settings) else model.describe()
+
+
+ModelOption = Annotated[Any, BeforeValidator(from_option), PlainSerializer(to_option)]
 
 
 class Judge(BuiltIn):

@@ -37,10 +37,10 @@ class WordFitter:
         self.goal = goal
         self.names = model.label_names()
         self.labels = np.array([self.names.index(text.strip()) for text in rows["reference"]])
-        logs = model.word_logs(model.prefixes(task.requests(cross([prompt], rows))))
+        logs = model.classifier().word_logs(model.prefixes(task.requests(cross([prompt], rows))))
         likeliest = np.argsort(-logs.mean(0), kind="stable")[:CANDIDATES]
         self.logs = logs[:, likeliest].astype(float)
-        self.tokens = np.array(model.word_ids())[likeliest]
+        self.tokens = np.array(model.classifier().word_ids())[likeliest]
         self.tokenizer = model.tokenizer()
 
     def fit(self, chosen: np.ndarray) -> Words:

@@ -16,7 +16,7 @@ import pandas as pd
 from morl_lib.engine.settings import check_integer, check_texts
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.identity.describe import describe, name_of
-from morl_lib.runs.job import Batch, InputOrder, Job, Learner, Log
+from morl_lib.runs.job import Batch, Diverged, InputOrder, Job, Learner, Log
 from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.runs.rows import with_prompts
 from morl_lib.runs.task import CHUNK, CUT_OFF, mean_scores
@@ -25,10 +25,6 @@ from morl_lib.runs.validation import Entry, Validation
 VALIDATION_SHARE = 8  # one output in this many is set aside
 PROVEN_TRIALS = 16  # trials that a prompt needs, to lead one that has had many more
 LEADERS = 16  # the best prompts so far, against which those of each call are ranked
-
-
-class Diverged(ValueError):
-    """On resuming, a learner did not make the calls that the log holds."""
 
 
 class Trials:
@@ -330,7 +326,7 @@ class TrialsLearner(Learner):
             outputs_each = 1 if number == 1 else validation.outputs_of_one()
             most_finalists = reserved // outputs_each - len(entries)
             new = [prompt for prompt in finalists if prompt not in validated]
-            if len(new) > most_finalists and isinstance(self, FunctionLearner):
+            if len(new) > most_finalists and self.is_users_own:
                 warnings.warn(
                     f"The learner {self.label()!r} returned {len(new)} new finalists. "
                     f"The budget validates the first {most_finalists}.",
@@ -389,6 +385,8 @@ class FunctionLearner(TrialsLearner):
     """A user's own function of `Trials`."""
 
     name: ClassVar[str] = "function"
+    builds_on_instructions: ClassVar[bool] = True
+    is_users_own: ClassVar[bool] = True
 
     function: Callable[[Trials], Any]
 

@@ -1,62 +1,27 @@
 """Rewards: `fn(outputs, inputs, references)` gives each output a number in [0, 1].
 
-One that has a keyword-only parameter `prompts`, `probabilities` or a task's column gets that too.
+The paper's are `bertscore`, `classifier` and `bleu`. Each name here is imported on first use.
 """
 
-from morl_lib.optimizer.judge import Judge
-from morl_lib.rewards.builtin import Reward
-from morl_lib.rewards.guards import NotCopied, NotEchoed
-from morl_lib.rewards.language import BERTScore, Classifier, Fluency, LabelProbability, classifier
-from morl_lib.rewards.lengths import Length, PromptLength
-from morl_lib.rewards.overlap import BLEU, ChrF, Exact
-from morl_lib.rewards.structured import Fields, ValidJSON
+from morl_lib.engine.lazy import front_door
 
-__all__ = [
-    "AnyBuiltIn",
-    "Reward",
-    "bertscore",
-    "bleu",
-    "chrf",
-    "classifier",
-    "exact",
-    "fields",
-    "fluency",
-    "json",
-    "judge",
-    "label_probability",
-    "length",
-    "not_copied",
-    "not_echoed",
-    "prompt_length",
-]
-
-bertscore = BERTScore
-bleu = BLEU
-chrf = ChrF
-exact = Exact
-fields = Fields
-fluency = Fluency
-json = ValidJSON
-judge = Judge
-label_probability = LabelProbability
-length = Length
-not_copied = NotCopied
-not_echoed = NotEchoed
-prompt_length = PromptLength
-
-AnyBuiltIn = (
-    BERTScore
-    | BLEU
-    | ChrF
-    | Classifier
-    | Exact
-    | Fields
-    | Fluency
-    | Judge
-    | LabelProbability
-    | Length
-    | NotCopied
-    | NotEchoed
-    | PromptLength
-    | ValidJSON
+# Each built-in reward's class, by its `kind` in a params file.
+KINDS = {
+    "bertscore": "rewards.language:BERTScore",
+    "bleu": "rewards.overlap:BLEU",
+    "chrf": "rewards.overlap:ChrF",
+    "classifier": "rewards.language:Classifier",
+    "exact": "rewards.overlap:Exact",
+    "fields": "rewards.structured:Fields",
+    "fluency": "rewards.language:Fluency",
+    "json": "rewards.structured:ValidJSON",
+    "judge": "optimizer.judge:Judge",
+    "label_probability": "rewards.language:LabelProbability",
+    "length": "rewards.lengths:Length",
+    "not_copied": "rewards.guards:NotCopied",
+    "not_echoed": "rewards.guards:NotEchoed",
+    "prompt_length": "rewards.lengths:PromptLength",
+}
+__getattr__, __dir__, __all__ = front_door(
+    __name__, KINDS | {"classifier": "rewards.language:classifier"}
 )

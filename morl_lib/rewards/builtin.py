@@ -51,6 +51,9 @@ class BuiltIn(Settings):
     def needs_references(self) -> bool:
         return False
 
+    def check_reference(self, reference: str) -> None:
+        """Raise if this reward cannot score against the reference."""
+
 
 def extras(reward: Reward) -> list[str]:
     """What else a reward asks for: its keyword-only parameters that have no default."""

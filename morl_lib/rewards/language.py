@@ -15,7 +15,7 @@ from torch import Tensor
 
 from morl_lib.engine import lazy
 from morl_lib.engine.pretrained import (
-    Precision,
+    Pretrained,
     Tokens,
     batch_tokens,
     batches,
@@ -27,9 +27,8 @@ from morl_lib.engine.pretrained import (
     tokenize,
 )
 from morl_lib.engine.settings import check_choice
+from morl_lib.lm import LM
 from morl_lib.rewards.builtin import BuiltIn, References, best_match, each
-from morl_lib.runs.hf import HFModel
-from morl_lib.runs.identity.weights import Pretrained
 
 Embedded = tuple[Tensor, Tensor]  # a text's unit vectors `[tokens, width]`, and which are scored
 
@@ -50,7 +49,6 @@ class Classifier(BuiltIn, Pretrained):
     kind: Literal["classifier"] = "classifier"
     model: str
     label: str
-    precision: Precision = "auto"
 
     def source(self) -> str:
         """The name or folder to load."""
@@ -127,7 +125,6 @@ class BERTScore(BuiltIn, Pretrained):
     """By default the reference where there is one, and the input otherwise."""
     layer: PositiveInt | None = None
     baseline: float | None = Field(None, lt=1)
-    precision: Precision = "auto"
 
     def load(self) -> Any:
         layer, _ = calibration(self.model, self.layer, self.baseline)
@@ -229,10 +226,9 @@ class Fluency(BuiltIn, Pretrained):
     kind: Literal["fluency"] = "fluency"
     model: str = "distilbert/distilgpt2"
     half: PositiveFloat = 500
-    precision: Precision = "auto"
 
-    def reader(self) -> HFModel:
-        return HFModel(self.pinned(), precision=self.precision)
+    def reader(self) -> LM:
+        return LM(self.pinned(), precision=self.precision)
 
     def load(self) -> Any:
         if load_config(self.pinned()).is_encoder_decoder:
@@ -251,7 +247,7 @@ class Fluency(BuiltIn, Pretrained):
 
 
 @torch.inference_mode()
-def surprise(reader: HFModel, texts: pd.Series) -> pd.DataFrame:
+def surprise(reader: LM, texts: pd.Series) -> pd.DataFrame:
     """Each text's tokens, and their negative log-likelihood as the start of a document."""
     model = reader.load()
     tokenizer = reader.tokenizer()

@@ -146,12 +146,26 @@ class Goal:
             "floors": {name: float(floor) for name, floor in self.floors.items()},
         }
 
+    def core_names(self) -> list[str]:
+        """The definitions in `methods.py` that this goal runs."""
+        names = []
+        for method in map(resolve, (self.method, self.choose_by)):
+            if isinstance(method, ByGradients):
+                names.append("mgda")
+            elif isinstance(method, Tchebycheff):
+                names.append("weighted_tchebycheff")
+            elif getattr(method, "__module__", None) == methods.__name__:
+                names.append(method.__name__)
+        return names
+
     @cached_property
     def combiner(self) -> Callable[[Tensor], Tensor] | None:
         """The function from gradients `[objectives, size]` to `[size]`, if the method is one."""
         method = resolve(self.method)
         if not isinstance(method, ByGradients):
             return None
+        if method.combine is methods.min_norm_gradient:
+            return method.combine
         return lambda gradients: checked(method.combine, gradients, gradients.shape[1])
 
     @property

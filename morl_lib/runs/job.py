@@ -1,6 +1,6 @@
 """What a learner is given, and what it records. `trials.py` gives the same to a plain function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,10 @@ from morl_lib.runs.task import Task
 State = dict[str, Any]  # tensors, and what JSON can hold
 MOST_VALIDATION = 1 / 4  # of a budget, whatever the learner
 MOST_POOLED = 2000  # rows that nearest examples are drawn from, all of which an export holds
+
+
+class Diverged(ValueError):
+    """On resuming, a learner did not make the calls that the log holds."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ class Batch(NamedTuple):
     scored: pd.DataFrame
     prompt: str | None = None
     """For the history; by default the most frequent."""
-    loss: float = float("nan")
+    metrics: Mapping[str, float] = {}
+    """More columns for the history, such as the `loss`."""
     checkpoint: dict[str, Tensor] | None = None
     """Of the policy that was validated, or that wrote the `leader`."""
     leader: str | None = None
@@ -127,6 +132,14 @@ class Learner(Settings):
     name: ClassVar[str]
     balances_labels: ClassVar[bool] = False
     """Whether validation rows are split off label by label."""
+    learns_label_words: ClassVar[bool] = False
+    """Whether it can serve a classifier with `labels="learn"`."""
+    builds_on_instructions: ClassVar[bool] = False
+    """Whether it needs a task's instructions as starting prompts, in a study too."""
+    core_names: ClassVar[tuple[str, ...]] = ()
+    """The definitions of the core that it runs. If one is edited, its runs record that."""
+    is_users_own: ClassVar[bool] = False
+    """Whether it is a function that the user wrote."""
 
     def check_budget(self, max_samples: int, starting_prompts: int) -> None:
         """Raise a ValueError if the budget is too small."""

@@ -1,25 +1,31 @@
-"""The built-in learners by name, and the learner that an argument stands for."""
+"""The built-in learners by name. Each is imported when it is first asked for."""
 
 from collections.abc import Callable
 from typing import Any
 
+from morl_lib.engine.lazy import resolve
 from morl_lib.engine.settings import check_choice
-from morl_lib.optimizer.compose import Compose
-from morl_lib.optimizer.search import Search
-from morl_lib.optimizer.trials import FunctionLearner, Trials
 from morl_lib.runs.job import Learner
-from morl_lib.sql import SQL
 
-LEARNERS: dict[str, type[Learner]] = {kind.name: kind for kind in (SQL, Search, Compose)}
-AnyLearner = str | Learner | Callable[[Trials], Any]
+LEARNERS = {
+    "sql": "runs.sql_learner:SQL",
+    "search": "optimizer.search:Search",
+    "compose": "optimizer.compose:Compose",
+}
+AnyLearner = str | Learner | Callable[..., Any]
+
+
+def learner_class(name: str) -> type[Learner]:
+    check_choice("learner", name, LEARNERS)
+    return resolve(LEARNERS[name])
 
 
 def as_learner(given: AnyLearner) -> Learner:
+    """The learner for a name, a learner's class or options, or a function of `Trials`."""
     if isinstance(given, Learner):
         return given
     if isinstance(given, type) and issubclass(given, Learner):
         return given()
     if callable(given):
-        return FunctionLearner(function=given)
-    check_choice("learner", given, LEARNERS)
-    return LEARNERS[given]()
+        return resolve("optimizer.trials:FunctionLearner")(function=given)
+    return learner_class(given)()

@@ -14,10 +14,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from morl_lib.engine.stops import Stop
 from morl_lib.engine.text import tidy_output
-from morl_lib.optimizer.endpoint import Endpoint
 from morl_lib.runs.identity.describe import CODE
-from morl_lib.runs.models import FunctionModel, Model, Reply, Request, Stop
+from morl_lib.runs.models import FunctionModel, Model, Reply, Request
 from morl_lib.runs.saving.storage import digest, naming_a_full_disk
 
 USAGE = ["requests", "input_tokens", "output_tokens", "cost"]
@@ -75,7 +75,7 @@ class Ledger:
     ) -> list[Reply]:
         """A reply to each request. `role` is "model", "judge" or "rewriter"."""
         is_repeatable = model.is_greedy() or role == "judge"
-        if not (is_repeatable or isinstance(model, Endpoint)):
+        if not (is_repeatable or model.is_hosted()):
             replies = model.answer(requests, stop)
             self.record(role, model, replies, [])
             return replies
@@ -86,7 +86,7 @@ class Ledger:
             for r in requests
         ]
         new = {key: r for key, r in zip(keys, requests, strict=True) if key not in self.replies}
-        if isinstance(model, Endpoint):
+        if model.is_hosted():
             self.ask_server(role, model, new)
         elif new:
             self.record(role, model, model.answer(list(new.values()), stop), list(new))
@@ -102,7 +102,7 @@ class Ledger:
         ignored = (CODE, "api_key_env")
         return digest(role, {key: v for key, v in model.describe().items() if key not in ignored})
 
-    def ask_server(self, role: str, model: Endpoint, requests: dict[str, Request]) -> None:
+    def ask_server(self, role: str, model: Any, requests: dict[str, Request]) -> None:
         """Send requests in parallel. After a failure it only waits for those in flight."""
         failed = threading.Event()
 
@@ -126,7 +126,7 @@ class Ledger:
                 failed.set()
 
     @contextmanager
-    def within_limit(self, role: str, model: Endpoint) -> Iterator[None]:
+    def within_limit(self, role: str, model: Any) -> Iterator[None]:
         """Wait until a request fits the limit at the highest cost so far, or raise `OutOfMoney`."""
 
         def fits() -> bool:
@@ -146,7 +146,7 @@ class Ledger:
                 self.in_flight -= 1
                 self.changed.notify_all()
 
-    def check_blanks(self, model: Endpoint, reply: Reply) -> None:
+    def check_blanks(self, model: Any, reply: Reply) -> None:
         """Raise after many blank replies in a row, if they were the first or were cut off."""
         is_blank = not tidy_output(reply.output)
         self.has_answered |= not is_blank

@@ -1,5 +1,6 @@
 """A run's record: what its learner has drawn, which prompt is the best, and how to go on."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -141,8 +142,9 @@ class Log:
             "step": batch.step,
             "samples_used": self.samples_used() + batch.unscored + len(scored),
             "seconds": self.seconds(),
-            "loss": batch.loss,
+            "loss": math.nan,
             "prompt": str(text),
+            **batch.metrics,
         }
         names = self.job.goal.names
         rewards = scored[names]

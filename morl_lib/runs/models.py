@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 
 from morl_lib.engine.settings import Settings
-from morl_lib.engine.text import as_messages, rough_tokens
+from morl_lib.engine.stops import Stop
 from morl_lib.runs.identity.describe import describe
+from morl_lib.runs.layout import as_messages, rough_tokens
 
 ModelFunction = Callable[[list[str]], Sequence[str]]
 Turn = tuple[str, str]  # a role, and what it says
@@ -41,15 +42,6 @@ class Reply(NamedTuple):
     """Whether a server refused the text, so that the output is blank."""
 
 
-class Stop(NamedTuple):
-    """Where an output ends."""
-
-    kept: str
-    """A pattern for the part that is kept."""
-    marks: str
-    """A pattern for the characters near which that part may end."""
-
-
 class Model(Settings):
     """A frozen model. It must `answer`; the rest has defaults."""
 
@@ -59,6 +51,10 @@ class Model(Settings):
 
     def is_greedy(self) -> bool:
         """Whether a text is known to give the same output every time."""
+        return False
+
+    def is_hosted(self) -> bool:
+        """Whether a server runs it, so that its replies may cost money."""
         return False
 
     def is_chat(self) -> bool:

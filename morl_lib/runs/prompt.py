@@ -6,10 +6,9 @@ from functools import cached_property
 from os import PathLike
 from typing import Any, Literal, NamedTuple, Self
 
-from morl_lib.optimizer import export
-from morl_lib.engine import text as portable
 from morl_lib.engine.stops import open_quote
-from morl_lib.runs.hf import MASK
+from morl_lib.runs import layout
+from morl_lib.runs.layout import MASK
 from morl_lib.runs.saving.storage import as_path, write_bytes
 from morl_lib.runs.show.text import quote
 
@@ -43,7 +42,9 @@ class Pool:
 
     @cached_property
     def nearest(self) -> Callable[[Mapping[str, Any]], list[Example]]:
-        return portable.nearest_among(self.rows)
+        from morl_lib.optimizer.nearest import nearest_among
+
+        return nearest_among(self.rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, (self.rows,)
@@ -69,11 +70,11 @@ class Prompt(str):
         """Write the parts out. A run knows a prompt by its text, so other parts give other text."""
         examples = list(parts.examples)
         if parts.layout == "turns" and examples:
-            *turns, _ = portable.conversation(parts._asdict(), template, examples, examples[0])
+            *turns, _ = layout.conversation(parts._asdict(), template, examples, examples[0])
             lines = [f"{role}: {text}" for role, text in turns[1:]]
             text = "\n".join(filter(None, [parts.instruction, *lines]))
         else:
-            text = portable.prompt_text(parts._asdict(), template, examples)
+            text = layout.prompt_text(parts._asdict(), template, examples)
         if parts.nearest:
             how = ", as turns" if parts.layout == "turns" else ", repeated" * parts.repeated
             text += f"\n[nearest examples: {parts.nearest}{how}]"
@@ -103,7 +104,7 @@ class Prompt(str):
     def examples_for(self, row: Mapping[str, Any]) -> list[Example]:
         if not self.pool:
             return self.examples
-        return portable.with_nearest(self.examples, self.pool.nearest(row), self.nearest)
+        return layout.with_nearest(self.examples, self.pool.nearest(row), self.nearest)
 
     def fixed_for(self, row: Mapping[str, Any]) -> "Prompt":
         """The prompt that one row gets, with its nearest examples written in."""
@@ -116,21 +117,23 @@ class Prompt(str):
         self, template: str, row: Mapping[str, Any], escape: Callable[[str], str] = str
     ) -> list[tuple[str, str]]:
         parts = self.parts._asdict()
-        return portable.conversation(parts, template, self.examples_for(row), row, escape)
+        return layout.conversation(parts, template, self.examples_for(row), row, escape)
 
     def messages(self, text: str, /, **columns: Any) -> list[dict[str, str]]:
         """What a chat model reads for one input, given any further columns by name."""
         template = self.params["template"]
         known = self.params.get("columns", [])
-        needed = portable.named_in(template, known)
+        needed = layout.named_in(template, known)
         if not set(needed) <= set(columns) <= set(known):
             raise TypeError(f"This prompt takes the columns {needed}, not {list(columns)}.")
         turns = self.turns(template, {"input": text, **columns})
         is_raw = self.parts.layout == "raw"
-        return portable.as_messages(turns, None if is_raw else self.params["model"].get("system"))
+        return layout.as_messages(turns, None if is_raw else self.params["model"].get("system"))
 
     def export(self, path: str | PathLike[str] | None = None) -> str:
         """JSON messages if `path` ends in .json, and otherwise code that needs nothing of ours."""
+        from morl_lib.optimizer import export
+
         pool = self.pool.rows if self.pool else []
         if path is not None and as_path(path).suffix.lower() == ".json":
             content = export.as_json(self.parts._asdict(), pool, self.params)

@@ -12,18 +12,17 @@ import torch
 from pandas.api.types import is_scalar
 from torch import Tensor
 
-from morl_lib.data import as_table
 from morl_lib.engine.settings import check_choice
-from morl_lib.engine.text import rough_tokens
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.runs.goal import Goal
+from morl_lib.runs.layout import rough_tokens
 from morl_lib.runs.ledger import USAGE
 from morl_lib.runs.prompt import Parts, Pool, Prompt, as_prompt
 from morl_lib.runs.saving.outputs import SavedOutputs
 from morl_lib.runs.show.text import Table, brief
+from morl_lib.runs.sql_learner import SQL
 from morl_lib.runs.task import TEXT_COLUMNS, objectives
-from morl_lib.sql import SQL
 
 FINISHED = ("max_samples", "max_cost")  # any other `stop_reason` is "interrupted" or "error"
 ENDINGS = {"interrupted": " It was interrupted.", "error": " It stopped on an error."}
@@ -280,8 +279,14 @@ class Result:
 
     def prompt_for(self, inputs: Any) -> list[str]:
         """Each input's prompt: a policy's greedy one, or the best with its examples written in."""
+        from morl_lib.data import as_table
+
         columns = [name for name in self.pool.rows[0] if name != "output"][1:] if self.pool else []
         table = as_table(inputs, reference_column=None, columns=columns, every_row=True)
+        return self.prompts_for_rows(table)
+
+    def prompts_for_rows(self, table: pd.DataFrame) -> list[str]:
+        """`prompt_for`, given inputs that are already a table."""
         if self.has_conditioned_policy:
             return self.policy().greedy(table["input"].tolist())
         prompt = self.choose() if self.pool else self.best_prompt

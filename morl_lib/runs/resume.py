@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from morl_lib.engine.pretrained import Pretrained
 from morl_lib.runs.identity.describe import differences, edited
+from morl_lib.runs.identity.edits import edit_changes
 from morl_lib.runs.identity.provenance import changed_models
-from morl_lib.runs.identity.weights import Pretrained
 from morl_lib.runs.job import MOST_VALIDATION, Job, Learner
 from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.runs.log import MOST_INHERITED, Log
@@ -108,8 +109,10 @@ def setting_changes(saved: Params, asked: Params) -> list[str]:
     if max_cost(asked) > max_cost(saved):
         now["max_cost"] = saved["max_cost"]
     now["reward order"] = list(now["rewards"])
-    before = saved | {"reward order": list(saved["rewards"])}
-    return list(differences(before, now))
+    before: Params = saved | {"reward order": list(saved["rewards"])}
+    # Unlike a reward, the algorithm may not change even after an error.
+    of_algorithm = edit_changes(before.pop("edits", {}), now.pop("edits", {}))
+    return [*of_algorithm, *differences(before, now)]
 
 
 def check_precision(folder: Path, provenance: dict[str, Any]) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 from pandas.api.types import is_list_like
 
-from morl_lib.data.table import OWN_COLUMNS, REFERENCE_LIST
 from morl_lib.runs.saving.storage import digest
 
+REFERENCE_LIST = "reference_list"  # the column with all of a row's references, if any has several
+OWN_COLUMNS = ("row", "input", "reference", REFERENCE_LIST)
 MIN_ROWS = 8
 MOST_LABELS = 20
 ROWS_PER_LABEL = 4  # on average, for references to count as labels

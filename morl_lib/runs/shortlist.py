@@ -19,9 +19,10 @@ from tqdm import tqdm
 
 from morl_lib.engine.pretrained import vocabulary
 from morl_lib.engine.settings import Settings
-from morl_lib.rewards import Classifier
 from morl_lib.rewards.builtin import BuiltIn
+from morl_lib.rewards.language import Classifier
 from morl_lib.runs.identity.describe import after_use, changes, describe
+from morl_lib.runs.identity.weights import record_of
 from morl_lib.runs.rows import checksum
 from morl_lib.runs.saving.storage import (
     DamagedFile,
@@ -107,7 +108,7 @@ def built_in_scores(task: Task, name: str, train: pd.DataFrame, words: list[str]
     reward = task.rewards[name]
     model = task.pretrained().get(f"reward:{name}")
     inputs = None if isinstance(reward, Classifier) else checksum(train)
-    key = digest(describe(reward), model and model.record()["weights"], words, inputs)
+    key = digest(describe(reward), model and record_of(model)["weights"], words, inputs)
     path = cache_folder() / "word-scores" / f"{key}.npy"
     with suppress(FileNotFoundError, EOFError, ValueError):  # a damaged file is written again
         return np.asarray(np.load(path))

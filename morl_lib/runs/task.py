@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -12,20 +12,18 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from morl_lib.data.table import REFERENCE_LIST
+from morl_lib.engine.pretrained import Pretrained
 from morl_lib.engine.settings import check_choice
-from morl_lib.engine.stops import STOPS, stop_for
-from morl_lib.engine.text import fill_fields, named_in, tidy_output
-from morl_lib.optimizer.endpoint import Endpoint
-from morl_lib.rewards import Fields, Judge
+from morl_lib.engine.stops import STOPS, Stop, stop_for
+from morl_lib.engine.text import tidy_output
 from morl_lib.rewards.builtin import BuiltIn, Reward, each, extras
 from morl_lib.runs import ledger, limits
-from morl_lib.runs.hf import MASK, HFModel, as_model
+from morl_lib.runs.hf import HFModel, as_model
 from morl_lib.runs.identity.describe import describe
-from morl_lib.runs.identity.weights import Pretrained
-from morl_lib.runs.models import Model, Request, Stop, saveable
+from morl_lib.runs.layout import MASK, fill_fields, named_in
+from morl_lib.runs.models import Model, Request, saveable
 from morl_lib.runs.prompt import Example, Prompt
-from morl_lib.runs.rows import references_of, with_prompts
+from morl_lib.runs.rows import REFERENCE_LIST, references_of, with_prompts
 
 StopName = Literal["sentence", "line", "paper"] | None
 
@@ -114,12 +112,11 @@ class Task:
         """The task's model, and each reward or its judge, by their names in a run's provenance."""
         parts: dict[str, Any] = {"task": self.model}
         for name, reward in self.rewards.items():
-            judge = getattr(reward, "model", None) if isinstance(reward, BuiltIn) else None
-            parts[f"reward:{name}"] = judge if isinstance(judge, Model) else reward
+            parts[f"reward:{name}"] = reward.model if is_judge(reward) else reward
         return parts
 
     def has_paid_rewards(self) -> bool:
-        return any(isinstance(model, Endpoint) for model in self.models().values())
+        return any(isinstance(m, Model) and m.is_hosted() for m in self.models().values())
 
     def pretrained(self) -> dict[str, Pretrained]:
         return {name: part for name, part in self.models().items() if isinstance(part, Pretrained)}
@@ -156,15 +153,15 @@ class Task:
 
     def check_each_reference(self, table: pd.DataFrame) -> None:
         labels = self.model.label_names()
-        checks = [r.check_reference for r in self.rewards.values() if isinstance(r, Fields)]
+        built_in: list[Any] = [r for r in self.rewards.values() if isinstance(r, BuiltIn)]
         for row, right in zip(table["row"], references_of(table) or [], strict=False):
             for text in each(right):
                 if labels and text.strip() not in labels:
                     raise ValueError(
                         f"The reference {text!r:.80} in row {row} is none of the labels {labels}."
                     )
-                for check in checks:
-                    check(text)
+                for reward in built_in:
+                    reward.check_reference(text)
 
     def prepare(self, *tables: pd.DataFrame, prompts: Sequence[str] = ("",)) -> None:
         """Check the tables against the task, and then load every model, so faults show early."""
@@ -303,9 +300,9 @@ class Task:
         for extra in self.extras(name):
             column = "prompt" if extra == "prompts" else extra
             more[extra] = probabilities if extra == "probabilities" else table[column].tolist()
-        reward = self.rewards[name]
+        reward: Any = self.rewards[name]
         inputs = table["input"].tolist()
-        if isinstance(reward, Judge):
+        if is_judge(reward):
             reward = reward.model_copy(update={"model": reward.model.beside(self.model)})
             inputs = self.with_fields(table)
         try:
@@ -326,6 +323,11 @@ class Task:
         """The rewards in a table from `sample`, as `[pairs, samples, objectives]`."""
         rewards = torch.tensor(scored[list(self.rewards)].to_numpy())
         return rewards.reshape(-1, samples, len(self.rewards))
+
+
+def is_judge(reward: Any) -> TypeGuard[Any]:
+    """Whether a reward asks a `Model` for its scores."""
+    return isinstance(reward, BuiltIn) and isinstance(getattr(reward, "model", None), Model)
 
 
 def without_feedback(values: Any) -> tuple[Any, dict[int, str]]:

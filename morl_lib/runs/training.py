@@ -12,18 +12,16 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from morl_lib.engine.pretrained import load_config
-from morl_lib.optimizer.compose import Compose
-from morl_lib.optimizer.endpoint import Endpoint
-from morl_lib.optimizer.trials import Diverged, FunctionLearner
+from morl_lib.engine.pretrained import Pretrained, load_config
 from morl_lib.runs import resume
 from morl_lib.runs.cautions import cautions
 from morl_lib.runs.identity.describe import after_use, functions_in, unverified
+from morl_lib.runs.identity.edits import core_edits
 from morl_lib.runs.identity.provenance import provenance
-from morl_lib.runs.identity.weights import Pretrained
-from morl_lib.runs.job import Job, Learner
+from morl_lib.runs.job import Diverged, Job, Learner
 from morl_lib.runs.ledger import TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.runs.log import Log
+from morl_lib.runs.models import Model
 from morl_lib.runs.result import FINISHED, Result
 from morl_lib.runs.resume import StoredRun
 from morl_lib.runs.saving import folder as run_folder
@@ -41,17 +39,21 @@ class Training:
         self.job = job
         self.learner = learner
         self.folder = job.folder
-        if job.task.model.learns_words() and not isinstance(learner, Compose):
+        if job.task.model.learns_words() and not learner.learns_label_words:
             raise ValueError(
                 "Only the learner `compose` learns label words. Choose it, or give the words."
             )
         learner.check_budget(job.max_samples, len(job.starting_prompts))
         self.params: dict[str, Any] = {"format_version": FORMAT_VERSION}
         self.params |= job.describe() | learner.describe()
+        unused = [] if job.goal.combiner else ["min_norm_gradient", "min_norm_weights"]
+        in_core = core_edits([*learner.core_names, *job.goal.core_names()], unused)
+        if in_core:
+            self.params["edits"] = in_core | self.params.get("edits", {})
         models = learner.models() | job.task.models()
         self.models = {name: m for name, m in models.items() if isinstance(m, Pretrained)}
         if job.max_cost is not None:
-            check_prices([model for model in models.values() if isinstance(model, Endpoint)])
+            check_prices([m for m in models.values() if isinstance(m, Model) and m.is_hosted()])
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
@@ -164,7 +166,7 @@ class Training:
             if log.phase == "learning":
                 self.learn()
         except Diverged:  # the replay differs from the log, as it may on another processor
-            if isinstance(self.learner, FunctionLearner) and not self.is_mended:
+            if self.learner.is_users_own and not self.is_mended:
                 raise
             resume.start_again(log, self.learner)
             return self.spend()
@@ -230,7 +232,7 @@ class Training:
         return Result(summary, self.params, history, outputs, checkpoint, pool)
 
 
-def check_prices(endpoints: list[Endpoint]) -> None:
+def check_prices(endpoints: list[Any]) -> None:
     if not endpoints:
         raise ValueError("`max_cost` counts what an Endpoint costs, and this run has none.")
     for model in endpoints:

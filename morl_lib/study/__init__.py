@@ -1,41 +1,30 @@
-"""The paper's study, and all that its notebooks use.
+"""The paper's study, and all that its notebooks use. Each name is imported on first use."""
 
-`__init__.pyi` says where each name is. It is imported on first use, since torch takes seconds.
-`lazy_loader` cannot serve here: some names come from outside this package, and some functions
-have the name of their module.
-"""
+from morl_lib.engine.lazy import front_door
 
-import ast
-import sys
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
-from typing import Any
-
-STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
-HOMES = {  # None for a name that is itself a module
-    alias.name: line.module
-    for line in STUB.body
-    if isinstance(line, ast.ImportFrom)
-    for alias in line.names
+NAMES_BY_MODULE = {
+    "data": "as_table",
+    "engine.settings": "check_choice check_flag",
+    "runs.intervals": "Estimate ratio t_interval",
+    "runs.rows": "cross split",
+    "runs.show.figures": "COLOURS MARKERS panels styled",
+    "runs.show.text": "Table quote",
+    "study.evaluation": "evaluate",
+    "study.explorer": "Explorer",
+    "study.findings": "WEAKEST Comparison",
+    "study.notebook": "PUBLISHED LivePlot check_parameters open_study published_folder",
+    "study.paper": "RULES claims",
+    "study.pool": "Pool load_pool save_verdicts",
+    "study.project": "find_project",
+    "study.stand_in": "StandIn",
+    "study.study": "Study",
+    "study.checks": "show_table3 show_table4",
+    "study.report": "pairwise_name save_figure write_report write_tables",
+    "study.summary": "scored_prompts",
+    "study.tables": "main_tables scale show_table1 show_table2",
 }
-__all__ = sorted(HOMES)
-
-
-class Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name not in HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = HOMES[name]
-        return getattr(import_module(home), name) if home else import_module(f"{__name__}.{name}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Importing the module `claims` must not hide the function `claims`, and so on."""
-        if not (HOMES.get(name) and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return __all__
-
-
-sys.modules[__name__].__class__ = Package
+HOMES = {
+    name: f"{module}:{name}" for module, names in NAMES_BY_MODULE.items() for name in names.split()
+}
+HOMES |= {module: f"study.{module}" for module in ("confirmation", "plots")}
+__getattr__, __dir__, __all__ = front_door(__name__, HOMES)

@@ -186,3 +186,12 @@ PAIRS: dict[str, Callable[[], Dataset]] = {
     "style-sample": lambda: read_tsv(SAMPLE / "style_pairs.tsv"),
     "shakespeare": shakespeare_pairs,
 }
+
+
+def corpus_tables(name: str) -> dict[str, pd.DataFrame]:
+    """Each split of a corpus as a table of `row`, `input` and any `reference`."""
+    tables = {}
+    for split, rows in CORPORA[name]().items():
+        texts = rows.to_pandas().filter(["input", "reference"]).astype(str)
+        tables[str(split)] = texts.reset_index(names="row")
+    return tables

@@ -11,20 +11,18 @@ import pandas as pd
 from sacrebleu import corpus_bleu
 from tqdm import tqdm
 
-from morl_lib.data import cross
-from morl_lib.optimizer.label_words import WordFitter, with_words
-from morl_lib.rewards import BLEU
 from morl_lib.rewards.builtin import each
 from morl_lib.rewards.guards import signs
 from morl_lib.rewards.language import surprise
+from morl_lib.rewards.overlap import BLEU
 from morl_lib.runs.goal import Goal
-from morl_lib.runs.identity import weights as identity
+from morl_lib.runs.identity import weights
 from morl_lib.runs.identity.describe import after_use, changes, describe, functions_in, unverified
 from morl_lib.runs.identity.provenance import changed_models, provenance
 from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.result import Result
-from morl_lib.runs.rows import checksum, references_of, with_prompts
+from morl_lib.runs.rows import checksum, cross, references_of, with_prompts
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.folder import damaged, load_run
 from morl_lib.runs.saving.outputs import SavedOutputs, write_outputs
@@ -76,7 +74,7 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     task = study.scorer(row)
     made_now = provenance(task.pretrained(), data)
     # A stand-in is known by its recipe, and another machine trains that to other weights.
-    made_now["stand_ins"] = list(map(identity.fingerprint, stand_ins_of(study, row)))
+    made_now["stand_ins"] = list(map(weights.fingerprint, stand_ins_of(study, row)))
     recipe = recipe_of(study, row, task)
     if is_current(study, row, recipe, made_now, before):
         return
@@ -125,7 +123,7 @@ def origin(study: Study, row: Row) -> dict[str, Any]:
     sql = study.profile.sql
     return {
         "sql": sql.model_dump(mode="json"),
-        "weights": sql.backbone().record()["weights"],
+        "weights": weights.record_of(sql.backbone())["weights"],
         "task": study.settings(row).training_task().describe(),
         "train": checksum(study.splits(row.task)["train"]),
     }
@@ -144,7 +142,7 @@ def is_current(
         return False
     made_then = saved["provenance"]
     stand_ins = stand_ins_of(study, row)
-    names = [(identity.fingerprint(source), identity.revision(source)) for source in stand_ins]
+    names = [(weights.fingerprint(source), weights.revision(source)) for source in stand_ins]
     return (
         made_then["data"] == made_now["data"]
         and precisions(made_then) == precisions(made_now)
@@ -224,15 +222,15 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
     validation = study.splits(run.task)["validation"]
     figure = validation[: sizes.figure_inputs]
     volume = validation[: sizes.volume_inputs]
-    sampled = result.prompt_for(figure)
+    sampled = result.prompts_for_rows(figure)
     rng = np.random.default_rng(run.seed)
     if result.has_policy:
         policy = result.policy()
         sampled = policy.sample_each(figure["input"].tolist(), policy.top_k, rng)
     parts = {
-        "test": (with_prompts(test, result.prompt_for(test)), sizes.test_samples),
+        "test": (with_prompts(test, result.prompts_for_rows(test)), sizes.test_samples),
         "figure": (with_prompts(figure, sampled), sizes.figure_samples),
-        "volume": (with_prompts(volume, result.prompt_for(volume)), sizes.volume_samples),
+        "volume": (with_prompts(volume, result.prompts_for_rows(volume)), sizes.volume_samples),
     }
     scored = [draw(study, run, split, *part) for split, part in parts.items()]
     if sizes.curve_points:
@@ -268,6 +266,8 @@ def score_baseline(study: Study, baseline: Baseline) -> pd.DataFrame:
         prompt = as_prompt(baseline.prompt)
         task = study.scorer(baseline)
         if task.model.learns_words():  # its own, from all the training rows
+            from morl_lib.optimizer.label_words import WordFitter, with_words
+
             train = study.splits(baseline.task)["train"]
             goal = Goal(list(task.rewards), "product", "product", {})
             fitter = WordFitter(task, goal, prompt, train)

@@ -9,12 +9,11 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from morl_lib.data import cross
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
 from morl_lib.engine.settings import check_choice, check_integer
 from morl_lib.runs.identity.describe import after_use, changes, unverified
 from morl_lib.runs.identity.provenance import changed_models, provenance
-from morl_lib.runs.rows import checksum
+from morl_lib.runs.rows import checksum, cross
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.storage import (
     as_path,
@@ -24,8 +23,8 @@ from morl_lib.runs.saving.storage import (
     write_json,
     write_table,
 )
+from morl_lib.runs.sql_learner import SQL
 from morl_lib.runs.task import Task
-from morl_lib.sql import SQL
 from morl_lib.study.findings import Claim
 from morl_lib.study.study import Baseline, Study
 

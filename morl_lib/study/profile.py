@@ -6,26 +6,25 @@ from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_serializer,
+    field_validator,
     model_validator,
 )
 
 from morl_lib.engine.settings import Settings, check_choice
-from morl_lib.optimizer.compose import Compose
-from morl_lib.optimizer.search import Search
 from morl_lib.runs.goal import NAMED, Goal, Method, Tchebycheff, default_choice, tchebycheff
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.imports import Function, imported, is_path, name_or_path, short_name
 from morl_lib.runs.job import Learner
-from morl_lib.runs.learners import LEARNERS, as_learner
+from morl_lib.runs.learners import LEARNERS, as_learner, learner_class
 from morl_lib.runs.saving.storage import as_path
-from morl_lib.sql import SQL
+from morl_lib.runs.sql_learner import SQL
 from morl_lib.study.project import find_project
 from morl_lib.study.tasks import FolderName, TaskSettings
 
@@ -43,6 +42,10 @@ def with_functions(options: Any) -> Any:
     if options.get("kind") == "function":
         return Function(**options)
     return {name: with_functions(value) for name, value in options.items()}
+
+
+def new_learner(name: str, options: dict[str, Any]) -> Learner:
+    return learner_class(name)(**with_functions(options))
 
 
 class Entry(Settings):
@@ -137,10 +140,25 @@ class Profile(Settings):
     checkpoint_seconds: float = Field(30, ge=0)
     callback: Annotated[str, name_or_path("callback", [])] | None = None
     sql: SQL = SQL()
-    search: Search = Search()
-    compose: Annotated[Compose, BeforeValidator(with_functions)] = Compose()
+    search: dict[str, Any] = Field(default_factory=dict)
+    compose: dict[str, Any] = Field(default_factory=dict)
     evaluation: Evaluation = Evaluation()
     tasks: dict[FolderName, TaskSettings] = Field(min_length=1)
+
+    @field_validator("search", "compose")
+    @classmethod
+    def _check_learner(cls, options: dict[str, Any], info: Any) -> dict[str, Any]:
+        """Only a learner that some run uses is imported, to check its options."""
+        if any(entry.learner == info.field_name for entry in info.data.get("runs", [])):
+            new_learner(info.field_name, options)
+        return options
+
+    @field_serializer("search", "compose")
+    def _save_learner(self, options: dict[str, Any], info: Any) -> dict[str, Any]:
+        """The options as the learner saves them, which leaves out any API key."""
+        if not any(entry.learner == info.field_name for entry in self.runs):
+            return {}
+        return new_learner(info.field_name, options).model_dump(mode="json")
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
@@ -199,12 +217,12 @@ class Profile(Settings):
         """An entry's learner. A built-in one has the profile's options, changed by the entry's."""
         if entry.learner not in LEARNERS:
             return as_learner(Function(path=entry.learner).resolve())
-        given = getattr(self, entry.learner)
-        shared = given.model_dump(mode="json")
-        if "rewriter" in shared:  # itself, since a dump leaves out an Endpoint's key
-            shared["rewriter"] = given.rewriter
-        options = merge(shared, getattr(entry, entry.learner))
-        return LEARNERS[entry.learner](**with_functions(options))
+        shared = self.sql.model_dump() if entry.has_policy else getattr(self, entry.learner)
+        own = getattr(entry, entry.learner)
+        options = merge(shared, own)
+        if "rewriter" in own:  # or the profile's key could go to the entry's server
+            options["rewriter"] = own["rewriter"]
+        return new_learner(entry.learner, options)
 
 
 def merge(base: Any, changes: Any) -> Any:

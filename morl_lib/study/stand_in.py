@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from morl_lib.engine import lazy, pretrained
 from morl_lib.engine.settings import check_choice
-from morl_lib.rewards import Classifier
-from morl_lib.runs.identity import weights as identity
+from morl_lib.rewards.language import Classifier
+from morl_lib.runs.identity import weights
 from morl_lib.runs.saving.storage import atomic, cache_folder, digest, locked, read_json, write_json
 from morl_lib.study.corpora import PAIRS, Dataset
 
@@ -44,21 +44,26 @@ class StandIn(Classifier):
     def source(self) -> str:
         return str(trained(self, folder_of(self)))
 
-    def record(self) -> dict[str, Any]:
-        """A stand-in is known by its recipe, since another machine trains that to other weights."""
-        name = folder_of(self).name
-        return super().record() | {"revision": name, "weights": name}
-
-    def matches(self, record: dict[str, Any]) -> bool:
-        if "weights" in record:
-            return bool(record["weights"] == folder_of(self).name)
-        # The first release named the recipe after the base model's revision.
-        name = recipe_name(self, identity.revision(self.pinned()))
-        return bool(record["revision"] == name)
-
     def accuracy(self) -> dict[str, float]:
         """The share of held-out sentences classified correctly, and their number."""
         return dict(read_json(trained(self, folder_of(self)) / "accuracy.json"))
+
+
+@weights.record_of.register
+def record_of(stand_in: StandIn) -> dict[str, Any]:
+    """A stand-in is known by its recipe, since another machine trains that to other weights."""
+    name = folder_of(stand_in).name
+    base_model = pretrained.Pretrained
+    return weights.record_of.dispatch(base_model)(stand_in) | {"revision": name, "weights": name}
+
+
+@weights.matches.register
+def matches(stand_in: StandIn, record: dict[str, Any]) -> bool:
+    if "weights" in record:
+        return bool(record["weights"] == folder_of(stand_in).name)
+    # The first release named the recipe after the base model's revision.
+    name = recipe_name(stand_in, weights.revision(stand_in.pinned()))
+    return bool(record["revision"] == name)
 
 
 @cache
@@ -74,7 +79,7 @@ def pairs_of(options: StandIn) -> tuple[Dataset, Dataset]:
 
 
 def folder_of(options: StandIn) -> Path:
-    name = recipe_name(options, identity.fingerprint(options.pinned()))
+    name = recipe_name(options, weights.fingerprint(options.pinned()))
     return cache_folder() / "classifiers" / name
 
 

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, Self
 import pandas as pd
 
 from morl_lib.engine.settings import check_choice, check_flag, check_integer
-from morl_lib.optimizer.compose import Compose
-from morl_lib.optimizer.trials import FunctionLearner
 from morl_lib.policy import Policy
 from morl_lib.runs.goal import NAMED
 from morl_lib.runs.imports import imported, is_path
@@ -193,7 +191,7 @@ class Study:
         learner = self.learner(run)
         starts = [*settings.starting_prompts, *entry.starting_prompts]
         # The tables score the instructions anyway, so only some learners start from them.
-        if isinstance(learner, Compose | FunctionLearner):
+        if learner.builds_on_instructions:
             starts += learner.own_starting_prompts(task, settings.instructions())
         starts = list(dict.fromkeys(starts))
         return Job(

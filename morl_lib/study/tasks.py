@@ -5,60 +5,70 @@ from typing import Annotated, Any, Self
 
 import pandas as pd
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
-    Discriminator,
     Field,
     PositiveInt,
-    Tag,
     ValidationInfo,
     model_validator,
 )
 
-from morl_lib.data import DataFile, as_table, split
+from morl_lib import rewards
+from morl_lib.engine.lazy import resolve
 from morl_lib.engine.pretrained import BITS, Precision
 from morl_lib.engine.settings import Settings, check_choice, one_of
-from morl_lib.optimizer.endpoint import Endpoint
-from morl_lib.rewards import AnyBuiltIn
 from morl_lib.rewards.overlap import label
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.imports import Function
-from morl_lib.runs.rows import warn_of_imbalance, without
+from morl_lib.runs.rows import split, warn_of_imbalance, without
 from morl_lib.runs.task import StopName, Task
-from morl_lib.study.corpora import CORPORA, PAPER_CORPORA, SPLITS
-from morl_lib.study.stand_in import StandIn
+from morl_lib.study.corpora import CORPORA, PAPER_CORPORA, SPLITS, corpus_tables
+
+FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+FUNCTION = {"function": "runs.imports:Function"}
+MODELS = {"transformers": "runs.hf:HFModel", "endpoint": "optimizer.endpoint:Endpoint"} | FUNCTION
+REWARDS = rewards.KINDS | {"stand-in": "study.stand_in:StandIn"} | FUNCTION
 
 
-def short_for(field: str) -> BeforeValidator:
-    return BeforeValidator(lambda given: {field: given} if isinstance(given, str) else given)
+def of_kind(given: Any, classes: dict[str, str], default: str | None = None) -> Any:
+    """The options of the class that `kind` names. Only that class is imported."""
+    if isinstance(given, Settings):
+        return given
+    if not isinstance(given, dict):
+        raise ValueError(f"Give options by name, as in {{kind: function, path: …}}, not {given!r}.")
+    kind = given.get("kind", default)
+    check_choice("kind", kind, classes)
+    return resolve(classes[str(kind)]).model_validate(given)
 
 
-def beside_params(file: DataFile, info: ValidationInfo) -> DataFile:
+def model_from(given: Any) -> Any:
+    return of_kind({"name": given} if isinstance(given, str) else given, MODELS, "transformers")
+
+
+def reward_from(given: Any) -> Any:
+    return of_kind(given, REWARDS)
+
+
+def file_from(given: Any, info: ValidationInfo) -> Any:
+    """A `DataFile`, whose path is relative to the params file."""
+    if given is None:
+        return None
+    from morl_lib.data import DataFile
+
+    file = DataFile.model_validate({"path": given} if isinstance(given, str) else given)
     return file.beside(info.context["folder"] if info.context else Path())
 
 
-def model_kind(given: Any) -> str:
-    return str(dict(given or {}).get("kind", "transformers"))
-
-
-FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-File = Annotated[DataFile, short_for("path"), AfterValidator(beside_params)]
-AnyModel = Annotated[
-    Annotated[HFModel, Tag("transformers")]
-    | Annotated[Endpoint, Tag("endpoint")]
-    | Annotated[Function, Tag("function")],
-    Discriminator(model_kind),
-    short_for("name"),
-]
-AnyReward = Annotated[AnyBuiltIn | StandIn | Function, Field(discriminator="kind")]
+File = Annotated[Any, BeforeValidator(file_from)]
+AnyModel = Annotated[Any, BeforeValidator(model_from)]
+AnyReward = Annotated[Any, BeforeValidator(reward_from)]
 
 
 class TaskSettings(Settings):
     about: str = ""
     corpus: Annotated[str, one_of("corpus", CORPORA)] | None = None
-    data: File | None = None
-    validation: File | None = None
-    test: File | None = None
+    data: File = None
+    validation: File = None
+    test: File = None
     input_column: str = "input"
     reference_column: str | None = "reference"
     columns: list[str] = Field(default_factory=list)
@@ -84,6 +94,8 @@ class TaskSettings(Settings):
     def _check_task(self) -> Self:
         if bool(self.corpus) == bool(self.data) or (self.corpus and (self.validation or self.test)):
             raise ValueError("Give either a built-in `corpus`, or files: `data` at least.")
+        if self.corpus and self.columns:
+            raise ValueError("A built-in `corpus` has no further `columns`.")
         for group in ("training_rewards", "second_opinions"):
             for name in getattr(self, group):
                 check_choice(f"reward in {group}", name, self.rewards)
@@ -117,13 +129,7 @@ class TaskSettings(Settings):
 
     def splits(self, balanced: bool = False) -> dict[str, pd.DataFrame]:
         """Train, validation and test inputs. Only training may drop the long ones."""
-        if self.corpus:
-            tables = {
-                str(name): as_table(rows, columns=self.columns)
-                for name, rows in CORPORA[self.corpus]().items()
-            }
-        else:
-            tables = self.split_files(balanced)
+        tables = corpus_tables(self.corpus) if self.corpus else self.split_files(balanced)
         most = self.max_train_words
         if most:
             short = self.short(tables["train"])
@@ -141,6 +147,8 @@ class TaskSettings(Settings):
 
     def read_files(self) -> dict[str, pd.DataFrame]:
         """The rows of each split that has a file."""
+        from morl_lib.data import as_table
+
         files = dict(zip(SPLITS, (self.data, self.validation, self.test), strict=True))
         columns = self.input_column, self.reference_column, self.columns
         wanted = self.task().unlisted_fields()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from morl_lib.data import cross
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
-from morl_lib.engine.text import fill_fields, rough_tokens
 from morl_lib.rewards.builtin import opening
 from morl_lib.runs.job import Job
+from morl_lib.runs.layout import fill_fields, rough_tokens
 from morl_lib.runs.prompt import Layout, Parts, Prompt, example_form
+from morl_lib.runs.rows import cross
 
 T = TypeVar("T")
 Feature = tuple[Any, ...]  # its kind, and then which one it is
@@ -138,7 +138,11 @@ class Writer:
         requests = self.task.requests(rows.assign(prompt=""))
         room = min(model.room or 0, int(MOST_FOR_OUTPUT * model.context()))
         limits = [max(limit, room) for limit in model.least_limits(requests)]
-        return model.context() - max(model.needs(model.prefixes(requests), limits)) - SPARE_TOKENS
+        return (
+            model.context()
+            - max(model.context_needed(model.prefixes(requests), limits))
+            - SPARE_TOKENS
+        )
 
     def example(self, fields: dict[str, str], key: str = "", merit: float = 0) -> Example:
         tokens = self.count(fill_fields(self.form, fields))

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.optimizer.compose.drafts import Example, Proposer
+from morl_lib.optimizer.judge import Judge
 from morl_lib.optimizer.trials import Trials
-from morl_lib.rewards import Judge
 from morl_lib.rewards.builtin import each
 from morl_lib.runs.job import Job
 from morl_lib.runs.rows import references_of, row_keys, without

@@ -85,6 +85,8 @@ class Compose(TrialsLearner):
 
     name: ClassVar[str] = "compose"
     races_finalists: ClassVar[bool] = True
+    learns_label_words: ClassVar[bool] = True
+    builds_on_instructions: ClassVar[bool] = True
 
     instruction: Instructions = Field(default_factory=list)
     examples: NonNegativeInt | None = None

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.engine.pretrained import whole_words
-from morl_lib.engine.text import fill_fields, tidy_output
-from morl_lib.rewards import PromptLength
+from morl_lib.engine.text import tidy_output
 from morl_lib.rewards.builtin import each
-from morl_lib.runs.hf import MASK, HFModel, as_model
+from morl_lib.rewards.lengths import PromptLength
+from morl_lib.runs.hf import HFModel, as_model
+from morl_lib.runs.layout import MASK, fill_fields
 from morl_lib.runs.ledger import Ledger, OutOfMoney, current
 from morl_lib.runs.models import Model, Reply, Request
 from morl_lib.runs.prompt import Prompt
@@ -168,6 +169,6 @@ def edit(
         pieces = [fill_fields(piece, fields, model.escape) for piece in template.split("{prompt}")]
         requests.append(Request(with_word(MASK, model.escape).join(pieces)))
     allowed = whole_words(tokenizer)
-    logs = model.at_masks(model.prefixes(requests), allowed).mean(0).numpy(force=True)
+    logs = model.classifier().at_masks(model.prefixes(requests), allowed).mean(0).numpy(force=True)
     drawn = np.argsort(-(logs + rng.gumbel(size=len(logs))))[:EDIT_WORDS]
     return [with_word(tokenizer.decode([allowed[place]]).strip()) for place in drawn]

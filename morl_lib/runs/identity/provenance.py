@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from morl_lib.runs.identity.weights import Pretrained
+from morl_lib.engine.pretrained import Pretrained
+from morl_lib.runs.identity.weights import matches, record_of
 
 PACKAGES = ["morl-prompt", "torch", "transformers", "bert-score", "sacrebleu", "moocore", "numpy"]
 
@@ -21,7 +22,7 @@ def provenance(models: Mapping[str, Pretrained], checksums: dict[str, str]) -> d
         "commit": commit(),
         "python": platform.python_version(),
         "packages": {name: version(name) for name in PACKAGES},
-        "models": {name: model.record() for name, model in models.items()},
+        "models": {name: record_of(model) for name, model in models.items()},
         "data": checksums,
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
@@ -36,10 +37,10 @@ def changed_models(records: dict[str, Any], models: Mapping[str, Pretrained]) ->
     """A line for each model that is not the one of its saved record."""
     return [
         f"models.{name}.revision: saved {record['revision']!r}, now "
-        f"{models[name].record()['revision']!r}, with other weights, tokenizer or end tokens. "
+        f"{record_of(models[name])['revision']!r}, with other weights, tokenizer or end tokens. "
         "A model from the hub can be pinned with `revision`."
         for name, record in records.items()
-        if not models[name].matches(record)
+        if not matches(models[name], record)
     ]
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, singledispatch
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from morl_lib.engine import lazy
 from morl_lib.engine.kernels import SAMPLE
 from morl_lib.engine.pretrained import (
+    Pretrained,
     cached_until_changed,
     file_stamps,
     from_pretrained,
@@ -20,7 +21,6 @@ from morl_lib.engine.pretrained import (
     locate,
     resolve_precision,
 )
-from morl_lib.engine.settings import Settings
 from morl_lib.runs.saving.storage import digest, read_json
 
 COMMIT_LENGTH = 40  # a folder's revision is a shorter checksum
@@ -31,41 +31,32 @@ REMARKS = ["transformers_version", "_name_or_path", "dtype", "torch_dtype"]  # i
 TOKEN_IDS = ["bos_token_id", "decoder_start_token_id", "eos_token_id", "forced_bos_token_id"]
 
 
-class Pretrained(Settings):
-    """Options that name a pretrained model: a task's model, or a reward that has one."""
+@singledispatch
+def record_of(model: Pretrained) -> dict[str, Any]:
+    """What a run saves of a model, in its provenance."""
+    name = model.pinned()
+    return {
+        "revision": revision(name),
+        "weights": fingerprint(name),
+        "token_ids": token_ids(name),
+        "precision": resolve_precision(model.precision, name),
+    }
 
-    revision: str | None = None
-    """A commit, tag or branch on the hub; by default the latest."""
 
-    def pinned(self) -> str:
-        """The name to load by."""
-        options = vars(self)
-        name: str = options.get("name") or options["model"]
-        return f"{name}@{self.revision}" if self.revision else name
-
-    def record(self) -> dict[str, Any]:
-        """What a run saves of the model, in its provenance."""
-        name = self.pinned()
-        return {
-            "revision": revision(name),
-            "weights": fingerprint(name),
-            "token_ids": token_ids(name),
-            "precision": resolve_precision(vars(self)["precision"], name),
-        }
-
-    def matches(self, record: dict[str, Any]) -> bool:
-        """Whether this is the model of a saved `record`."""
-        now = self.record()
-        if record["revision"] == now["revision"]:
-            return True
-        if "weights" not in record:  # the first release saved only the revision, so look that up
-            if not len(record["revision"]) == len(now["revision"]) == COMMIT_LENGTH:
-                return False
-            try:
-                record = self.model_copy(update={"revision": record["revision"]}).record()
-            except (OSError, ValueError):  # the commit is gone, or cannot be reached
-                return False
-        return all(record[key] == now[key] for key in ("weights", "token_ids") if key in record)
+@singledispatch
+def matches(model: Pretrained, record: dict[str, Any]) -> bool:
+    """Whether a saved `record` is of this model."""
+    now = record_of(model)
+    if record["revision"] == now["revision"]:
+        return True
+    if "weights" not in record:  # the first release saved only the revision, so look that up
+        if not len(record["revision"]) == len(now["revision"]) == COMMIT_LENGTH:
+            return False
+        try:
+            record = record_of(model.model_copy(update={"revision": record["revision"]}))
+        except (OSError, ValueError):  # the commit is gone, or cannot be reached
+            return False
+    return all(record[key] == now[key] for key in ("weights", "token_ids") if key in record)
 
 
 def fingerprint(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.runs.learners import LEARNERS
+from morl_lib.runs.learners import LEARNERS, as_learner
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.rows import checksum, split
 from morl_lib.runs.saving.storage import read_json, read_table
@@ -37,9 +37,9 @@ def read(path: Path) -> dict[str, Any]:
 
 def params(saved: dict[str, Any]) -> dict[str, Any]:
     saved = task(saved) | {"max_cost": None}
-    kind = LEARNERS.get(str(saved["learner"]))
-    if kind:
-        saved[kind.name] = kind().describe()[kind.name] | saved[kind.name]
+    name = str(saved["learner"])
+    if name in LEARNERS:
+        saved[name] = as_learner(name).describe()[name] | saved[name]
     return saved
 
 

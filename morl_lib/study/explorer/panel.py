@@ -16,7 +16,7 @@ from ipympl.backend_nbagg import Canvas, FigureManager
 from IPython.display import display
 from matplotlib.figure import Figure
 
-from morl_lib.rewards import Reward
+from morl_lib.rewards.builtin import Reward
 from morl_lib.rewards.overlap import label
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.models import ModelFunction

@@ -6,22 +6,22 @@ from typing import Any
 
 import ipywidgets as w
 import pandas as pd
-from pydantic import TypeAdapter
 
-from morl_lib.data import as_table, cross
+from morl_lib.data import as_table
+from morl_lib.engine.pretrained import Pretrained
 from morl_lib.optimizer.label_words import sharing_words
-from morl_lib.rewards import BERTScore, Reward
-from morl_lib.rewards.builtin import BuiltIn
+from morl_lib.rewards.builtin import BuiltIn, Reward
+from morl_lib.rewards.language import BERTScore
 from morl_lib.runs.hf import HFModel, as_model
 from morl_lib.runs.identity.describe import functions_in
-from morl_lib.runs.identity.weights import Pretrained
 from morl_lib.runs.models import ModelFunction
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.result import Result
+from morl_lib.runs.rows import cross
 from morl_lib.runs.show.text import NO_MATHS, Table, brief, quote
 from morl_lib.runs.task import TEXT_COLUMNS, Task
 from morl_lib.study.stand_in import StandIn
-from morl_lib.study.tasks import AnyReward
+from morl_lib.study.tasks import reward_from
 
 OUTPUTS = 8  # for all the inputs together, so that a trial takes seconds
 WIDE = {"width": "auto", "max_width": "44em"}
@@ -146,7 +146,7 @@ def rebuilt(params: dict[str, Any], given: Mapping[str, Reward]) -> dict[str, Re
         if name in given:
             rewards[name] = given[name]
         elif not functions_in(saved) and "endpoint" not in str(saved.get("model")):
-            rewards[name] = TypeAdapter[Any](AnyReward).validate_python(saved)
+            rewards[name] = reward_from(saved)
     return rewards
 
 

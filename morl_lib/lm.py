@@ -1,0 +1,204 @@
+"""The frozen language model that a prompt steers: texts in, and sampled outputs out."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from os import PathLike
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from morl_lib.engine import lazy, sampler
+from morl_lib.engine.kernels import is_packed
+from morl_lib.engine.pretrained import (
+    Pretrained,
+    Tokens,
+    is_masked,
+    load_config,
+    load_model,
+    load_tokenizer,
+    special_tokens,
+    tokenize,
+    vocabulary,
+)
+from morl_lib.engine.settings import check_choice
+from morl_lib.engine.stops import STOPS, Stop
+from morl_lib.engine.text import encode, tidy_output, without_trailing_spaces
+
+MOST_NAMED = 5  # inputs that the error about long inputs lists
+CACHED = 8  # models or tokenizers in each cache here, so that one which is replaced can be freed
+THOUGHT_TAGS = ("<think>", "</think>")  # around a model's reasoning, which is not scored
+
+
+class Output(NamedTuple):
+    text: str
+    tokens: int
+    is_cut_off: bool
+    """Whether it reached its limit of tokens before it ended."""
+
+
+class LM(Pretrained):
+    """A causal or encoder-decoder model, by name or folder, and how to sample from it.
+
+    For an input of n tokens, an output has at most max(`length_ratio` * n, n + `length_slack`)
+    tokens, as in RLPrompt. `max_new_tokens` replaces that rule.
+    """
+
+    name: str
+    top_k: PositiveInt = 10
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy decoding."""
+    length_ratio: PositiveFloat = 1.5
+    length_slack: NonNegativeInt = 10
+    max_new_tokens: PositiveInt | None = None
+
+    def __init__(self, name: str | PathLike[str] | None = None, **options: Any) -> None:
+        super().__init__(**options | {"name": name})
+
+    def sample(
+        self, texts: list[str], inputs: list[str], seeds: Sequence[int], stop: str | None = None
+    ) -> list[str]:
+        """Algorithm 1, line 4: one output for each text. Its seed fixes its sampling noise.
+
+        A text holds a prompt and an input. The bare `inputs` set the limits on length.
+        `stop` names the rule that ends an output: "paper", "sentence" or "line".
+        """
+        if stop is not None:
+            check_choice("stop", stop, STOPS)
+        rule = STOPS[stop] if stop else None
+        rows = encode(self.tokenizer(), self.as_read(texts), framed=True)
+        prefixes = list(map(tuple, rows))
+        limits = self.limits(inputs)
+        self.check_context(prefixes, limits, [f"{text[:60]!r}…" for text in inputs])
+        outputs = self.generate(prefixes, limits, seeds, rule)
+        return [tidy_output(output.text, rule.kept if rule else None) for output in outputs]
+
+    def generate(
+        self, prefixes: list[Tokens], limits: list[int], seeds: Sequence[int], stop: Stop | None
+    ) -> list[Output]:
+        """Sample an output after each prefix of tokens."""
+        model = self.load()
+        tokenizer = self.tokenizer()
+        ends = end_tokens(model, tokenizer)
+        hidden = hidden_tokens(tokenizer)
+        # Some chat templates open the model's reasoning for it.
+        is_thinking = tokenizer.decode(prefixes[0][-4:]).rstrip().endswith(THOUGHT_TAGS[0])
+
+        def text_of(tokens: list[int]) -> str:
+            text = str(tokenizer.decode([token for token in tokens if token not in hidden]))
+            return THOUGHT_TAGS[0] + text if is_thinking else text
+
+        def is_done(tokens: list[int]) -> bool:
+            """Whether the output ends on an end token, or already contains its stop pattern."""
+            if tokens[-1] in ends or not stop:
+                return tokens[-1] in ends
+            # If the stop pattern has been passed, it cuts off a letter that is added at the end.
+            longer = tidy_output(text_of(tokens) + "x")
+            return tidy_output(longer, stop.kept) != longer
+
+        top_k, temperature = (1, 1.0) if self.is_greedy() else (self.top_k, self.temperature)
+        stops = stop_tokens(model, tokenizer, stop)
+        drawn = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, is_done)
+        outputs = []
+        for row, limit in zip(drawn, limits, strict=True):
+            is_cut_off = len(row) == limit and not is_done(row)
+            outputs.append(Output(text_of(row), len(row), is_cut_off))
+        return outputs
+
+    def as_read(self, texts: list[str]) -> list[str]:
+        """The texts as the model reads them. A causal model's must not end on a space."""
+        return texts if self.is_seq2seq() else list(map(without_trailing_spaces, texts))
+
+    def limits(self, inputs: list[str]) -> list[int]:
+        """The most tokens in the output for each input."""
+        if self.max_new_tokens:
+            return [self.max_new_tokens] * len(inputs)
+        sizes = map(len, self.bare_tokens(inputs))
+        return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
+
+    def context(self) -> int:
+        """The size of the model's context, in tokens."""
+        config = load_config(self.pinned()).get_text_config()
+        limit = self.tokenizer().model_max_length
+        stated = int(getattr(config, "max_position_embeddings", None) or limit)
+        return min(stated, limit) if self.is_masked() else stated  # RoBERTa states two too many
+
+    def context_needed(self, prefixes: list[Tokens], limits: list[int]) -> list[int]:
+        """How many tokens of the context each prefix and its output take."""
+        need = max if self.is_seq2seq() else sum
+        return list(map(need, zip(map(len, prefixes), limits, strict=True)))
+
+    def check_context(self, prefixes: list[Tokens], limits: list[int], names: list[str]) -> None:
+        """Raise if a prefix and its output do not fit the context. `names` are for the error."""
+        context = self.context()
+        needs = zip(names, self.context_needed(prefixes, limits), strict=True)
+        long = [f"{name} needs {tokens}" for name, tokens in needs if tokens > context]
+        if long:
+            named = ", ".join(long[:MOST_NAMED])
+            unnamed = len(long[MOST_NAMED:])
+            others = f", and {unnamed} more need too many" if unnamed else ""
+            raise ValueError(
+                f"With its prompt and output, the input {named} tokens{others}, but "
+                f"{self.name} holds {context}. Shorten or drop such inputs, or lower the model's "
+                "`max_new_tokens`."
+            )
+
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+    def is_masked(self) -> bool:
+        return is_masked(self.pinned())
+
+    def is_seq2seq(self) -> bool:
+        return bool(load_config(self.pinned()).is_encoder_decoder)
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.pinned())
+
+    def bare_tokens(self, texts: list[str]) -> list[Tokens]:
+        """Each text's tokens, with no start or end token."""
+        return tokenize(self.tokenizer(), texts, add_special_tokens=False, verbose=False)
+
+    def auto_class(self) -> Any:
+        """The class of transformers that loads this model."""
+        if self.is_masked():
+            raise ValueError(
+                f"{self.name} is a masked model, which writes no text. To classify with it, give "
+                "HFModel(name, labels='learn') and put <mask> in the template. Otherwise choose "
+                "a causal, chat or encoder-decoder model."
+            )
+        if self.is_seq2seq():
+            return lazy.transformers.AutoModelForSeq2SeqLM
+        return lazy.transformers.AutoModelForCausalLM
+
+    def load(self, gradients: bool = False) -> Any:
+        """The torch model. With `gradients`, one that gradients can pass through."""
+        model = load_model(self.auto_class(), self.pinned(), self.precision)
+        if gradients and is_packed(model):
+            return load_model(self.auto_class(), self.pinned(), self.precision, pack=False)
+        return model
+
+
+@lru_cache(CACHED)
+def hidden_tokens(tokenizer: Any) -> set[int]:
+    """The special tokens that an output leaves out: all but those around its reasoning."""
+    tokens = special_tokens(tokenizer)
+    return {token for token in tokens if tokenizer.decode([token]) not in THOUGHT_TAGS}
+
+
+def end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    ends = model.generation_config.eos_token_id
+    return {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+
+
+@lru_cache(CACHED)
+def stop_tokens(model: Any, tokenizer: Any, stop: Stop | None) -> Tensor:
+    """A mask `[vocabulary]` of the tokens at which an output may end."""
+    stops = torch.zeros(len(model.get_output_embeddings().weight), dtype=torch.bool)
+    if stop:
+        pieces = vocabulary(tokenizer)[: len(stops)]
+        stops[[token for token, piece in enumerate(pieces) if re.search(stop.marks, piece)]] = True
+    stops[list(end_tokens(model, tokenizer))] = True
+    return stops
