@@ -36,7 +36,6 @@ CLASSIFIER = "distilbert/distilbert-base-uncased"
 LENGTHS = ["short", "typical", "long", "mixed"]
 WORDS = {"style": [3, 7, 17], "translation": [5, 12, 28]}  # the corpora's deciles 1, 5 and 9
 OURS = "ours"
-INT8 = "int8"
 BASELINE = "baseline"
 BATCHED = "batched"
 STOCK_BATCH = 1024 if torch.cuda.is_available() else 256  # rows in a batched call of `generate`
@@ -45,9 +44,7 @@ DTYPE = getattr(torch, resolve_precision("auto"))
 Row = dict[str, Any]
 
 
-def make_task(
-    name: str, step: str, random_weights: bool, int8: bool = False, narrow: bool = False
-) -> Task:
+def make_task(name: str, step: str, random_weights: bool, narrow: bool = False) -> Task:
     """The `quick` profile's task, with a step's encoder, and models of the sizes in `cpu`."""
     task = Study.open("quick").profile.tasks[name]
     *_, encoder, layer = STEPS[step]
@@ -63,10 +60,7 @@ def make_task(
         scorers["content"] = rewards.bertscore(folder, layer=layer, baseline=0)
         for reward in scorers.keys() & {"style", "sentiment"}:
             scorers[reward] = rewards.classifier(build("distilbert"), "positive")
-    task = task.model_copy(
-        update={"model": model, "rewards": scorers, "training_precision": "int8"}
-    )
-    return task.training_task() if int8 else task.task()
+    return task.model_copy(update={"model": model, "rewards": scorers}).task()
 
 
 def passages(name: str) -> pd.DataFrame:
@@ -137,12 +131,10 @@ def run(engine: Task | Stock, task: Task, calls: list[pd.DataFrame]) -> dict[str
 
 
 def time_engine(name: str, step: str, kind: str, options: argparse.Namespace) -> list[Row]:
-    task = make_task(name, step, options.random_weights, kind == INT8)
+    task = make_task(name, step, options.random_weights)
     samples = STEPS[step][1]
-    if kind == INT8 and resolve_precision("int8", task.describe()["model"]["name"]) != "int8":
-        return []
     dtype = torch.float32 if kind == BASELINE else DTYPE
-    engine = task if kind in (OURS, INT8) else Stock(task, dtype)
+    engine = task if kind == OURS else Stock(task, dtype)
     results: list[Row] = []
     for length in options.lengths:
         if (step, length) == ("paper", "mixed"):  # the paper's step has one input
@@ -230,7 +222,7 @@ def prepare(options: argparse.Namespace) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     tasks = ["style", "translation"]
-    engines = [OURS, INT8, BASELINE, BATCHED]
+    engines = [OURS, BASELINE, BATCHED]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--lengths", nargs="+", choices=LENGTHS, default=LENGTHS)

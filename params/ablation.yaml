@@ -52,7 +52,6 @@ tasks:
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
-    training_precision: int8
     rewards:
       content: {kind: bertscore, model: FacebookAI/roberta-large}
       style:

@@ -44,7 +44,6 @@ tasks:
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
-    training_precision: int8
     rewards:
       content: &content {kind: bertscore, model: FacebookAI/roberta-large}
       style:
@@ -83,7 +82,6 @@ tasks:
     max_train_words: 14
     model: {name: google/flan-t5-small}
     template: "{prompt} {input}"
-    training_precision: int8
     rewards:
       content: *content
       BLEU: {kind: bleu}

@@ -22,7 +22,6 @@ tasks:
     template: "{input} {prompt} <mask> ."
     rewards: {right: {kind: exact}}
     training_rewards: {right: {kind: label_probability}}
-    training_precision: int8
     instruction: It was
   sst-2-13: {<<: *sst, corpus: sst-2-13}
   sst-2-21: {<<: *sst, corpus: sst-2-21}

@@ -40,7 +40,6 @@ tasks:
     model: {name: distilbert/distilgpt2}
     template: '{prompt} "{input}" "'
     stop: sentence
-    training_precision: int7
     rewards:
       content: &content
         kind: bertscore
@@ -73,7 +72,6 @@ tasks:
     corpus: translation-sample
     model: {name: google/flan-t5-small}
     template: "{prompt} {input}"
-    training_precision: int7
     rewards:
       content: *content
       BLEU: {kind: bleu}

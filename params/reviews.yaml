@@ -17,7 +17,6 @@ tasks:
     data: ../notebooks/reviews.csv  # a quarter goes to tests, and a quarter of the rest to validation
     input_column: review
     model: google/flan-t5-small
-    training_precision: int8
     rewards:
       content: {kind: bertscore, model: distilbert/distilroberta-base}
       positive:

@@ -6,12 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from precisions import force
 from tiny_models import IDS
 from torch.overrides import TorchFunctionMode
 
 from morl_lib import HFModel
-from morl_lib.engine import pretrained
 from morl_lib.engine import shared_prefixes as stems
 from morl_lib.engine.sampler import sample
 
@@ -140,13 +138,8 @@ def test_rows_on_either_side_of_longropes_switch_equal_generate_alone(architectu
     assert_equal_to_generate(*save(architecture, sizes, tmp_path), prefixes, [9, 6, 5] + [8] * 5)
 
 
-@pytest.mark.parametrize(
-    ("precision", "share"), [("float32", 1), ("bfloat16", 0.85), ("int8", 0.8), ("int7", 0.8)]
-)
-def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share, monkeypatch):
-    force(precision, saved[1], monkeypatch)
-    text = SimpleNamespace(input_ids=torch.arange(3, 33)[None])  # what int8 is calibrated on
-    monkeypatch.setattr(pretrained, "load_tokenizer", lambda _: lambda *_, **__: text)
+@pytest.mark.parametrize(("precision", "share"), [("float32", 1), ("bfloat16", 0.85)])
+def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share):
     (model, folder), prefixes, limits = saved, PREFIXES * 6, [8, 3, 6, 5, 1, 7] * 4
     outputs, allowed = draw(folder, precision, prefixes, limits, top_k=2), []
     for prefix, output in zip(prefixes, outputs, strict=True):

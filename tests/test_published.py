@@ -48,7 +48,12 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_params_file_is_the_one_that_was_published(name):
-    assert Study.evaluated(STUDIES[name]).profile.describe() == load_profile(name).describe()
+    """Some were trained in int8, which the package no longer has."""
+    published, today = (
+        profile.model_dump(mode="json", exclude={"tasks": {"__all__": {"training_precision"}}})
+        for profile in (Study.evaluated(STUDIES[name]).profile, load_profile(name))
+    )
+    assert published == today
 
 
 @pytest.mark.parametrize(("task", "inputs"), [("style", 94), ("translation", 47)])

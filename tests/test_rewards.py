@@ -8,7 +8,6 @@ import sacrebleu
 import torch
 import transformers
 from bert_score import BERTScorer, scorer
-from precisions import force
 
 from morl_lib import rewards
 from morl_lib.engine.kernels import can_pack
@@ -164,27 +163,16 @@ def rewrites():
 
 
 @pytest.mark.parametrize("model", [ENCODER, SENTIMENT, LARGE])
-@pytest.mark.parametrize(
-    ("precision", "within", "bias"), [("bfloat16", 0.01, 0.002), ("int8", 0.015, 0.015)]
-)
-def test_a_lower_precision_is_close_to_float32(
-    model, precision, within, bias, rewrites, monkeypatch
-):
-    force(precision, model, monkeypatch)
-    exact, rough = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", precision))
+def test_bfloat16_is_close_to_float32(model, rewrites):
+    exact, rough = (encoder_reward(model, p)(*rewrites, None) for p in ("float32", "bfloat16"))
     errors = np.subtract(rough, exact)
-    if precision == "int8" and "large" in model:
-        within = 0.02  # its 24 layers reach 0.016 on an AMD EPYC
-    assert 0 < np.abs(errors).mean() < within
-    assert abs(errors.mean()) < bias
+    assert 0 < np.abs(errors).mean() < 0.01
+    assert abs(errors.mean()) < 0.002
 
 
 @pytest.mark.parametrize("model", [ENCODER, SENTIMENT])
-@pytest.mark.parametrize(
-    ("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01), ("int8", 0.01)]
-)
-def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites, monkeypatch):
-    force(precision, model, monkeypatch)
+@pytest.mark.parametrize(("precision", "within"), [("float32", 1e-4), ("bfloat16", 0.01)])
+def test_a_score_does_not_depend_on_its_batch(model, precision, within, rewrites):
     reward, long = encoder_reward(model, precision), "What a long, long day. " * 5
     outputs, inputs = (texts[:8] for texts in rewrites)
     together = reward([*outputs, long, "", "No"], [*inputs, "No", long, long], None)[:8]

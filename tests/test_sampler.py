@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from precisions import force
 from scipy.stats import chi2_contingency, chisquare
 
 from morl_lib import HFModel
@@ -64,10 +63,8 @@ def test_samples_follow_generate_and_a_wrong_top_k_does_not(tiny, kind):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("precision", "within"), [("bfloat16", 0.025), ("int8", 0.06)])
-def test_a_lower_precision_keeps_the_distribution(name, precision, within, monkeypatch):
-    force(precision, name, monkeypatch)
-    options = HFModel(name, precision=precision)
+def test_bfloat16_keeps_the_distribution(name):
+    options = HFModel(name, precision="bfloat16")
     ids = load_tokenizer(options.name)(f'"{TEXTS[1]}." "', return_tensors="pt").input_ids
 
     def probabilities(model):  # labels give an encoder-decoder something to read
@@ -75,7 +72,7 @@ def test_a_lower_precision_keeps_the_distribution(name, precision, within, monke
         return model(text, labels=text).logits[0].float().softmax(-1).cpu()
 
     ours, exact = probabilities(options.load()), probabilities(stock(options))
-    assert (ours - exact).abs().sum(-1).mean() / 2 < within  # in total variation
+    assert (ours - exact).abs().sum(-1).mean() / 2 < 0.025  # in total variation
 
 
 def test_two_token_outputs_follow_the_top_k_distribution(tiny):

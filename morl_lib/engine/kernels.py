@@ -1,4 +1,4 @@
-"""Faster parts for a frozen model: packed and 8-bit linear layers, and ways to skip work."""
+"""Faster parts for a frozen model: packed linear layers, and ways to skip work."""
 
 import platform
 from collections.abc import Iterator
@@ -10,17 +10,9 @@ from torch import Tensor, nn
 
 # Some other architectures read a layer's weights without calling it, which packed ones forbid.
 PACKABLE = {"bart", "distilbert", "gpt2", "llama", "roberta", "t5"}
-# Integers change one of Llama's tokens in 25, mostly by rounding what its gated layers give.
-QUANTISABLE = PACKABLE - {"llama"}
 TYPICAL_ROWS = 256  # only a hint for the layout
 # Skipping the padding of a fuller batch costs what it saves: 0.75 in flan-T5-small, 0.9 in GPT-2.
 FULL = 0.8
-# Any text will do: it only shows which channels of a layer's input are large.
-SAMPLE = (
-    "The rain had stopped by noon, so we walked to the old market and bought 12 apples. "
-    '"Why didn\'t you tell me?" she asked. I do not know what he wants, but it was a lovely day! '
-    "Prices rose by 3% last year, according to a report that was published in Berlin on Monday."
-)
 
 
 class PackedLinear(nn.Module):
@@ -38,64 +30,6 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-
-
-class Int8Linear(nn.Module):
-    """A linear layer in bytes. Each input row has its own scale, so no row affects another.
-
-    A few channels of a transformer are far larger than the rest, and would use up the scale. So
-    each is centred, and the weights take half of its spread (Xiao et al. 2023, SmoothQuant).
-
-    A CPU with VNNI multiplies bytes four times as fast as float32. Others sum pairs of products in
-    16 bits, which overflow unless the weights keep to 7 `bits`.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, typical: Tensor, bits: int = 8) -> None:
-        super().__init__()
-        mean = typical.mean(0)
-        spread = typical.std(0)
-        size = (spread.clamp(min=spread.median()) / weight.norm(dim=0)).sqrt().clamp(1e-4, 1e4)
-        self.gain = 1 / size
-        self.shift = -mean / size
-        # oneDNN takes unsigned bytes, with zero at 128. The half makes a cast round to nearest.
-        self.middle = torch.full_like(mean, 128.5)
-        self.bias = nn.functional.linear(mean, weight, bias)
-
-        weight = (weight * size).contiguous()
-        self.steps = weight.abs().amax(1).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-        self.zeros = torch.zeros(len(weight), dtype=torch.long)
-        whole = (weight / self.steps[:, None]).round().to(torch.int8)
-        self.packed = torch.ops.onednn.qlinear_prepack(whole, [TYPICAL_ROWS, weight.shape[1]])
-        self.weight = weight.to("meta")  # some callers read its shape or type
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = torch.addcmul(self.shift, x.reshape(-1, x.shape[-1]), self.gain)
-        step = rows.abs().amax(1, keepdim=True).clamp_(min=1e-12).div_(127)
-        # torch vectorises neither a scalar `middle` here nor a cast straight to bytes.
-        whole = torch.addcmul(self.middle, rows, 1 / step, out=rows).short().byte()
-        y = torch.ops.onednn.qlinear_pointwise(
-            whole, 1, 128, self.packed, self.steps, self.zeros, None, 1, 0, x.dtype, "none", [], ""
-        )
-        return torch.addcmul(self.bias, y, step, out=y).view(*x.shape[:-1], -1)
-
-
-def quantise(model: Any, tokenizer: Any, bits: int = 8) -> Any:
-    """Read a sample, to see each linear layer's typical input, and then replace the layer."""
-    layers = list(linear_layers(model))
-    typical: dict[nn.Module, Tensor] = {}
-
-    def watch(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        typical[layer] = inputs[0].flatten(0, -2)
-
-    hooks = [model.get_submodule(name).register_forward_pre_hook(watch) for name, _, _ in layers]
-    ids = tokenizer(SAMPLE, truncation=True, max_length=64, return_tensors="pt").input_ids
-    model(input_ids=ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
-    for hook, (name, weight, bias) in zip(hooks, layers, strict=True):
-        hook.remove()
-        rows = typical.get(model.get_submodule(name))
-        if rows is not None and len(rows) > 1:  # a classifier's head reads only one
-            model.set_submodule(name, Int8Linear(weight, bias, rows, bits))
-    return model
 
 
 def centre_head(model: Any) -> Any:
@@ -179,7 +113,7 @@ def skipping_padding(model: Any, mask: Tensor) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, PackedLinear | Int8Linear):
+            if isinstance(layer, PackedLinear):
                 hooks.enter_context(layer.register_forward_pre_hook(gather))
                 hooks.enter_context(layer.register_forward_hook(scatter))
         yield

@@ -7,25 +7,26 @@ from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import BeforeValidator
 from torch import Tensor
 
 from morl_lib.engine import lazy
 from morl_lib.engine.kernels import (
-    QUANTISABLE,
     accelerate,
-    can_pack,
     centre_head,
-    quantise,
     using_attention,
 )
 from morl_lib.engine.settings import Settings
 
-Precision = Literal["auto", "float32", "bfloat16", "int8", "int7"]
-BITS = {"int8": 8, "int7": 7}  # of the weights
+SAME_AS_AUTO = ("int8", "int7")
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16"],
+    BeforeValidator(lambda given: "auto" if given in SAME_AS_AUTO else given),
+]
 Tokens = tuple[int, ...]
 FLOAT32_ONLY = {"xlnet"}  # some of their tensors stay in float32, whatever the weights are in
 # These also read images, so transformers does not list them as causal. On text alone they are.
@@ -54,10 +55,7 @@ def device() -> torch.device:
 
 
 def resolve_precision(precision: Precision, model: str | None = None) -> str:
-    """`auto` is bfloat16 where the hardware is faster in it, and float32 elsewhere.
-
-    int8 and int7 fall back to `auto` where the CPU or the model's architecture does not suit them.
-    """
+    """`auto` is bfloat16 where the hardware is faster in it, and float32 elsewhere."""
     if precision != "float32" and model and load_config(model).model_type in FLOAT32_ONLY:
         if precision == "bfloat16":
             raise ValueError(f"{model} cannot run in bfloat16. Give it `precision='float32'`.")
@@ -67,13 +65,6 @@ def resolve_precision(precision: Precision, model: str | None = None) -> str:
     if torch.cuda.is_available():  # cards before Ampere, such as a T4, only emulate bfloat16
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     cpu = torch.cpu.get_capabilities()
-    vnni = cpu.get("avx512_vnni") or cpu.get("avx_vnni")
-    integers = precision in BITS and model and can_pack(device(), torch.float32)
-    if integers and load_config(model).model_type in QUANTISABLE:
-        if vnni:
-            return "int8"
-        if precision == "int7" and cpu.get("avx2"):
-            return "int7"
     # Intel's AVX-512 has bfloat16 too, but at 0.6 times the speed of its float32.
     fast = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"])
     return "bfloat16" if fast else "float32"
@@ -208,8 +199,7 @@ def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
     """A frozen model, loaded once for all who ask. If it is packed, it passes no gradients."""
-    used = resolve_precision("auto" if precision in BITS and not pack else precision, name)
-    return load_once(name, kind, used, pack, **options)
+    return load_once(name, kind, resolve_precision(precision, name), pack, **options)
 
 
 @cached_until_changed
@@ -241,8 +231,6 @@ def load_once(name: str, kind: Any, used: str, pack: bool, **options: Any) -> An
     if centred:
         model = centre_head(model).to(dtype)
     model.to(device()).eval().requires_grad_(False)
-    if used in BITS:
-        quantise(model, load_tokenizer(name), BITS[used])
     return accelerate(model, pack)
 
 

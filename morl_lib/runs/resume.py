@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from morl_lib.engine.pretrained import Pretrained
+from morl_lib.engine.pretrained import SAME_AS_AUTO, Pretrained
 from morl_lib.runs.identity.describe import differences, edited
 from morl_lib.runs.identity.edits import edit_changes
 from morl_lib.runs.identity.provenance import changed_models
@@ -77,7 +77,8 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     if saved["format_version"] == 1:
         as_then = upgrade.as_asked_then(asked, saved, job.format_1_data)
     refuse(folder, setting_changes(saved, as_then))
-    refuse(folder, changed_models(progress(folder)["provenance"]["models"], models))
+    saved_models = progress(folder)["provenance"]["models"]
+    refuse(folder, changed_models(saved_models, models))
     reason = stop_reason(folder)
     if reason != "error":
         refuse(folder, [line for _, line in mended], UNDO_HINT)
@@ -92,7 +93,7 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
         raise DamagedFile(broken[0], "it is cut short or missing")
     # Going on from the last checkpoint writes damaged files again.
     status: Status = "finished" if was_finished and not (is_raised or broken) else "partial"
-    replays = upgrade.replays(saved) and as_then == asked and not has_more_money
+    replays = upgrade.replays(saved, saved_models) and as_then == asked and not has_more_money
     return StoredRun(status, saved, replays, is_raised, was_finished, mended)
 
 
@@ -119,7 +120,8 @@ def check_precision(folder: Path, provenance: dict[str, Any]) -> None:
     """Refuse to go on in another precision, which `auto` may take on another machine."""
     for name, saved in progress(folder)["provenance"]["models"].items():
         now = provenance["models"][name]["precision"]
-        refuse(folder, differences(saved["precision"], now, f"models.{name}.precision"))
+        if saved["precision"] not in SAME_AS_AUTO:  # no machine has it now, so the run carries over
+            refuse(folder, differences(saved["precision"], now, f"models.{name}.precision"))
 
 
 def refuse(folder: Path, changes: Iterable[str], hint: str = "") -> None:

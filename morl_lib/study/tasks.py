@@ -14,7 +14,7 @@ from pydantic import (
 
 from morl_lib import rewards
 from morl_lib.engine.lazy import resolve
-from morl_lib.engine.pretrained import BITS, Precision
+from morl_lib.engine.pretrained import Precision
 from morl_lib.engine.settings import Settings, check_choice, one_of
 from morl_lib.rewards.overlap import label
 from morl_lib.runs.hf import HFModel
@@ -99,12 +99,6 @@ class TaskSettings(Settings):
         for group in ("training_rewards", "second_opinions"):
             for name in getattr(self, group):
                 check_choice(f"reward in {group}", name, self.rewards)
-        for part in self.reported():
-            asked = vars(part).get("precision")
-            if asked in BITS:
-                raise ValueError(
-                    f"{asked} is too rough for the tables. Set `training_precision` instead."
-                )
         self.task()
         return self
 

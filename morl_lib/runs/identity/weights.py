@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 
 from morl_lib.engine import lazy
-from morl_lib.engine.kernels import SAMPLE
 from morl_lib.engine.pretrained import (
     Pretrained,
     cached_until_changed,
@@ -24,6 +23,12 @@ from morl_lib.engine.pretrained import (
 from morl_lib.runs.saving.storage import digest, read_json
 
 COMMIT_LENGTH = 40  # a folder's revision is a shorter checksum
+# How a tokenizer reads this text is part of a model's checksum, so the text must never change.
+SAMPLE = (
+    "The rain had stopped by noon, so we walked to the old market and bought 12 apples. "
+    '"Why didn\'t you tell me?" she asked. I do not know what he wants, but it was a lovely day! '
+    "Prices rose by 3% last year, according to a report that was published in Berlin on Monday."
+)
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 WEIGHTS += ["pytorch_model.bin", "pytorch_model.bin.index.json"]  # in transformers' own order

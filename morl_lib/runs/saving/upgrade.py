@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from morl_lib.engine.pretrained import SAME_AS_AUTO
 from morl_lib.runs.learners import LEARNERS, as_learner
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.rows import checksum, split
@@ -28,11 +29,20 @@ def read(path: Path) -> dict[str, Any]:
             f"{path.parent} is in format {version}, and this version reads 1 to {FORMAT_VERSION}. "
             "Open it with the version that made it, or a later one."
         )
-    if version == 1 and "model" in content:
-        return params(content)
+    if "model" in content:
+        content = without_integers(content)
+        return params(content) if version == 1 else content
     if version == 1 and "best_prompt" in content:
         return content | {"best": Prompt(content["best_prompt"]).saved()}
     return content
+
+
+def without_integers(saved: Any) -> Any:
+    """Settings in which the precisions int8 and int7, which version 0.2 had, are `auto`."""
+    if not isinstance(saved, dict):
+        return saved
+    parts = {key: without_integers(part) for key, part in saved.items()}
+    return parts | {"precision": "auto"} if parts.get("precision") in SAME_AS_AUTO else parts
 
 
 def params(saved: dict[str, Any]) -> dict[str, Any]:
@@ -110,8 +120,10 @@ def hold_out(table: pd.DataFrame, name: str, balanced: bool) -> tuple[pd.DataFra
     return train, held_out.drop_duplicates("input")
 
 
-def replays(saved: dict[str, Any]) -> bool:
-    """Whether today's learner makes the calls that the stored run's made."""
+def replays(saved: dict[str, Any], models: dict[str, Any]) -> bool:
+    """Whether today's code can repeat a run's steps, given its params and its models' records."""
+    if any(model["precision"] in SAME_AS_AUTO for model in models.values()):
+        return False
     return saved["format_version"] > 1 or saved["learner"] not in ("search", "compose")
 
 
