@@ -42,7 +42,7 @@ tasks:
     max_train_words: 14
     model: {name: openai-community/gpt2}
     template: '{prompt} "{input}" "'
-    stop: sentence
+    stop: paper
     rewards:
       content: &content {kind: bertscore, model: FacebookAI/roberta-large}
       style:

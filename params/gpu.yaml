@@ -43,7 +43,7 @@ tasks:
     corpus: shakespeare
     model: {name: openai-community/gpt2, top_k: 10, temperature: 1}
     template: '{prompt} "{input}" "'
-    stop: sentence
+    stop: paper
     rewards:
       content: &content {kind: bertscore, model: FacebookAI/roberta-large, layer: 17}
       style:

@@ -39,7 +39,7 @@ tasks:
     corpus: style-sample
     model: {name: distilbert/distilgpt2}
     template: '{prompt} "{input}" "'
-    stop: sentence
+    stop: paper
     rewards:
       content: &content
         kind: bertscore

@@ -41,7 +41,7 @@ tasks:
     corpus: style-sample
     model: {name: ../outputs/tiny-models/causal, max_new_tokens: 8, precision: float32}
     template: '{prompt} "{input}" "'
-    stop: sentence
+    stop: paper
     rewards:
       content: &content
         kind: bertscore

@@ -20,6 +20,7 @@ from morl_lib.rewards.overlap import label
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.imports import Function
 from morl_lib.runs.rows import split, warn_of_imbalance, without
+from morl_lib.runs.saving import upgrade
 from morl_lib.runs.task import StopName, Task
 from morl_lib.study.corpora import CORPORA, PAPER_CORPORA, SPLITS, corpus_tables
 
@@ -89,6 +90,11 @@ class TaskSettings(Settings):
     copy_baseline: bool = False
     copy_prefixes: dict[FolderName, str] = Field(default_factory=dict)
     transfer_model: AnyModel | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, given: Any) -> Any:
+        return upgrade.task_settings(given, PAPER_CORPORA)
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
@@ -171,13 +177,12 @@ class TaskSettings(Settings):
         return self.task_of(self.model, self.rewards)
 
     def task_of(self, model: Any, rewards: dict[str, Any]) -> Task:
-        """A task. On the paper's corpora, outputs have the paper's length and stopping rule."""
+        """A task. On the paper's corpora, outputs have the paper's limit on length."""
         if self.corpus not in PAPER_CORPORA:
             return Task(model, rewards, self.template, self.stop, self.columns)
         if isinstance(model, HFModel):
             model = model.model_copy(update={"room": model.room or 0})
-        stop = "paper" if self.stop == "sentence" else self.stop
-        return Task(model, rewards, self.template, stop, self.columns, warns_of_cuts=False)
+        return Task(model, rewards, self.template, self.stop, self.columns, warns_of_cuts=False)
 
     def transferred(self) -> Self:
         """The same task, on the model that prompts are carried over to."""

@@ -63,6 +63,12 @@ def task(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
+def task_settings(given: Any, paper_corpora: list[str]) -> Any:
+    """A task of a params file. Up to 0.2, `sentence` meant `paper` on the paper's corpora."""
+    is_old = isinstance(given, dict) and given.get("stop") == "sentence"
+    return given | {"stop": "paper"} if is_old and given.get("corpus") in paper_corpora else given
+
+
 def as_asked_then(
     asked: dict[str, Any],
     saved: dict[str, Any],
