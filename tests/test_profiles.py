@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from conftest import ROOT
 
-from morl_lib import SQL
+from morl_lib import SQL, rewards
 from morl_lib.study.profile import load_profile
 
 QUICK = (ROOT / "params" / "quick.yaml").read_text(encoding="utf-8")
@@ -113,3 +113,40 @@ def test_an_unknown_profile_lists_the_known_ones():
 def test_a_file_saved_on_windows_reads_the_same(saved, tmp_path):
     (tmp_path / "quick.yaml").write_bytes(saved)
     assert load_profile(tmp_path / "quick.yaml") == load_profile("quick")
+
+
+def test_a_file_extends_another_whose_paths_stay_its_own(tmp_path):
+    scorers = "{a: {kind: length, most: 3}, b: {kind: bleu}}"
+    task = f"{{data: rows.csv, model: ./model, rewards: {scorers}}}"
+    (tmp_path / "base.yaml").write_text(f"seeds: [1, 2]\ntasks: {{one: {task}, two: {task}}}")
+    (tmp_path / "variants").mkdir()
+    changes = "{data: {encoding: cp1252}, rewards: {a: {kind: exact}, b: {order: 2}}}"
+    (tmp_path / "variants/mine.yaml").write_text(
+        f"extends: ../base.yaml\nseeds: [3]\ntasks: {{one: {changes}, two: null}}"
+    )
+    profile = load_profile(tmp_path / "variants/mine.yaml", ["max_samples=999"])
+    assert (profile.name, profile.seeds, profile.max_samples) == ("mine", [3], 999)
+    [one] = profile.tasks.values()
+    assert (one.data.path, one.data.encoding) == (tmp_path / "rows.csv", "cp1252")
+    assert one.model.name == str(tmp_path / "model")
+    assert one.rewards == {"a": rewards.exact(), "b": rewards.bleu(2)}
+
+
+@pytest.mark.parametrize(
+    ("base", "message"), [("mine.yaml", "extends itself"), ("papr.yaml", "Did you mean 'paper'")]
+)
+def test_extending_a_missing_file_or_itself_is_named(base, message, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"extends: {base}")
+    with pytest.raises(ValueError, match=message):
+        load_profile(tmp_path / "mine.yaml")
+
+
+def test_an_older_params_file_keeps_the_papers_stop():
+    assert load_profile("quick", ["tasks.style.stop=sentence"]).tasks["style"].stop == "paper"
+    own = load_profile("reviews", ["tasks.reviews.stop=sentence"])
+    assert own.tasks["reviews"].stop == "sentence"
+
+
+def test_the_options_of_a_learner_are_checked_if_a_run_uses_it():
+    with pytest.raises(ValueError, match="search: Unknown parameter 'rouns'"):
+        load_profile("cpu", ["search.rouns=2"])

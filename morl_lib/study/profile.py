@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -23,9 +22,8 @@ from morl_lib.runs.hf import HFModel
 from morl_lib.runs.imports import Function, imported, is_path, name_or_path, short_name
 from morl_lib.runs.job import Learner
 from morl_lib.runs.learners import LEARNERS, as_learner, learner_class
-from morl_lib.runs.saving.storage import as_path
 from morl_lib.runs.sql_learner import SQL
-from morl_lib.study.project import find_project
+from morl_lib.study.params_file import merge, profile_path, read_params
 from morl_lib.study.tasks import FolderName, TaskSettings
 
 # The names of other columns in a study's tables.
@@ -225,12 +223,6 @@ class Profile(Settings):
         return new_learner(entry.learner, options)
 
 
-def merge(base: Any, changes: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
-        return changes
-    return base | {name: merge(base.get(name), value) for name, value in changes.items()}
-
-
 def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Profile:
     """Load a profile by name or path. An override is `key=value`, as in `sql.replay=0`."""
     path = profile_path(profile)
@@ -249,69 +241,3 @@ def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Pr
         ) from None
     loaded.check_names()
     return loaded
-
-
-class Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> Any:
-        node = super().compose_mapping_node(anchor)
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in lines:
-                    fault = f"the key {key.value!r} of line {lines[key.value]} comes again"
-                    raise yaml.MarkedYAMLError(problem=fault, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
-        return node
-
-
-def profile_path(profile: str | Path) -> Path:
-    path = as_path(str(profile))
-    if path.is_file():
-        return path.resolve()
-    known = {file.stem: file for file in sorted((find_project() / "params").glob("*.yaml"))}
-    check_choice("profile or file", str(profile), known)
-    return known[str(profile)]
-
-
-def read_params(path: Path, overrides: Sequence[str] | str) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            values = yaml.load(file, Loader)
-        if not isinstance(values, dict):
-            raise ValueError(f"{path} must hold `name: value` lines, like params/quick.yaml.")
-        anchored: dict[str, Any] = anchor({"name": path.stem} | values, path.parent)
-        for override in [overrides] if isinstance(overrides, str) else overrides:
-            apply(override, anchored)
-    except yaml.YAMLError as error:
-        raise ValueError(f"Cannot read the parameters as YAML: {error}") from None
-    return anchored
-
-
-def anchor(value: Any, folder: Path, key: str = "") -> Any:
-    """A copy in which model folders that start with `./` or `../` are relative to `folder`."""
-    if isinstance(value, dict):
-        return {name: anchor(item, folder, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [anchor(item, folder) for item in value]
-    names_model = key in ("name", "model", "transfer_model", "policy", "tokenizer", "rewriter")
-    if names_model and str(value).startswith(("./", "../")):
-        return str((folder / value).resolve())
-    return value
-
-
-def apply(override: str, values: dict[str, Any]) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise ValueError(f"An override looks like sql.replay=0, not {override!r}.")
-    *parents, last = key.strip().split(".")
-    for above, parent in zip(["", *parents], parents, strict=False):
-        if above in ("tasks", "rewards"):
-            check_choice(f"name in {above}", parent, values)
-        if values.get(parent) is None:
-            values[parent] = {}
-        values = values[parent]
-        if not isinstance(values, dict):
-            raise ValueError(f"Cannot set {key}: {parent} has no parts. Set it as a whole.")
-    values[last] = yaml.load(text, Loader)

@@ -24,7 +24,8 @@ from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.storage import as_path, read_json, read_table
 from morl_lib.runs.task import Task, objectives
 from morl_lib.runs.training import Callback, Training
-from morl_lib.study.profile import Entry, Profile, load_profile, profile_path
+from morl_lib.study.params_file import lineage, profile_path
+from morl_lib.study.profile import Entry, Profile, load_profile
 from morl_lib.study.project import find_project
 from morl_lib.study.tasks import TaskSettings
 
@@ -82,9 +83,9 @@ class Study:
     ) -> Self:
         """The study of a profile, in `out` or else in the project's `outputs/<profile>`."""
         loaded = load_profile(profile, overrides)
-        beside = str(profile_path(profile).parent)
-        if beside not in sys.path:
-            sys.path.append(beside)
+        for file in lineage(profile_path(profile)):  # a module may stand beside any of them
+            if str(file.parent) not in sys.path:
+                sys.path.append(str(file.parent))
         loaded.import_functions()
         folder = as_path(str(out)) if out else find_project(profile) / "outputs" / loaded.name
         return cls(loaded, folder.resolve())

@@ -49,17 +49,20 @@ def reward_from(given: Any) -> Any:
     return of_kind(given, REWARDS)
 
 
-def file_from(given: Any, info: ValidationInfo) -> Any:
-    """A `DataFile`, whose path is relative to the params file."""
-    if given is None:
-        return None
+def file_from(given: Any, folder: Path) -> Any:
+    """A `DataFile`, whose path is relative to the `folder` of the params file."""
     from morl_lib.data import DataFile
 
     file = DataFile.model_validate({"path": given} if isinstance(given, str) else given)
-    return file.beside(info.context["folder"] if info.context else Path())
+    return file.beside(folder)
 
 
-File = Annotated[Any, BeforeValidator(file_from)]
+def beside_params(given: Any, info: ValidationInfo) -> Any:
+    folder = info.context["folder"] if info.context else Path()
+    return None if given is None else file_from(given, folder)
+
+
+File = Annotated[Any, BeforeValidator(beside_params)]
 AnyModel = Annotated[Any, BeforeValidator(model_from)]
 AnyReward = Annotated[Any, BeforeValidator(reward_from)]
 
