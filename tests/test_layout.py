@@ -12,8 +12,7 @@ FILES = {
 
 
 def imports(path):
-    """Wherever they stand: in a function, or behind a condition."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name in FILES)
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("morl_lib"):

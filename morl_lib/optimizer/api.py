@@ -19,7 +19,7 @@ from morl_lib.rewards.builtin import Reward
 from morl_lib.runs.cautions import cut_off_cautions, unreadable_judgements
 from morl_lib.runs.goal import Goal, Method, default_choice
 from morl_lib.runs.identity.describe import after_use
-from morl_lib.runs.job import Job
+from morl_lib.runs.job import build_job
 from morl_lib.runs.learners import AnyLearner, as_learner
 from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.models import Model, ModelFunction
@@ -115,14 +115,16 @@ def optimize(
     tables = [read(source, task, input_column, reference_column) for source in sources]
     task_on_data = task.for_data(*tables)
     train, held_out = hold_out(tables, learner.balances_labels)
-    starts += learner.own_starting_prompts(task_on_data, instructions)
     format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
-    job = Job(
-        task=task_on_data,
+    job = build_job(
+        learner,
+        task_on_data,
+        starts,
+        instructions,
+        validate_instructions=True,
         train=train,
         validation=held_out,
         goal=goal,
-        starting_prompts=list(dict.fromkeys(starts)),
         max_samples=max_samples,
         seed=seed,
         max_cost=max_cost,

@@ -16,8 +16,9 @@ import pandas as pd
 from morl_lib.engine.settings import check_integer, check_texts
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.identity.describe import describe, name_of
-from morl_lib.runs.job import Batch, Diverged, InputOrder, Job, Learner, Log
+from morl_lib.runs.job import Batch, Diverged, InputOrder, Job, Learner
 from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
+from morl_lib.runs.log import Log
 from morl_lib.runs.rows import with_prompts
 from morl_lib.runs.task import CHUNK, CUT_OFF, mean_scores
 from morl_lib.runs.validation import Entry, Validation

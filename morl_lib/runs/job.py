@@ -1,10 +1,10 @@
 """What a learner is given, and what it records. `trials.py` gives the same to a plain function."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from morl_lib.engine.settings import Settings
-from morl_lib.runs.choice import Choice
 from morl_lib.runs.goal import Goal
-from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.prompt import Pool
 from morl_lib.runs.rows import checksum, row_keys, shuffled, without
 from morl_lib.runs.task import Task
+
+if TYPE_CHECKING:
+    from morl_lib.runs.log import Log
 
 State = dict[str, Any]  # tensors, and what JSON can hold
 MOST_VALIDATION = 1 / 4  # of a budget, whatever the learner
@@ -93,39 +94,6 @@ class Batch(NamedTuple):
     """Other passes of the model since the last batch, which count as outputs."""
 
 
-class Log(Protocol):
-    """A run's record, which saves itself. A resumed run's holds what was done before."""
-
-    inherited_cost: float
-    """The dollars that were spent before the learner began."""
-    state: State | None
-    """What the learner last gave to `add`."""
-    ledger: Ledger
-    choice: Choice
-    baselines: dict[str, list[list[float]]]
-    """The rewards on each validation row of whatever needs no model, by name."""
-
-    @property
-    def budgets(self) -> list[int]:
-        """The outputs that the learner may draw in all: at first, and after each raise."""
-
-    @property
-    def first_step(self) -> int:
-        """The number that the learner's steps count on from."""
-
-    def add(self, *batches: Batch, state: Callable[[], State] | None = None) -> None:
-        """Record batches, and what the learner needs to go on from after them."""
-
-    def save(self) -> None:
-        """Save the run now, as a learner should before a long piece of work."""
-
-    def steps(self, split: str) -> list[int]:
-        """The step of each of the learner's batches."""
-
-    def batches(self, split: str) -> Iterator[pd.DataFrame]:
-        """The outputs of each of the learner's batches so far."""
-
-
 class Learner(Settings):
     """A learner's options. It must `check_budget` and `learn`; the rest has defaults."""
 
@@ -145,7 +113,7 @@ class Learner(Settings):
         """Raise a ValueError if the budget is too small."""
         raise NotImplementedError
 
-    def learn(self, job: Job, log: Log) -> None:
+    def learn(self, job: Job, log: "Log") -> None:
         """Spend what is left of the log's budgets, and end on a validation."""
         raise NotImplementedError
 
@@ -168,6 +136,29 @@ class Learner(Settings):
     def models(self) -> dict[str, Any]:
         """The learner's own models, by their names in a run's provenance."""
         return {}
+
+
+def build_job(
+    learner: Learner,
+    task: Task,
+    starting_prompts: list[str],
+    instructions: list[str],
+    *,
+    validate_instructions: bool,
+    **fields: Any,
+) -> Job:
+    """The job of `optimize` or of a study's run. `fields` are the rest of `Job`'s.
+
+    With `validate_instructions`, the instructions are starting prompts for any learner, and may
+    win. A study leaves them out where it can, since its tables score them as baselines.
+    """
+    prompts = list(starting_prompts)
+    if validate_instructions or learner.builds_on_instructions:
+        prompts += learner.own_starting_prompts(task, instructions)
+    by_text: dict[str, str] = {}
+    for prompt in prompts:
+        by_text.setdefault(str(prompt), prompt)
+    return Job(task=task, starting_prompts=list(by_text.values()), **fields)
 
 
 class InputOrder:

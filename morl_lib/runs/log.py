@@ -68,12 +68,13 @@ class Log:
 
     @property
     def budgets(self) -> list[int]:
-        """The outputs that the learner may draw in all: at first, and after each raise."""
+        """The learner's total budget of outputs: the first one, and then each raised one."""
         used = self.rows[self.inherited - 1]["samples_used"] if self.inherited else 0
         return [total - used for total in self.totals]
 
     @property
     def first_step(self) -> int:
+        """The number that the learner's steps count on from."""
         return int(max((row["step"] for row in self.rows[: self.inherited]), default=0))
 
     def samples_used(self) -> int:

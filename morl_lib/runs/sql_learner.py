@@ -20,7 +20,8 @@ from morl_lib.runs import limits
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.identity import edits
-from morl_lib.runs.job import MOST_VALIDATION, Batch, InputOrder, Job, Learner, Log, State
+from morl_lib.runs.job import MOST_VALIDATION, Batch, InputOrder, Job, Learner, State
+from morl_lib.runs.log import Log
 from morl_lib.runs.rows import cross, with_prompts
 from morl_lib.runs.shortlist import Shortlist
 from morl_lib.runs.task import CHUNK, Task

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from morl_lib.runs.choice import Candidate
-from morl_lib.runs.job import Batch, Job, Log
+from morl_lib.runs.job import Batch, Job
+from morl_lib.runs.log import Log
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.rows import cross
 from morl_lib.runs.task import CHUNK

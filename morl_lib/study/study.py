@@ -14,7 +14,7 @@ from morl_lib.engine.settings import check_choice, check_flag, check_integer
 from morl_lib.policy import Policy
 from morl_lib.runs.goal import NAMED
 from morl_lib.runs.imports import imported, is_path
-from morl_lib.runs.job import Job, Learner
+from morl_lib.runs.job import Job, Learner, build_job
 from morl_lib.runs.learners import LEARNERS
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.result import Result
@@ -189,18 +189,15 @@ class Study:
         train = splits["train"].assign(row=range(len(splits["train"])))
         validation = splits["validation"].assign(row=range(len(splits["validation"])))
         task = settings.training_task(entry.training_rewards).for_data(train, validation)
-        learner = self.learner(run)
-        starts = [*settings.starting_prompts, *entry.starting_prompts]
-        # The tables score the instructions anyway, so only some learners start from them.
-        if learner.builds_on_instructions:
-            starts += learner.own_starting_prompts(task, settings.instructions())
-        starts = list(dict.fromkeys(starts))
-        return Job(
-            task=task,
+        return build_job(
+            self.learner(run),
+            task,
+            [*settings.starting_prompts, *entry.starting_prompts],
+            settings.instructions(),
+            validate_instructions=False,
             train=train,
             validation=validation,
             goal=entry.goal(list(task.rewards)),
-            starting_prompts=starts,
             max_samples=self.profile.budget(entry),
             seed=run.seed,
             max_cost=entry.max_cost or self.profile.max_cost,

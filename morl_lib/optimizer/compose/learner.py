@@ -35,8 +35,9 @@ from morl_lib.runs import limits
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.identity.describe import describe
-from morl_lib.runs.job import MOST_VALIDATION, Job, Log
+from morl_lib.runs.job import MOST_VALIDATION, Job
 from morl_lib.runs.ledger import OutOfMoney
+from morl_lib.runs.log import Log
 from morl_lib.runs.prompt import Layout, Parts, Prompt
 from morl_lib.runs.rows import row_keys
 from morl_lib.runs.shortlist import Shortlist, vocabulary_words
