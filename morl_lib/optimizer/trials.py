@@ -21,7 +21,7 @@ from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.runs.log import Log
 from morl_lib.runs.rows import with_prompts
 from morl_lib.runs.task import CHUNK, CUT_OFF, mean_scores
-from morl_lib.runs.validation import Entry, Validation
+from morl_lib.runs.validation import Finalist, Validation
 
 VALIDATION_SHARE = 8  # one output in this many is set aside
 PROVEN_TRIALS = 16  # trials that a prompt needs, to lead one that has had many more
@@ -215,7 +215,7 @@ class Trials:
         counts = totals[:, 0]
         means = totals[:, 1:] / totals[:, :1]
         is_unproven = counts < min(counts.max() / 2, PROVEN_TRIALS)
-        order = np.lexsort([-means[:, 0], self.goal.shortfall(means[:, 1:]), is_unproven])
+        order = self.goal.order(means[:, 0], means[:, 1:], demoted=is_unproven)
         self._leaders = [rivals[place] for place in order[:LEADERS]]
 
     def _check_left(self, cost: int) -> None:
@@ -322,10 +322,10 @@ class TrialsLearner(Learner):
                 trials.score(starts[:1] or [""], 1)
             finalists = self.finalists_of(function, trials)
 
-            entries = starting_entries(job, finalists) if number == 1 else []
+            to_validate = starting_finalists(job, finalists) if number == 1 else []
             # After the first budget, each prompt gets as many outputs as those before it had.
             outputs_each = 1 if number == 1 else validation.outputs_of_one()
-            most_finalists = reserved // outputs_each - len(entries)
+            most_finalists = reserved // outputs_each - len(to_validate)
             new = [prompt for prompt in finalists if prompt not in validated]
             if len(new) > most_finalists and self.is_users_own:
                 warnings.warn(
@@ -335,8 +335,8 @@ class TrialsLearner(Learner):
                 )
             step = log.first_step + max(len(trials._calls), 1)
             # The best goes last, since a tie goes to the last.
-            entries += [Entry(prompt, step) for prompt in reversed(new[:most_finalists])]
-            validation.run(entries, reserved)
+            to_validate += [Finalist(prompt, step) for prompt in reversed(new[:most_finalists])]
+            validation.run(to_validate, reserved)
 
             validated.update(new)
             starts = finalists  # for a raised budget
@@ -376,10 +376,10 @@ class TrialsLearner(Learner):
                 warnings.warn("The raised max_samples adds too few for another step.", stacklevel=1)
 
 
-def starting_entries(job: Job, finalists: list[str]) -> list[Entry]:
+def starting_finalists(job: Job, finalists: list[str]) -> list[Finalist]:
     """The starting prompts to validate, each with its label words if the learner fitted some."""
     with_words = {prompt: prompt for prompt in finalists if getattr(prompt, "words", None)}
-    return [Entry(with_words.get(prompt, prompt), 0) for prompt in job.starting_prompts]
+    return [Finalist(with_words.get(prompt, prompt), 0) for prompt in job.starting_prompts]
 
 
 class FunctionLearner(TrialsLearner):

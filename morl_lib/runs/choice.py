@@ -17,7 +17,7 @@ Key = tuple[int, str]  # the step at which a prompt was validated, and its text
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Validated:
     prompt: Prompt
     step: int
     rewards: Tensor
@@ -38,10 +38,10 @@ class Choice:
         """`labels` are the validation rows', if the method is to balance them."""
         self.goal = goal
         self.labels = labels
-        self.candidates: dict[Key, Candidate] = {}
+        self.candidates: dict[Key, Validated] = {}
         self.deficits: dict[str, float] = {}  # how far a prompt trailed in training, in all
 
-    def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Candidate:
+    def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Validated:
         """Add a prompt's outputs on its next validation rows."""
         rewards = torch.tensor(scored[self.goal.names].to_numpy())
         rewards = rewards.reshape(scored["row"].nunique(), -1, len(self.goal.names))
@@ -50,7 +50,7 @@ class Choice:
         if known:
             rewards = torch.cat([known.rewards, rewards])
             details = np.vstack([np.column_stack([known.tokens, known.cut_off]), details])
-        candidate = Candidate(prompt, step, rewards, *details.T)
+        candidate = Validated(prompt, step, rewards, *details.T)
         self.candidates[step, str(prompt)] = candidate
         return candidate
 
@@ -58,12 +58,12 @@ class Choice:
         known = self.candidates.get((step, str(prompt)))
         return known.rows if known else 0
 
-    def complete(self) -> list[Candidate]:
+    def complete(self) -> list[Validated]:
         """The candidates that have met the most rows."""
         most = max((candidate.rows for candidate in self.candidates.values()), default=0)
         return [candidate for candidate in self.candidates.values() if candidate.rows == most]
 
-    def best(self, among: list[Candidate] | None = None) -> Candidate | None:
+    def best(self, among: list[Validated] | None = None) -> Validated | None:
         """The best of `among`, which by default are the complete ones with no nearest examples.
 
         A starting prompt wins unless one beats it on validation alone. Training scores only
@@ -75,11 +75,11 @@ class Choice:
         learned = [candidate for candidate in among if candidate.step]
         if start:
             learned = [each for each in learned if self.highest([start, each]) is each]
-        return self.highest(learned, self.handicap) or start
+        return self.highest(learned, self.penalty) or start
 
     def highest(
-        self, candidates: list[Candidate], handicap: Callable[[Candidate], float] = lambda _: 0
-    ) -> Candidate | None:
+        self, candidates: list[Validated], penalty: Callable[[Validated], float] = lambda _: 0
+    ) -> Validated | None:
         """The best of them. A tie goes to the later, unless the earlier is a starting prompt.
 
         Each meets only the best so far. A user's method may value prompts against each other, and a
@@ -90,19 +90,29 @@ class Choice:
             if best is None:
                 best = candidate
                 continue
-            labels = None if self.labels is None else self.labels[: best.rows]
-            rewards = torch.stack([candidate.rewards, best.rewards])
-            new, old = self.goal.ranks(rewards, labels, [handicap(candidate), handicap(best)])
-            if new > old or (new == old and best.step > 0):
-                best = candidate
+            pair = [candidate, best] if best.step else [best, candidate]  # the first wins a tie
+            values = self.values(pair) - list(map(penalty, pair))
+            means = np.array([each.rewards.mean((0, 1)).numpy() for each in pair])
+            # The mean reward settles equal values, such as products of 0.
+            overall = np.array([each.rewards.mean().item() for each in pair])
+            best = pair[self.goal.order(values, means, tiebreak=overall)[0]]
         return best
 
-    def handicap(self, candidate: Candidate) -> float:
-        """What its deficit in training takes off its mean. More validation makes that less."""
+    def values(self, candidates: list[Validated]) -> np.ndarray:
+        """Each prompt's value under `choose_by`: over its rows, or over the labels' means."""
+        rewards = torch.stack([each.rewards for each in candidates])
+        if self.labels is None:
+            return self.goal.choice_values(rewards).mean(1).numpy()
+        products = rewards.prod(-1).mean(-1).numpy()
+        labels = self.labels[: candidates[0].rows]
+        return self.goal.label_values(products, labels, self.goal.choose_by)
+
+    def penalty(self, candidate: Validated) -> float:
+        """A penalty for a low training score. It shrinks as validation rows are added."""
         trials = len(candidate.tokens) / self.goal.samples
         return self.deficits.get(candidate.prompt, 0) / trials
 
-    def ranked(self) -> list[Candidate]:
+    def ranked(self) -> list[Validated]:
         """The complete candidates, the best first."""
         left = self.complete()
         ranked = []
@@ -111,10 +121,10 @@ class Choice:
             left = [candidate for candidate in left if candidate is not best]
         return ranked
 
-    def meets_floors(self, candidate: Candidate) -> bool:
+    def meets_floors(self, candidate: Validated) -> bool:
         return not self.goal.shortfall(candidate.rewards.mean((0, 1)).numpy())
 
-    def summary(self, candidate: Candidate) -> dict[str, Any]:
+    def summary(self, candidate: Validated) -> dict[str, Any]:
         """What `result.json` keeps of a candidate."""
         tokens = candidate.tokens.mean()
         return candidate.prompt.saved() | {

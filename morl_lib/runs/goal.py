@@ -213,25 +213,6 @@ class Goal:
         labels = np.tile(np.arange(inputs), prompts)
         return self.values(rewards.flatten(0, 1), labels, self.choose_by).view(prompts, inputs)
 
-    def ranks(
-        self, rewards: Tensor, labels: Any = None, handicaps: Any = 0
-    ) -> list[tuple[float, float, float]]:
-        """Keys that order prompts by their rewards `[prompts, inputs, samples, objectives]`.
-
-        Floors come first. The mean reward settles ties, such as products of 0, so that the best
-        is not dominated. Given the inputs' `labels`, the method weighs those against each other.
-        `handicaps` are taken off the values.
-        """
-        if labels is None:
-            values = self.choice_values(rewards).mean(1).numpy()
-        else:
-            values = self.label_values(rewards.prod(-1).mean(-1).numpy(), labels, self.choose_by)
-        keys = []
-        for own, value in zip(rewards, values - handicaps, strict=True):
-            shortfall = self.shortfall(own.mean((0, 1)).numpy())
-            keys.append((-float(shortfall), float(value), own.mean().item()))
-        return keys
-
     def label_values(
         self, scores: np.ndarray, labels: Any, method: Method | None = None
     ) -> np.ndarray:
@@ -243,9 +224,16 @@ class Goal:
             return methods.weighted_tchebycheff(recalls, torch.ones(means.shape[1])).numpy()
         return checked(function, recalls, len(recalls)).numpy()
 
-    def order(self, values: np.ndarray, means: np.ndarray) -> np.ndarray:
-        """Indices, best first: by the floors under `means`, and then by `values`."""
-        return np.lexsort([-values, self.shortfall(means)])
+    def order(
+        self, values: np.ndarray, means: np.ndarray, demoted: Any = 0, tiebreak: Any = 0
+    ) -> np.ndarray:
+        """Rank prompts: their indices, best first. Every learner, and the final choice, uses this.
+
+        Prompts that are not `demoted` come first. Next counts how far their mean rewards fall
+        below the floors, then the higher value, and then the higher `tiebreak`.
+        """
+        keys = np.broadcast_arrays(-tiebreak, -values, self.shortfall(means), demoted)
+        return np.lexsort(keys)
 
     def combine(self, method: Method, rewards: Tensor, best_of: int) -> Tensor:
         function = resolve(method)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from morl_lib.engine.settings import Settings
 from morl_lib.runs.goal import Goal
-from morl_lib.runs.prompt import Pool
+from morl_lib.runs.prompt import ExamplePool
 from morl_lib.runs.rows import checksum, row_keys, shuffled, without
 from morl_lib.runs.task import Task
 
@@ -63,12 +63,14 @@ class Job:
         return self.task.describe() | self.goal.describe()
 
     @cached_property
-    def pool(self) -> Pool:
+    def pool(self) -> ExamplePool:
         """The training rows, as examples to be chosen for each input."""
         rows = without(self.train, self.validation)
         rows = rows[~row_keys(rows).duplicated()]
         rows = shuffled(rows)[:MOST_POOLED] if len(rows) > MOST_POOLED else rows
-        return Pool([self.task.example(row, row["reference"]) for row in rows.to_dict("records")])
+        return ExamplePool(
+            [self.task.example(row, row["reference"]) for row in rows.to_dict("records")]
+        )
 
     def validate(self, pairs: pd.DataFrame, samples: int) -> pd.DataFrame:
         """Score prompts on validation rows, each row under the same noise every time."""

@@ -34,7 +34,7 @@ class Parts(NamedTuple):
     """If they are learned, each label's weighted `words`, their `tokens`, and a `bias`."""
 
 
-class Pool:
+class ExamplePool:
     """The rows that nearest examples are drawn from."""
 
     def __init__(self, rows: list[Example]) -> None:
@@ -47,18 +47,20 @@ class Pool:
         return nearest_among(self.rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, (self.rows,)
+        return ExamplePool, (self.rows,)
 
 
 class Prompt(str):
     """As a string it is the prompt's text. `score`, `compare` and `export` also use its layout."""
 
     parts: Parts
-    pool: Pool | None
+    pool: ExamplePool | None
     params: dict[str, Any]
     """Of the run that it came from."""
 
-    def __new__(cls, text: str, parts: Parts | None = None, pool: Pool | None = None) -> Self:
+    def __new__(
+        cls, text: str, parts: Parts | None = None, pool: ExamplePool | None = None
+    ) -> Self:
         prompt = super().__new__(cls, text)
         prompt.parts = parts or Parts(str(text))
         prompt.pool = pool if prompt.parts.nearest else None
@@ -66,7 +68,7 @@ class Prompt(str):
         return prompt
 
     @classmethod
-    def of(cls, parts: Parts, template: str, pool: Pool | None = None) -> Self:
+    def of(cls, parts: Parts, template: str, pool: ExamplePool | None = None) -> Self:
         """Write the parts out. A run knows a prompt by its text, so other parts give other text."""
         examples = list(parts.examples)
         if parts.layout == "turns" and examples:
@@ -154,7 +156,7 @@ class Prompt(str):
         return dict(json.loads(json.dumps({"text": self, "parts": self.parts._asdict()})))
 
     @classmethod
-    def restored(cls, saved: Mapping[str, Any], pool: Pool | None = None) -> Self:
+    def restored(cls, saved: Mapping[str, Any], pool: ExamplePool | None = None) -> Self:
         parts = Parts(**saved["parts"])
         return cls(saved["text"], parts._replace(examples=tuple(parts.examples)), pool)
 

@@ -18,7 +18,7 @@ from morl_lib.policy import Policy
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.layout import rough_tokens
 from morl_lib.runs.ledger import USAGE
-from morl_lib.runs.prompt import Parts, Pool, Prompt, as_prompt
+from morl_lib.runs.prompt import ExamplePool, Parts, Prompt, as_prompt
 from morl_lib.runs.saving.outputs import SavedOutputs
 from morl_lib.runs.show.text import Table, brief
 from morl_lib.runs.sql_learner import SQL
@@ -54,7 +54,7 @@ class Result:
         self.history = history
         self.source = outputs
         self.checkpoint = checkpoint
-        self.pool = Pool(pool) if pool else None
+        self.pool = ExamplePool(pool) if pool else None
         self.names = list(params["rewards"])
         self.best_prompt = self.restored(summary["best"])
         self.best_step: int = summary["best_step"]

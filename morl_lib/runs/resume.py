@@ -26,7 +26,7 @@ from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.checkpoints import Checkpoints
 from morl_lib.runs.saving.folder import REPLIES, damaged, holds_run, progress, stop_reason
 from morl_lib.runs.saving.storage import DamagedFile
-from morl_lib.runs.validation import Entry, Validation
+from morl_lib.runs.validation import Finalist, Validation
 
 Status = Literal["new", "partial", "finished"]
 Params = dict[str, Any]
@@ -221,8 +221,8 @@ def validate_inherited(log: Log) -> None:
     """Spend what is left of a run that winds up on its inherited and starting prompts."""
     prompts = dict.fromkeys([*log.inherited_prompts, *log.job.starting_prompts])
     outputs = log.budgets[-1]
-    entries = [Entry(prompt, 0) for prompt in prompts][:outputs]
-    if entries:
+    finalists = [Finalist(prompt, 0) for prompt in prompts][:outputs]
+    if finalists:
         with suppress(OutOfMoney):
-            Validation(log.job, log, race=False).run(entries, outputs)
+            Validation(log.job, log, race=False).run(finalists, outputs)
     log.end()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from morl_lib.runs.choice import Candidate
+from morl_lib.runs.choice import Validated
 from morl_lib.runs.job import Batch, Job
 from morl_lib.runs.log import Log
 from morl_lib.runs.prompt import as_prompt
@@ -18,7 +18,7 @@ FIRST_STAGE = 8  # rows that every prompt meets before any can be dropped
 DROP_MARGIN = 2  # standard errors by which a prompt must trail to be dropped
 
 
-class Entry(NamedTuple):
+class Finalist(NamedTuple):
     prompt: str
     step: int
 
@@ -36,18 +36,18 @@ class Validation:
         self.race = race
         self.most_rows = min(len(job.validation), most_rows or len(job.validation))
         self.samples = 0
-        self.survivors: list[Entry] = []  # of the last call
+        self.survivors: list[Finalist] = []  # of the last call
 
-    def run(self, entries: list[Entry], outputs: int) -> None:
-        """Spend `outputs` on the entries. The first call settles the rows and samples for all."""
+    def run(self, finalists: list[Finalist], outputs: int) -> None:
+        """Spend `outputs` on the finalists. The first call settles the rows and samples for all."""
         if not self.samples:
-            self.samples = self.samples_for(max(outputs // len(entries), 1))
+            self.samples = self.samples_for(max(outputs // len(finalists), 1))
         earlier = list(self.survivors)  # whose outputs are already drawn
-        racing = [*earlier, *entries]
+        racing = [*earlier, *finalists]
         is_staged = self.race or self.job.max_cost is not None
         rows_done = 0
         while True:
-            new = [entry for entry in racing if entry not in earlier]
+            new = [finalist for finalist in racing if finalist not in earlier]
             if not new:
                 break
             affordable = outputs // (len(new) * self.samples)
@@ -60,8 +60,8 @@ class Validation:
                 rows = min(rows, self.stage_rows(rows_done))
                 self.draw(new, rows_done, rows_done + rows)
             else:
-                for entry in new:  # one at a time, so that a stop loses only one prompt's work
-                    self.draw([entry], rows_done, rows_done + rows)
+                for finalist in new:  # one at a time, so that a stop loses only one prompt's work
+                    self.draw([finalist], rows_done, rows_done + rows)
             outputs -= len(new) * rows * self.samples
             rows_done += rows
             if self.race and rows_done < self.most_rows:
@@ -86,31 +86,31 @@ class Validation:
         """The outputs that validating one more prompt takes."""
         return self.most_rows * self.samples
 
-    def draw(self, entries: list[Entry], start: int, end: int) -> None:
-        """Score on the rows from `start` to `end` the entries that have not met them yet."""
-        missing = [e for e in entries if self.log.choice.rows(e.step, e.prompt) < end]
+    def draw(self, finalists: list[Finalist], start: int, end: int) -> None:
+        """Score on the rows from `start` to `end` the finalists that have not met them yet."""
+        missing = [e for e in finalists if self.log.choice.rows(e.step, e.prompt) < end]
         if not missing:
             return
         size = (end - start) * self.samples
         if len(missing) * size > CHUNK:
             self.log.save()
-        pairs = cross([entry.prompt for entry in missing], self.job.validation[start:end])
+        pairs = cross([finalist.prompt for finalist in missing], self.job.validation[start:end])
         with self.log.ledger.limited(self.job.max_cost):
             scored = self.job.validate(pairs, self.samples)
         parts = [scored[first : first + size] for first in range(0, len(scored), size)]
         batches = zip(missing, parts, strict=True)
         self.log.add(*(Batch("validation", e.step, part, e.prompt) for e, part in batches))
 
-    def contenders(self, entries: list[Entry], rows: int) -> list[Entry]:
-        """The entries that no prompt of as few tokens plainly beats, on the first `rows`."""
+    def contenders(self, finalists: list[Finalist], rows: int) -> list[Finalist]:
+        """The finalists that no prompt of as few tokens plainly beats, on the first `rows`."""
         if rows < FIRST_STAGE:
-            return entries
-        candidates = [self.log.choice.candidates[e.step, str(e.prompt)] for e in entries]
+            return finalists
+        candidates = [self.log.choice.candidates[e.step, str(e.prompt)] for e in finalists]
         rewards = torch.stack([candidate.rewards[:rows] for candidate in candidates])
         values = self.job.goal.choice_values(rewards).numpy()
         means = rewards.mean((1, 2)).numpy()
         costs = [cost(candidate, rows) for candidate in candidates]
-        fixed = [place for place, e in enumerate(entries) if not as_prompt(e.prompt).nearest]
+        fixed = [place for place, e in enumerate(finalists) if not as_prompt(e.prompt).nearest]
         best_fixed = max(fixed, key=lambda place: values[place].mean())
 
         def beats(rival: int, place: int) -> bool:
@@ -119,12 +119,12 @@ class Validation:
             is_no_trade_off = (means[rival] >= means[place]).all() and costs[rival] <= costs[place]
             return bool(is_plain and is_no_trade_off)
 
-        places = range(len(entries))
+        places = range(len(finalists))
         lost = {place for place in places if any(beats(rival, place) for rival in places)}
-        return [entries[place] for place in places if place not in lost - {best_fixed}]
+        return [finalists[place] for place in places if place not in lost - {best_fixed}]
 
 
-def cost(candidate: Candidate, rows: int) -> float:
+def cost(candidate: Validated, rows: int) -> float:
     """A prompt's mean tokens. The empty prompt is only a baseline, so it never counts as cheap."""
     outputs = rows * candidate.rewards.shape[1]
     return float(candidate.tokens[:outputs].mean()) if candidate.prompt else math.inf

@@ -103,7 +103,7 @@ def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
     return rows.filter(["input", "reference"]).drop_duplicates("input")[:EXAMPLES]
 
 
-class Candidate(NamedTuple):
+class Point(NamedTuple):
     """A prompt that met all the validation rows of a run."""
 
     run: str
@@ -129,14 +129,14 @@ class Candidate(NamedTuple):
         return {name: found[name] for name in ("product", "product_se")}
 
 
-def candidates(name: str, run: Result) -> list[Candidate]:
+def candidates(name: str, run: Result) -> list[Point]:
     found = []
     is_by_product = run.params["choose_by"] == "product" and not run.params["floors"]
     order = run.validated.index[np.argsort(~run.is_on_front(), kind="stable")].tolist()
     for place, means in run.validated.iterrows():
         prompt = means["prompt"]
         is_policy = run.conditioned and means["step"] > 0
-        candidate = Candidate(
+        candidate = Point(
             run=name,
             key=f"step {means['step']}" if is_policy else str(prompt),
             prompt=prompt,
@@ -160,7 +160,7 @@ def is_tested(run: Result, folder: Path) -> bool:
     return bool(recipe["prompts"]["seconds"] == run.seconds)
 
 
-def tested_result(name: str, run: Result, folder: Path) -> Candidate:
+def tested_result(name: str, run: Result, folder: Path) -> Point:
     """A study's run as its report has it: the result alone, with its scores on test inputs."""
     outputs = SavedOutputs(folder / "evaluation").read().query("split == 'test'")
     is_policy = run.has_conditioned_policy
@@ -168,12 +168,12 @@ def tested_result(name: str, run: Result, folder: Path) -> Candidate:
     means = pd.Series(estimates(outputs, run.names)).drop("average")
     means[run.cost_column] = run.validated[run.cost_column].iloc[0]
     key = f"step {run.best_step}" if is_policy else str(prompt)
-    return Candidate(name, key, prompt, outputs, means, prompt in run.params["starting_prompts"])
+    return Point(name, key, prompt, outputs, means, prompt in run.params["starting_prompts"])
 
 
 def rank(
-    entries: list[Candidate], weights: Mapping[str, float], goal: Goal, excess: np.ndarray
-) -> tuple[list[Candidate], pd.DataFrame]:
+    entries: list[Point], weights: Mapping[str, float], goal: Goal, excess: np.ndarray
+) -> tuple[list[Point], pd.DataFrame]:
     """The candidates and their means, best first.
 
     They go by their `excess` of tokens, then by the floors, and then by the weighted product.
@@ -186,6 +186,6 @@ def rank(
     places = [each.place for each in entries]
     is_one_run = len({each.run for each in entries}) == 1
     is_as_chosen = is_one_run and None not in places and set(weights.values()) == {1}
-    losses = np.array(places) if is_as_chosen else -means["product"]
-    order = np.lexsort([losses, goal.shortfall(means[goal.names].to_numpy()), excess])
+    values = -np.array(places) if is_as_chosen else means["product"].to_numpy()
+    order = goal.order(values, means[goal.names].to_numpy(), demoted=excess)
     return [entries[place] for place in order], means.iloc[order]
