@@ -17,12 +17,14 @@ from morl_lib.rewards.language import surprise
 from morl_lib.rewards.overlap import BLEU
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.identity import weights
-from morl_lib.runs.identity.describe import after_use, changes, describe, functions_in, unverified
-from morl_lib.runs.identity.provenance import changed_models, provenance
+from morl_lib.runs.identity.describe import after_use, describe, functions_in, unverified
+from morl_lib.runs.identity.edits import core_edits
+from morl_lib.runs.identity.provenance import outdated, provenance
 from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.result import Result
 from morl_lib.runs.rows import checksum, cross, references_of, with_prompts
+from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.folder import damaged, load_run
 from morl_lib.runs.saving.outputs import SavedOutputs, write_outputs
@@ -112,10 +114,7 @@ def recipe_of(study: Study, row: Row, task: Task) -> dict[str, Any]:
 def origin(study: Study, row: Row) -> dict[str, Any]:
     """What decides a row's prompts."""
     if isinstance(row, Run):
-        return {
-            "max_samples": study.profile.budget(row.entry),
-            "seconds": study.summary(row)["seconds"],
-        }
+        return {"checksum": run_folder.checksum(study.path(row))}
     if row.seed is None:
         fits_words = study.settings(row).task().model.learns_words()
         train = checksum(study.splits(row.task)["train"]) if fits_words else None
@@ -123,6 +122,7 @@ def origin(study: Study, row: Row) -> dict[str, Any]:
     sql = study.profile.sql
     return {
         "sql": sql.model_dump(mode="json"),
+        "edits": core_edits(["Policy"]) or None,
         "weights": weights.record_of(sql.backbone())["weights"],
         "task": study.settings(row).training_task().describe(),
         "train": checksum(study.splits(row.task)["train"]),
@@ -138,15 +138,19 @@ def is_current(
     except (FileNotFoundError, DamagedFile):
         return False
     then = saved.get("recipe") or (before and format_1_recipe(before, row))
-    if not then or unverified(then) or changes(then, recipe):
+    if not then or unverified(then):
         return False
+    if isinstance(row, Run):
+        if not run_folder.is_source_of(study.path(row), then["prompts"]):
+            return False
+        then = then | {"prompts": recipe["prompts"]}
     made_then = saved["provenance"]
     stand_ins = stand_ins_of(study, row)
     names = [(weights.fingerprint(source), weights.revision(source)) for source in stand_ins]
     return (
         made_then["data"] == made_now["data"]
         and precisions(made_then) == precisions(made_now)
-        and not changed_models(made_then["models"], study.scorer(row).pretrained())
+        and not outdated(then, recipe, made_then["models"], study.scorer(row).pretrained())
         and all(old in now for old, now in zip(made_then["stand_ins"], names, strict=True))
         and not damaged(study.evaluation_path(row), FILES)
     )

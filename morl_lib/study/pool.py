@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
 from morl_lib.engine.settings import check_choice, check_integer
-from morl_lib.runs.identity.describe import after_use, changes, unverified
-from morl_lib.runs.identity.provenance import changed_models, provenance
+from morl_lib.runs.identity.describe import after_use, unverified
+from morl_lib.runs.identity.provenance import outdated, provenance
 from morl_lib.runs.rows import checksum, cross
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.storage import (
@@ -125,7 +125,7 @@ def grow(
     if saved is not None:
         then = saved.attrs["recipe"]
         then = then if "columns" in then else upgrade.task(then)
-        lines = changes(then, recipe) or changed_models(saved.attrs["models"], scorer.pretrained())
+        lines = outdated(then, recipe, saved.attrs["models"], scorer.pretrained())
         if lines:
             raise FileExistsError(
                 f"{path} was begun with other settings ({'; '.join(lines)}). "

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from morl_lib.engine.pretrained import Pretrained
+from morl_lib.runs.identity.describe import changes
 from morl_lib.runs.identity.weights import matches, record_of
 
 PACKAGES = ["morl-prompt", "torch", "transformers", "bert-score", "sacrebleu", "moocore", "numpy"]
@@ -31,6 +32,16 @@ def provenance(models: Mapping[str, Pretrained], checksums: dict[str, str]) -> d
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         },
     }
+
+
+def outdated(
+    then: dict[str, Any],
+    now: dict[str, Any],
+    records: dict[str, Any],
+    models: Mapping[str, Pretrained],
+) -> list[str]:
+    """Why saved scores no longer hold: a line for each setting, function or model that differs."""
+    return changes(then, now) or changed_models(records, models)
 
 
 def changed_models(records: dict[str, Any], models: Mapping[str, Pretrained]) -> list[str]:

@@ -20,6 +20,7 @@ from morl_lib.runs.saving.storage import (
     SCRATCH,
     DamagedFile,
     as_path,
+    digest,
     read_json,
     read_table,
     reading,
@@ -109,6 +110,20 @@ def stop_reason(folder: Path) -> str | None:
 
 def is_finished(folder: Path) -> bool:
     return stop_reason(folder) in FINISHED
+
+
+def checksum(folder: Path) -> str:
+    """A checksum of what a run drew and chose. It changes if the run is trained further or anew."""
+    history = read_table(folder / "history.parquet").drop(columns="seconds")
+    summary = read_json(folder / "result.json")
+    return digest(history.to_csv(), summary["best_prompt"], summary["best_step"])
+
+
+def is_source_of(folder: Path, origin: dict[str, Any]) -> bool:
+    """Whether the run, as it now stands, is the one whose prompts an evaluation scored."""
+    if "seconds" in origin:  # up to 0.2, an evaluation knew its run by how long that took
+        return bool(origin["seconds"] == read_json(folder / "result.json")["seconds"])
+    return bool(origin["checksum"] == checksum(folder))
 
 
 def damaged(folder: Path, needed: Sequence[str] = TABLES) -> list[Path]:

@@ -14,6 +14,7 @@ from morl_lib.runs.identity.describe import differences
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.result import Result, estimates
 from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.folder import is_source_of
 from morl_lib.runs.saving.outputs import SavedOutputs
 from morl_lib.runs.saving.storage import read_json, read_table
 from morl_lib.runs.show.text import brief
@@ -157,7 +158,7 @@ def is_tested(run: Result, folder: Path) -> bool:
     recipe = read_json(path).get("recipe")  # format 1 has none
     if recipe is None:
         return bool(run.summary["format_version"] == 1)
-    return bool(recipe["prompts"]["seconds"] == run.seconds)
+    return is_source_of(folder, recipe["prompts"])
 
 
 def tested_result(name: str, run: Result, folder: Path) -> Point:
