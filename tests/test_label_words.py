@@ -11,6 +11,7 @@ from morl_lib.engine import labels as engine
 from morl_lib.optimizer import classifiers
 from morl_lib.optimizer.label_words import balanced_shifts
 from morl_lib.runs.goal import Goal
+from morl_lib.runs.prompt import Parts, Prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 THINGS = {
@@ -98,3 +99,13 @@ def test_what_cannot_have_words_is_refused(tiny):
         compare(["a"], ROWS, **task)
     with pytest.raises(ValueError, match="Only the learner `compose`"):
         optimize(ROWS, **task, learner="search")
+
+
+def test_results_with_one_text_and_other_label_words_differ():
+    def result(word):
+        words = {"yes": {"words": {word: 1.0}, "tokens": [1], "bias": 0.0}}
+        return Prompt("It was", Parts("It was", words=words)).from_run({"template": "{prompt}"})
+
+    assert result(" good") != result(" fine")
+    assert len({result(" good"), result(" good"), result(" fine")}) == 2
+    assert result(" good") == "It was"

@@ -3,7 +3,7 @@
 import difflib
 import operator
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import (
@@ -66,12 +66,3 @@ def check_flag(name: str, value: Any) -> bool:
         return value is not None and TypeAdapter(bool).validate_python(value)
     except ValueError:
         raise ValueError(f"{name} must be True or False, not {value!r}.") from None
-
-
-def check_texts(what: str, given: Any) -> list[str]:
-    """Some strings, or one, as a list. It raises for anything else."""
-    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(item, str) for item in items):
-        raise ValueError(f"{what} must be strings, not {given!r:.80}.")
-    # A chosen prompt is a string that also knows its layout.
-    return [item if hasattr(item, "parts") else str(item) for item in items]

@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from morl_lib.data import as_table
-from morl_lib.engine.settings import check_flag, check_integer, check_texts
+from morl_lib.engine.settings import check_flag, check_integer
 from morl_lib.optimizer.evidence import Evidence, best_of_each, shown_rows
 from morl_lib.optimizer.label_words import sharing_words
 from morl_lib.rewards.builtin import Reward
@@ -23,7 +23,7 @@ from morl_lib.runs.job import build_job
 from morl_lib.runs.learners import AnyLearner, as_learner
 from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.models import Model, ModelFunction
-from morl_lib.runs.prompt import as_prompt
+from morl_lib.runs.prompt import as_prompt, check_texts
 from morl_lib.runs.result import Result
 from morl_lib.runs.rows import cross, shuffled, split, warn_of_imbalance, without
 from morl_lib.runs.saving import upgrade

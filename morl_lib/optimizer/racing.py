@@ -1,11 +1,12 @@
-"""What `search` and `compose` share: successive halving, and the choice of a front."""
+"""What `search` and `compose` share: successive halving, a front, and `one_hot`."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import moocore
 import numpy as np
+import scipy  # which imports `sparse` on first use
 
 T = TypeVar("T")
 B = TypeVar("B", int, float)
@@ -40,3 +41,10 @@ def widen_front(points: np.ndarray, chosen: list[int], count: int) -> list[int]:
         chosen.append(max(others, key=volume_with))
         others.remove(chosen[-1])
     return chosen
+
+
+def one_hot(groups: np.ndarray) -> Any:
+    """A sparse matrix `[items, groups]`. An item of the group -1 is in none."""
+    rows = np.flatnonzero(groups >= 0)
+    shape = len(groups), groups.max() + 1
+    return scipy.sparse.csr_array((np.ones(len(rows)), (rows, groups[rows])), shape)

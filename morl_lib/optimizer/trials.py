@@ -13,12 +13,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from morl_lib.engine.settings import check_integer, check_texts
+from morl_lib.engine.settings import check_integer
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.identity.describe import describe, name_of
 from morl_lib.runs.job import Batch, Diverged, InputOrder, Job, Learner
 from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.runs.log import Log
+from morl_lib.runs.prompt import check_texts
 from morl_lib.runs.rows import with_prompts
 from morl_lib.runs.task import CHUNK, CUT_OFF, mean_scores
 from morl_lib.runs.validation import Finalist, Validation

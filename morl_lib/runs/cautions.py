@@ -92,7 +92,7 @@ def output_faults(best: pd.DataFrame, labels: list[str]) -> Iterator[str]:
 
 def unproven_gains(result: Result, job: Job, best: pd.DataFrame) -> Iterator[str]:
     """Warn if the result is a starting prompt, or if its gain over one may be noise."""
-    if result.best_step == 0 and result.best_prompt in job.starting_prompts:
+    if result.best_step == 0 and str(result.best_prompt) in job.starting_prompts:
         if not result.summary["validated"][0]["parts"].get("nearest"):
             yield f"No learned prompt beat {called(result.best_prompt)}, so that is the result."
         return

@@ -1,7 +1,7 @@
 """A prompt that knows its parts: its instruction, its examples and their layout."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from os import PathLike
 from typing import Any, Literal, NamedTuple, Self
@@ -66,6 +66,20 @@ class Prompt(str):
         prompt.pool = pool if prompt.parts.nearest else None
         prompt.params = {}
         return prompt
+
+    def __eq__(self, other: object) -> bool:
+        """Prompts that runs have returned are equal only if their label words are too.
+
+        Inside a run, a prompt is known by its text alone.
+        """
+        if isinstance(other, Prompt) and self.params and other.params and self.words != other.words:
+            return False
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     @classmethod
     def of(cls, parts: Parts, template: str, pool: ExamplePool | None = None) -> Self:
@@ -196,3 +210,11 @@ def example_form(template: str) -> str:
     if closing:
         return f"{bare}{{output}}{closing}"
     return bare + ("{output}" if bare[-1].isspace() else " {output}")
+
+
+def check_texts(what: str, given: Any) -> list[str]:
+    """Some strings, or one, as a list. It raises for anything else."""
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"{what} must be strings, not {given!r:.80}.")
+    return [item if isinstance(item, Prompt) else str(item) for item in items]

@@ -7,6 +7,7 @@ import numpy as np
 import scipy  # which imports `sparse` on first use
 
 from morl_lib.optimizer.compose.drafts import Draft, Feature
+from morl_lib.optimizer.racing import one_hot
 
 # How much each kind of effect is expected to vary, against the noise of one trial.
 SPREADS = {
@@ -118,13 +119,6 @@ class Estimates:
         """The posterior precision of a feature's effect."""
         evidence = self.evidence[self.columns[feature]] if feature in self.columns else 0
         return float(SPREADS[feature[0]] ** -2 + evidence)
-
-
-def one_hot(groups: np.ndarray) -> Any:
-    """A sparse matrix `[items, groups]`. An item of the group -1 is in none."""
-    rows = np.flatnonzero(groups >= 0)
-    shape = len(groups), groups.max() + 1
-    return scipy.sparse.csr_array((np.ones(len(rows)), (rows, groups[rows])), shape)
 
 
 def solve_ridge(met: Any, expand: Any, penalties: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from morl_lib.engine.pretrained import load_tokenizer
-from morl_lib.engine.settings import Settings, check_texts
+from morl_lib.engine.settings import Settings
 from morl_lib.optimizer.compose import rewriting
 from morl_lib.optimizer.compose.classifying import ClassifierComposer
 from morl_lib.optimizer.compose.drafts import TYPICAL_EXAMPLES, Draft, Proposer, Writer
@@ -38,7 +38,7 @@ from morl_lib.runs.identity.describe import describe
 from morl_lib.runs.job import MOST_VALIDATION, Job
 from morl_lib.runs.ledger import OutOfMoney
 from morl_lib.runs.log import Log
-from morl_lib.runs.prompt import Layout, Parts, Prompt
+from morl_lib.runs.prompt import Layout, Parts, Prompt, check_texts
 from morl_lib.runs.rows import row_keys
 from morl_lib.runs.shortlist import Shortlist, vocabulary_words
 from morl_lib.runs.task import Task

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy  # which imports `sparse` on first use
 
+from morl_lib.optimizer.racing import one_hot
 from morl_lib.optimizer.search.scout import Embeddings
 from morl_lib.optimizer.search.words import Words
 
@@ -181,10 +182,6 @@ class Effects:
     def sample_error(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
         """A draw from the posterior of the error in `fit.tokens`."""
         return np.asarray(self.whole.axes @ rng.normal(scale=fit.errors))
-
-
-def one_hot(groups: np.ndarray) -> Any:
-    return scipy.sparse.eye_array(groups.max() + 1, format="csr")[groups]
 
 
 def group_sums(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
