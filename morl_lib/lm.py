@@ -1,4 +1,4 @@
-"""The frozen language model that a prompt steers: texts in, and sampled outputs out."""
+"""The paper's p_LM(y | x, z): the frozen model that samples outputs y for a prompt and an input."""
 
 import re
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ from morl_lib.engine.settings import check_choice
 from morl_lib.engine.stops import STOPS, Stop
 from morl_lib.engine.text import encode, tidy_output, without_trailing_spaces
 
-MOST_NAMED = 5  # inputs that the error about long inputs lists
-CACHED = 8  # models or tokenizers in each cache here, so that one which is replaced can be freed
+MOST_NAMED = 5  # the most inputs that the error from `check_context` lists
+CACHED = 8  # entries in each cache below; bounded so that a replaced model can be freed
 THOUGHT_TAGS = ("<think>", "</think>")  # around a model's reasoning, which is not scored
 
 
@@ -36,11 +36,11 @@ class Output(NamedTuple):
     text: str
     tokens: int
     is_cut_off: bool
-    """Whether it reached its limit of tokens before it ended."""
+    """Whether the output reached its token limit before an end token or its stop pattern."""
 
 
 class LM(Pretrained):
-    """A causal or encoder-decoder model, by name or folder, and how to sample from it.
+    """A causal or encoder-decoder model, given by hub name or folder, and its sampling options.
 
     For an input of n tokens, an output has at most max(`length_ratio` * n, n + `length_slack`)
     tokens, as in RLPrompt. `max_new_tokens` replaces that rule.
@@ -60,9 +60,9 @@ class LM(Pretrained):
     def sample(
         self, texts: list[str], inputs: list[str], seeds: Sequence[int], stop: str | None = None
     ) -> list[str]:
-        """Algorithm 1, line 4: one output for each text. Its seed fixes its sampling noise.
+        """Line 4 of Algorithms 1 and 2: sample one output for each text, using that text's seed.
 
-        A text holds a prompt and an input. The bare `inputs` set the limits on length.
+        Each text is a prompt joined to an input. The `inputs` alone set the outputs' token limits.
         `stop` names the rule that ends an output: "paper", "sentence" or "line".
         """
         if stop is not None:
@@ -83,7 +83,7 @@ class LM(Pretrained):
         tokenizer = self.tokenizer()
         ends = end_tokens(model, tokenizer)
         hidden = hidden_tokens(tokenizer)
-        # Some chat templates open the model's reasoning for it.
+        # Some chat templates end with `<think>`, so the output starts inside the reasoning.
         is_thinking = tokenizer.decode(prefixes[0][-4:]).rstrip().endswith(THOUGHT_TAGS[0])
 
         def text_of(tokens: list[int]) -> str:
@@ -94,7 +94,7 @@ class LM(Pretrained):
             """Whether the output ends on an end token, or already contains its stop pattern."""
             if tokens[-1] in ends or not stop:
                 return tokens[-1] in ends
-            # If the stop pattern has been passed, it cuts off a letter that is added at the end.
+            # Append a letter. If the stop rule cuts it off, the output has already ended.
             longer = tidy_output(text_of(tokens) + "x")
             return tidy_output(longer, stop.kept) != longer
 
@@ -108,18 +108,18 @@ class LM(Pretrained):
         return outputs
 
     def as_read(self, texts: list[str]) -> list[str]:
-        """The texts as the model reads them. A causal model's must not end on a space."""
+        """The texts as the model reads them: for a causal model, without trailing spaces."""
         return texts if self.is_seq2seq() else list(map(without_trailing_spaces, texts))
 
     def limits(self, inputs: list[str]) -> list[int]:
-        """The most tokens in the output for each input."""
+        """The token limit of each input's output."""
         if self.max_new_tokens:
             return [self.max_new_tokens] * len(inputs)
         sizes = map(len, self.bare_tokens(inputs))
         return [max(int(self.length_ratio * n), n + self.length_slack) for n in sizes]
 
     def context(self) -> int:
-        """The size of the model's context, in tokens."""
+        """The size of the model's context window, in tokens."""
         config = load_config(self.pinned()).get_text_config()
         limit = self.tokenizer().model_max_length
         stated = int(getattr(config, "max_position_embeddings", None) or limit)
@@ -174,7 +174,7 @@ class LM(Pretrained):
         return lazy.transformers.AutoModelForCausalLM
 
     def load(self, gradients: bool = False) -> Any:
-        """The torch model. With `gradients`, one that gradients can pass through."""
+        """The torch model. With `gradients`, an unpacked one, which gradients can flow through."""
         model = load_model(self.auto_class(), self.pinned(), self.precision)
         if gradients and is_packed(model):
             return load_model(self.auto_class(), self.pinned(), self.precision, pack=False)
@@ -183,7 +183,7 @@ class LM(Pretrained):
 
 @lru_cache(CACHED)
 def hidden_tokens(tokenizer: Any) -> set[int]:
-    """The special tokens that an output leaves out: all but those around its reasoning."""
+    """The special tokens to drop when decoding an output: all but the `THOUGHT_TAGS`."""
     tokens = special_tokens(tokenizer)
     return {token for token in tokens if tokenizer.decode([token]) not in THOUGHT_TAGS}
 

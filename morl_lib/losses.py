@@ -1,11 +1,16 @@
-"""The on-policy soft Q-learning loss (Guo et al. 2022), and the reward that enters it."""
+"""Line 10 of Algorithms 1 and 2: the on-policy soft Q-learning loss of Guo et al. (2022).
+
+With logits Q, V = logsumexp Q, A_t = Q_t(z_t) - V_t, the target network's V', and reward r:
+    single-step: (A_t - (V'_{t+1} - V'_t))², where V' after the last token is r
+    multi-step:  (Σ_{s≥t} A_s - (r - V'_t))²
+"""
 
 import torch
 from torch import Tensor
 
 
 def shape_reward(reward: Tensor, scale: float = 100, shift: float = -20) -> Tensor:
-    """r = scale * z + shift, with z standardised over the prompts (dimension 0) of one input."""
+    """The r in the loss: z-score the rewards of one input's prompts (dim 0), scale and shift."""
     z = (reward - reward.mean(0)) / (reward.std(0, correction=0) + 1e-6)
     return scale * z + shift
 

@@ -1,7 +1,8 @@
-"""Ways to combine rewards.
+"""The paper's four ways to combine rewards (Section 4.3): `average`, `product`, `hvi` and `mgda`.
 
-A method is a function from one input's rewards `[prompts, samples, objectives]`, on 0-1, to
-`[prompts]`. Or it is `by_gradients(fn)`, and combines the gradients of a loss for each objective.
+A method maps one input's rewards `[prompts, samples, objectives]` (the paper's k, k̂ and m), each
+in [0, 1], to one reward for each prompt. `mgda` and `by_gradients(fn)` instead keep a loss for each
+objective, and combine the gradients of those losses.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import scipy
 import torch
 from torch import Tensor
 
-# The shares of a Tchebycheff value.
+# The weights of the largest gap and the mean gap in `weighted_tchebycheff`.
 WIDEST_GAP = 0.95
 MEAN_GAP = 0.05
 
@@ -24,19 +25,19 @@ class ByGradients:
 
 
 def by_gradients(combine: Callable[[Tensor], Tensor]) -> ByGradients:
-    """The method that steps along `combine(gradients)`, from `[objectives, size]` to `[size]`."""
+    """Make a method of `combine`, which maps gradients `[objectives, size]` to one `[size]`."""
     if not callable(combine):
         raise TypeError(f"by_gradients takes a function, not {combine!r:.80}.")
     return ByGradients(combine)
 
 
 def expectation(values: Tensor, best_of: int = 1) -> Tensor:
-    """The mean over samples (dimension 1); RLPrompt first keeps the best of each `best_of`."""
+    """The mean over samples (dim 1), or as in RLPrompt over the best of every `best_of` samples."""
     return values.unflatten(1, (-1, best_of)).amax(2).mean(1)
 
 
 def average(rewards: Tensor, best_of: int = 1) -> Tensor:
-    """Equation 1: the expected mean of the rewards, `[prompts]`."""
+    """Equation 1, with a mean for its sum over objectives: the expected mean, `[prompts]`."""
     return expectation(rewards.mean(-1), best_of)
 
 
@@ -46,32 +47,33 @@ def product(rewards: Tensor, best_of: int = 1) -> Tensor:
 
 
 def hvi(rewards: Tensor, best_of: int = 1) -> Tensor:
-    """Section 3.1.1: the volume between 0 and each prompt's reward vectors, `[prompts]`.
+    """Section 3.1.1: the hypervolume H(S) of each prompt's reward vectors S, `[prompts]`.
 
-    It takes no mean over samples, so `best_of` does not change it.
+    The reference point is 0. No mean is taken over samples, so `best_of` has no effect.
     """
-    if 1 in rewards.shape[1:]:  # one sample spans a box, and one objective a line
+    if 1 in rewards.shape[1:]:  # with one sample or one objective, the volume is a single box
         return rewards.prod(-1).amax(-1)
     origin = np.zeros(rewards.shape[-1])
     clouds = rewards.numpy(force=True)
     return rewards.new_tensor([moocore.hypervolume(c, ref=origin, maximise=True) for c in clouds])
 
 
-vars(hvi)["samples"] = 4  # for a learner that would take one, whose volume is only its product
+vars(hvi)["samples"] = 4  # the fewest samples to draw: with one, hvi is just the product
 
 
 def mgda(rewards: Tensor, best_of: int = 1) -> Tensor:
-    """Algorithm 2, lines 9-11: each objective keeps its own reward, `[prompts, objectives]`.
+    """Section 3.2: each objective's expected reward, `[prompts, objectives]`.
 
-    `min_norm_gradient` combines the gradients of their losses.
+    Algorithm 2, lines 9-11, makes a loss of each. `min_norm_gradient` combines their gradients.
     """
     return expectation(rewards, best_of)
 
 
 def min_norm_weights(gradients: Tensor) -> Tensor:
-    """Equation 7: the λ on the simplex that minimises |Σ λ_i g_i|, for `[objectives, size]`.
+    """Equation 7 (Appendix A.1): the λ on the simplex that minimises |Σ λ_i g_i|.
 
-    Solved exactly: if u ≥ 0 minimises |Σ u_i g_i|² + (Σ u_i - 1)², then λ = u / Σ u_i.
+    The g_i are the `gradients`, `[objectives, size]`. Algorithm 2, line 12, uses Frank-Wolfe. This
+    solves it exactly: if u ≥ 0 minimises |Σ u_i g_i|² + (Σ u_i - 1)², then λ = u / Σ u_i.
     """
     gram = inner_products(gradients)
     values, vectors = np.linalg.eigh(gram / (gram.max() or 1))
@@ -83,7 +85,7 @@ def min_norm_weights(gradients: Tensor) -> Tensor:
 
 
 def min_norm_gradient(gradients: Tensor) -> Tensor:
-    """Algorithm 2, line 12: Σ λ_i g_i, the shortest mixture of the gradients, `[size]`."""
+    """Algorithm 2, line 13: Σ λ_i g_i, `[size]`. It is -d_t in Equation 6."""
     return min_norm_weights(gradients) @ gradients
 
 
@@ -94,9 +96,9 @@ def inner_products(rows: Tensor) -> np.ndarray:
 
 
 def weighted_tchebycheff(rewards: Tensor, weights: Tensor, best_of: int = 1) -> Tensor:
-    """Not in the paper: the expectation of 1 - max_j w_j (1 - r_j), `[prompts]`, with max w = 1.
+    """Not in the paper: the expectation of 1 - the largest gap w_j (1 - r_j), `[prompts]`.
 
-    A twentieth goes to the mean gap, so that raising any weighted reward counts for something.
+    The largest w is scaled to 1. The mean gap is mixed in, so raising any weighted reward helps.
     """
     gaps = weights / weights.max() * (1 - rewards)
     return expectation(1 - WIDEST_GAP * gaps.amax(-1) - MEAN_GAP * gaps.mean(-1), best_of)

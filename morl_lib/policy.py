@@ -1,4 +1,4 @@
-"""The policy of Figure 2: a frozen language model, a trained MLP, and the frozen LM head."""
+"""The policy π_θ (Figure 2, Section 2.1): a frozen backbone, a trained MLP, a frozen LM head."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,27 +20,35 @@ from morl_lib.engine.pretrained import (
     start_token,
 )
 
-LOGIT_BIAS = -10  # RLPrompt's
+LOGIT_BIAS = -10  # added to every logit, as in RLPrompt
 INITIAL_SCALE = 1e-4  # of the MLP's weights, as in RLPrompt: the policy starts nearly uniform
-PROMPTS_FOR_SCALE = 64  # enough to tell which features of a state are huge
+PROMPTS_FOR_SCALE = 64  # random prompts that `rescale_states` measures the hidden states on
 
 
 class Rollout(NamedTuple):
-    """Prompts that the policy wrote, with what a loss needs of them."""
+    """The prompts z that the policy wrote, with the states and actions that the loss needs."""
 
     prompts: list[str]
-    states: Tensor  # [prompts, tokens, width]: the frozen model's state before each token
-    actions: Tensor  # [prompts, tokens]: each token, as a position in `Policy.tokens`
-    input: str = ""  # the x that they were written for
+    states: Tensor  # [prompts, tokens, width]: the backbone's hidden state before each token
+    actions: Tensor  # [prompts, tokens]: each token, as an index into `Policy.tokens`
+    input: str = ""  # the input x that the prompts were written for
 
 
 class Policy:
-    """Writes prompts from `tokens`: all but the special ones, unless a shortlist narrows them.
+    """Writes a prompt token by token. Its logits are the Q-values, and only its MLP is trained.
 
+    name: the hub name or folder of the causal model that supplies the backbone and the LM head.
+    length: the number of tokens in a prompt.
+    hidden: the width of the MLP's hidden layer.
+    conditioned: whether it reads the input x, as in Algorithm 1, or ignores x, as in RLPrompt.
+    repeats: whether a token may appear more than once in a prompt.
+    seed: the seed of the MLP's initial weights.
+
+    It chooses among `tokens`: the vocabulary without its special tokens, or a shortlist of those.
     It stays in float32, because at the start the logits differ by less than bfloat16 can show.
     """
 
-    top_k: int | None = None  # of the tokens that it samples from
+    top_k: int | None = None  # the `top_k` used in training, kept so that evaluation can match it
 
     def __init__(
         self,
@@ -54,7 +62,7 @@ class Policy:
         if is_masked(name):
             raise ValueError(f"A policy needs a causal model, and {name} is a masked one.")
         model = load_model(lazy.transformers.AutoModelForCausalLM, name, "float32")
-        # The head's own weights may be packed, and unpacking copies them.
+        # Prefer tied embeddings: the head's weights may be packed, and unpacking copies them.
         tied = getattr(model.config, "tie_word_embeddings", False)
         head = model.get_input_embeddings() if tied else model.get_output_embeddings()
         self.backbone = model.base_model
@@ -70,7 +78,7 @@ class Policy:
 
         width = self.head.shape[1]
         generator = torch.Generator().manual_seed(seed)
-        linear = partial(nn.utils.skip_init, nn.Linear, dtype=torch.float32)  # draws no numbers
+        linear = partial(nn.utils.skip_init, nn.Linear, dtype=torch.float32)  # uses no global RNG
         first = linear(width, hidden)
         second = linear(hidden, width)
         for layer in (first, second):
@@ -86,12 +94,12 @@ class Policy:
     @tokens.setter
     def tokens(self, tokens: Tensor) -> None:
         self._tokens = tokens
-        self.head_rows = self.head[tokens]  # too large to copy for each call
+        self.head_rows = self.head[tokens]  # selected once: too large to copy on every call
 
     def rescale_states(self) -> None:
-        """Divide each feature of the state by its root mean square over random prompts.
+        """Not in the paper: divide each hidden feature by its RMS over random prompts.
 
-        A few of GPT-2's features are huge and nearly constant. Left so, they make all states look
+        A few of GPT-2's features are huge and nearly constant. Unscaled, they make all states look
         alike to the MLP, and a short run learns to repeat one token.
         """
         shape = (PROMPTS_FOR_SCALE, self.length - 1)
@@ -101,11 +109,11 @@ class Policy:
         self.scale = states[:, -self.length :].square().mean((0, 1)).sqrt()
 
     def q_values(self, states: Tensor, mlp: nn.Module | None = None) -> Tensor:
-        """The logits `[..., len(self.tokens)]`, under the policy's MLP or a target's."""
+        """The Q-values `[..., len(self.tokens)]`. For target Q-values, pass the target MLP."""
         return (mlp or self.mlp)(states) @ self.head_rows.T + LOGIT_BIAS
 
     def q_along(self, rollout: Rollout, mlp: nn.Module | None = None) -> Tensor:
-        """The logits `[prompts, tokens, len(self.tokens)]` that each token was chosen among."""
+        """The Q-values at each position of each prompt, `[prompts, tokens, len(self.tokens)]`."""
         q = self.q_values(rollout.states, mlp)
         if self.repeats:
             return q
@@ -113,12 +121,12 @@ class Policy:
         return q.masked_fill(taken.cumsum(1) > taken, -torch.inf)
 
     def sample(self, text: str, count: int, top_k: int | None, rng: np.random.Generator) -> Rollout:
-        """Algorithm 1, line 2: draw `count` prompts for one input."""
+        """Line 2 of Algorithms 1 and 2: sample k = `count` prompts for the input x = `text`."""
         choose = partial(draw, top_k=top_k, rng=rng)
         return self.rollout([self.context(text)] * count, choose)._replace(input=text)
 
     def repeat(self, text: str, actions: Tensor) -> Rollout:
-        """The rollout in which `sample` took these `actions`."""
+        """Rebuild the rollout in which `sample` took these `actions` for the input `text`."""
         columns = iter(actions.to(device()).T)
         rollout = self.rollout([self.context(text)] * len(actions), lambda _: next(columns))
         return rollout._replace(input=text)
@@ -130,14 +138,14 @@ class Policy:
         return self.write(list(map(self.context, inputs)), partial(draw, top_k=top_k, rng=rng))
 
     def greedy(self, inputs: list[str]) -> list[str]:
-        """The most likely token at each position, for each input."""
+        """Each input's greedy prompt, which has the most likely token at each position."""
         contexts = list(map(self.context, inputs))
         distinct = list(dict.fromkeys(contexts))
         best = dict(zip(distinct, self.write(distinct, lambda q: q.argmax(-1)), strict=True))
         return [best[context] for context in contexts]
 
     def write(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> list[str]:
-        """A prompt for each context. Those of one length share a batch, and need no padding."""
+        """Write a prompt for each context. Contexts are batched by length, to avoid padding."""
         lengths = np.array(list(map(len, contexts)))
         prompts: dict[int, str] = {}
         for length in np.unique(lengths):
@@ -147,7 +155,7 @@ class Policy:
         return [prompts[i] for i in range(len(contexts))]
 
     def context(self, text: str) -> Tokens:
-        """What the frozen model reads before the prompt."""
+        """The tokens that the backbone reads before the prompt: the input's, or a start token."""
         if not self.conditioned:
             return (self.start,)
         room = self.backbone.config.get_text_config().max_position_embeddings - self.length
@@ -157,6 +165,7 @@ class Policy:
 
     @torch.no_grad()
     def rollout(self, contexts: list[Tokens], choose: Callable[[Tensor], Tensor]) -> Rollout:
+        """Write a prompt after each equally long context. `choose` maps Q-values to actions."""
         ids = torch.tensor(contexts, device=device())
         states: list[Tensor] = []
         actions: list[Tensor] = []
@@ -178,9 +187,9 @@ class Policy:
 
     @torch.no_grad()
     def admit(self, states: Tensor, count: int) -> None:
-        """Let in the `count` other `allowed` tokens with the highest mean Q-value in `states`.
+        """Not in the paper: add to `tokens` the `count` best others of `allowed`, by mean Q-value.
 
-        The head ties each token to its embedding, so these resemble the tokens that have paid.
+        A token's Q-value depends on its embedding, so these resemble the tokens that scored well.
         """
         outside = self.allowed[~torch.isin(self.allowed, self.tokens)]
         q = (self.head @ self.mlp(states).mean((0, 1)))[outside]
@@ -200,7 +209,7 @@ class Policy:
 
 
 def draw(q: Tensor, top_k: int | None, rng: np.random.Generator) -> Tensor:
-    """A position in each row of `q`, from the softmax of the row or of its `top_k` largest."""
+    """Sample an index from the softmax of each row of `q`, or of its `top_k` largest values."""
     if not top_k:
         return (q + torch.from_numpy(rng.gumbel(size=q.shape)).to(q)).argmax(-1)
     best, positions = q.topk(min(top_k, q.shape[-1]))

@@ -10,7 +10,7 @@ from tiny_models import IDS
 from torch.overrides import TorchFunctionMode
 
 from morl_lib import HFModel
-from morl_lib.engine import shared_prefixes as stems
+from morl_lib.engine import shared_prefixes
 from morl_lib.engine.sampler import sample
 
 VOCABULARY = 40
@@ -139,7 +139,7 @@ def test_rows_on_either_side_of_longropes_switch_equal_generate_alone(architectu
 
 
 @pytest.mark.parametrize(("precision", "share"), [("float32", 1), ("bfloat16", 0.85)])
-def test_branches_that_split_and_end_keep_their_own_context(saved, precision, share):
+def test_partial_outputs_that_split_and_end_keep_their_own_context(saved, precision, share):
     (model, folder), prefixes, limits = saved, PREFIXES * 6, [8, 3, 6, 5, 1, 7] * 4
     outputs, allowed = draw(folder, precision, prefixes, limits, top_k=2), []
     for prefix, output in zip(prefixes, outputs, strict=True):
@@ -155,52 +155,54 @@ def test_a_long_opening_is_read_once_and_changes_no_output(saved, monkeypatch):
     openings = [tuple(rng.integers(3, VOCABULARY, size).tolist()) for size in (0, 20, 31)]
     prefixes = [opening + rest for opening in openings for rest in PREFIXES]
     limits, read = [8, 3, 6, 5] * 3, []
-    monkeypatch.setattr(stems, "BLOCK", 3)  # so that the longer rests take several
-    monkeypatch.setattr(stems, "LEAST_SAVED", 0)
+    monkeypatch.setattr(shared_prefixes, "BLOCK", 3)  # so that the longer rests take several
+    monkeypatch.setattr(shared_prefixes, "LEAST_SAVED", 0)
     embedding = HFModel(folder, precision="float32").load().get_input_embeddings()
     with embedding.register_forward_hook(lambda _, ids, __: read.append(ids[0].numel())):
         shared = draw(folder, "float32", prefixes, limits, top_k=3)
         tokens = sum(read)
-        monkeypatch.setattr(stems, "SHARING", set())
+        monkeypatch.setattr(shared_prefixes, "SHARING", set())
         assert draw(folder, "float32", prefixes, limits, top_k=3) == shared
     monkeypatch.undo()
-    assert (tokens < (sum(read) - tokens) / 2) == (model.config.model_type in stems.SHARING)
-    assert set(ARCHITECTURES) > stems.SHARING
+    assert (tokens < (sum(read) - tokens) / 2) == (
+        model.config.model_type in shared_prefixes.SHARING
+    )
+    assert set(ARCHITECTURES) > shared_prefixes.SHARING
 
 
 def test_padding_stays_hidden_when_all_scores_are_very_low():
     """As Pythia's are. The row's first place is padding, so its second takes all the weight."""
     states = torch.ones(1, 1, 2, 1)
-    stem = SimpleNamespace(layers=[(2 * states, 0 * states)], lengths=[1], padding=torch.zeros(2))
-    attention = stems.Attention(stem, np.array([0]), torch.tensor([[0, 1]]))
+    shared = SimpleNamespace(layers=[(2 * states, 0 * states)], lengths=[1], padding=torch.zeros(2))
+    attention = shared_prefixes.Attention(shared, np.array([0]), torch.tensor([[0, 1]]))
     values = torch.tensor([5.0, 7.0]).view(states.shape)
     assert attention(0, torch.full((1, 1, 1, 1), -1e5), states, values).item() == 7
 
 
-def test_a_stem_is_read_again_only_once_it_has_been_let_go(monkeypatch):
+def test_a_shared_prefix_is_read_again_only_after_it_is_evicted(monkeypatch):
     model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)).eval()
     first, second = (1, 2, 3), (4, 5, 6)
-    states = stems.read(model, first)
-    assert stems.read(model, first) is states
-    monkeypatch.setattr(stems, "KEPT_BYTES", states.nbytes)
-    stems.read(model, second)
-    assert list(stems.recent_stems(model)) == [second]
-    assert stems.read(model, first).equal(states)
+    states = shared_prefixes.read(model, first)
+    assert shared_prefixes.read(model, first) is states
+    monkeypatch.setattr(shared_prefixes, "KEPT_BYTES", states.nbytes)
+    shared_prefixes.read(model, second)
+    assert list(shared_prefixes.recent_shared_prefixes(model)) == [second]
+    assert shared_prefixes.read(model, first).equal(states)
 
 
-def test_a_prompt_that_extends_another_keeps_its_own_stem():
+def test_a_prompt_that_extends_another_keeps_its_own_shared_prefix():
     short, long = tuple(range(100)), tuple(range(190))
     prefixes = [(*prompt, -row, 0) for prompt in (short, long) for row in range(1, 31)]
-    found = stems.find_stems(SimpleNamespace(config=hf.GPT2Config()), prefixes)
+    found = shared_prefixes.find_shared_prefixes(SimpleNamespace(config=hf.GPT2Config()), prefixes)
     assert [found[prefix] for prefix in prefixes] == [short] * 30 + [long] * 30
 
 
-def test_texts_that_each_extend_the_last_find_their_stems():
+def test_texts_that_each_extend_the_last_find_their_shared_prefixes():
     model = SimpleNamespace(config=hf.GPT2Config())
     prefixes = [tuple(range(20 + extra)) for extra in range(1100)]
-    found = stems.find_stems(model, prefixes)
+    found = shared_prefixes.find_shared_prefixes(model, prefixes)
     assert len(found) > 500
-    assert all(prefix[:-1][: len(stem)] == stem for prefix, stem in found.items())
+    assert all(prefix[:-1][: len(shared)] == shared for prefix, shared in found.items())
 
 
 class LargestTensor(TorchFunctionMode):

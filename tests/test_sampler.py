@@ -9,7 +9,7 @@ from scipy.stats import chi2_contingency, chisquare
 from morl_lib import HFModel
 from morl_lib.engine.kernels import PackedLinear
 from morl_lib.engine.pretrained import load_tokenizer
-from morl_lib.engine.sampler import Branches, sample
+from morl_lib.engine.sampler import PartialOutputs, sample
 from morl_lib.engine.stops import STOPS
 from morl_lib.engine.text import tidy_output
 from morl_lib.runs.models import Request
@@ -107,7 +107,7 @@ def test_padding_is_not_multiplied_and_changes_no_logit(tiny, kind):
         pytest.skip("this hardware has no packed layers")
 
     def logits(prefixes):
-        return Branches(model, prefixes, np.arange(len(prefixes)), 1).next_logits()
+        return PartialOutputs(model, prefixes, np.arange(len(prefixes)), 1).next_logits()
 
     tokens = []
     with packed[0].register_forward_hook(lambda _, x, y: tokens.append(x[0].shape[:-1].numel())):

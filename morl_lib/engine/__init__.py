@@ -1,1 +1,1 @@
-"""Loads frozen models, and runs them in batches. It is here for speed alone."""
+"""Loads frozen models and runs them in fast batches. None of the paper's method is here."""

@@ -1,6 +1,6 @@
-"""An attention cache that changes in place.
+"""A preallocated attention cache, since the stock one copies itself twice for each new token.
 
-It extends classes of transformers, which takes seconds to import, so it is imported on first use.
+This module imports transformers, which takes seconds, so the sampler imports it on first use.
 """
 
 from functools import lru_cache
@@ -15,7 +15,7 @@ from morl_lib.engine.pretrained import to_device
 
 
 def preallocate(cache: Any, rows: int, steps: int) -> None:
-    """Make a cache's layers change in place. Other kinds, such as sliding windows, are left."""
+    """Preallocate each plain `DynamicLayer`. Other layers, such as sliding windows, are kept."""
     if isinstance(cache, EncoderDecoderCache):
         preallocate(cache.self_attention_cache, rows, steps)
         preallocate(cache.cross_attention_cache, rows, 0)
@@ -26,7 +26,7 @@ def preallocate(cache: Any, rows: int, steps: int) -> None:
 
 
 class PreallocatedLayer(DynamicLayer):
-    """One layer's keys and values `[branches, heads, tokens, width]`, changed in place.
+    """One layer's keys and values `[partial outputs, heads, tokens, width]`, updated in place.
 
     The stock layer copies itself twice a step: to reorder its rows, and to add a token.
     """
@@ -35,13 +35,13 @@ class PreallocatedLayer(DynamicLayer):
         vars(self).update(vars(layer))
         self.buffers = []
         for states in (layer.keys, layer.values):
-            branches, heads, tokens, width = states.shape
+            used_rows, heads, tokens, width = states.shape
             self.buffers.append(states.new_empty(rows, heads, tokens + steps, width))
-            self.buffers[-1][:branches, :, :tokens] = states
-        self.expose(branches, tokens)
+            self.buffers[-1][:used_rows, :, :tokens] = states
+        self.expose(used_rows, tokens)
 
-    def expose(self, branches: int, tokens: int) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = (buffer[:branches, :, :tokens] for buffer in self.buffers)
+    def expose(self, used_rows: int, tokens: int) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (buffer[:used_rows, :, :tokens] for buffer in self.buffers)
         return self.keys, self.values
 
     def update(
@@ -56,15 +56,15 @@ class PreallocatedLayer(DynamicLayer):
         tokens = self.get_seq_length()
         sources, targets = row_copies(parents)
         for buffer in self.buffers:
-            # torch copies one element at a time, so give it the widest that it has.
+            # torch copies one element at a time, so view the buffer as its widest dtype.
             wide = buffer.view(torch.complex128) if buffer.shape[-1] % 8 == 0 else buffer
             wide[targets, :, :tokens] = wide[sources, :, :tokens]
         self.expose(len(parents), tokens)
 
 
-@lru_cache(maxsize=1)  # every layer asks
+@lru_cache(maxsize=1)  # every layer calls this with the same `parents`
 def row_copies(parents: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows to copy and where they go, for `parents` on the CPU."""
+    """The source and target of each cache row that must move. `parents` must be on the CPU."""
     sources = parents.numpy()
     targets = np.flatnonzero(sources != np.arange(len(sources)))
     return to_device(sources[targets]), to_device(targets)

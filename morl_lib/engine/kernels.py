@@ -1,4 +1,7 @@
-"""Faster parts for a frozen model: packed linear layers, and ways to skip work."""
+"""Faster replacements for a frozen model's layers: its weights never change, so can be packed.
+
+Unlike `nn.Linear`, a packed layer reorders its weights for the CPU only once, and can skip padding.
+"""
 
 import platform
 from collections.abc import Iterator
@@ -8,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Some other architectures read a layer's weights without calling it, which packed ones forbid.
+# Some other architectures read a layer's `weight` directly, which fails once it is packed.
 PACKABLE = {"bart", "distilbert", "gpt2", "llama", "roberta", "t5"}
-TYPICAL_ROWS = 256  # only a hint for the layout
-# Skipping the padding of a fuller batch costs what it saves: 0.75 in flan-T5-small, 0.9 in GPT-2.
+TYPICAL_ROWS = 256  # a batch-size hint for oneDNN's weight layout; other sizes work too
+# Skip padding only up to this share of real tokens. Break-even: 0.75 (flan-T5-small), 0.9 (GPT-2).
 FULL = 0.8
 
 
@@ -19,8 +22,8 @@ class PackedLinear(nn.Module):
     """A linear layer for a CPU, its weights laid out once for oneDNN's matrix product.
 
     In bfloat16 torch lays them out again on every call, which costs more than multiplying a few
-    rows. In float32 it calls MKL, which does not use AVX-512 on AMD processors. This layer
-    passes no gradients.
+    rows. In float32 torch calls MKL, which does not use AVX-512 on AMD processors. Gradients
+    cannot flow through this layer.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -33,9 +36,9 @@ class PackedLinear(nn.Module):
 
 
 def centre_head(model: Any) -> Any:
-    """Shift all logits alike, toward zero, which leaves their softmax as it is.
+    """Centre the logits on zero, which leaves their softmax unchanged.
 
-    GPT-2's lie near -100, where bfloat16 counts in halves. Do this before rounding the weights.
+    GPT-2's logits lie near -100, where bfloat16 has steps of 0.5. Call this before the cast.
     """
     weight = model.lm_head.weight
     model.lm_head.weight = nn.Parameter(weight - weight.mean(0))
@@ -49,7 +52,7 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def gains_by_packing(model: Any) -> bool:
-    """Whether packing pays. Without AVX-512 it does only on few rows, as in generation."""
+    """Whether packing is faster. In float32 without AVX-512, only generation's few rows gain."""
     wide = torch.cpu.get_capabilities().get("avx512_f")
     return bool(wide or model.dtype != torch.float32 or model.can_generate())
 
@@ -73,7 +76,7 @@ def is_packed(model: Any) -> bool:
 def accelerate(model: Any, pack: bool = True) -> Any:
     from transformers.activations import NewGELUActivation
 
-    if model.device.type == "cuda":  # cuDNN plans anew for each shape, and few of ours repeat
+    if model.device.type == "cuda":  # cuDNN builds a plan for each shape, and ours rarely repeat
         torch.backends.cuda.enable_cudnn_sdp(False)
     for name, module in list(model.named_modules()):
         if type(module) is NewGELUActivation:  # seven operations, where torch has one
@@ -82,16 +85,16 @@ def accelerate(model: Any, pack: bool = True) -> Any:
         if gains_by_packing(model):
             for name, weight, bias in linear_layers(model):
                 model.set_submodule(name, PackedLinear(weight, bias))
-        for weight in model.parameters():  # one left in the mapped file would keep all in memory
+        for weight in model.parameters():  # clone each, to release the memory-mapped weights file
             weight.data = weight.data.clone()
     return model
 
 
 @contextmanager
 def skipping_padding(model: Any, mask: Tensor) -> Iterator[None]:
-    """Make our CPU layers read only the tokens in `mask`, and give 0 for the others.
+    """Make each `PackedLinear` compute only the tokens in `mask`, and return 0 for the padding.
 
-    No real token attends to those, so its states stay as they were.
+    No real token attends to padding, so the real tokens' hidden states are unchanged.
     """
     if not mask.is_cpu or mask.sum() > FULL * mask.numel():
         yield

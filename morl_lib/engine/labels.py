@@ -1,4 +1,7 @@
-"""The log-probability of each of a few labels, after a text or in the place of its mask."""
+"""The log-probability of each of a few labels, after a text or at its mask token.
+
+A plain forward pass would reread the text for each label, and compute logits at every position.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,18 +24,18 @@ def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> T
     totals = torch.zeros(len(rows), dtype=torch.float32, device=model.device)
     lengths = np.array(list(map(len, wanted)))
     label_tokens = tuple(sorted(set().union(*labels)))
-    for batch, branches in start(model, rows, lengths.tolist()):
+    for batch, partials in start(model, rows, lengths.tolist()):
         live = np.array(batch)
-        for step in range(branches.steps):
+        for step in range(partials.steps):
             with in_float32(model, label_tokens):
-                log_probabilities = branches.next_logits().float().log_softmax(-1)
+                log_probabilities = partials.next_logits().float().log_softmax(-1)
             tokens = np.array([wanted[i][step] for i in live])
-            row, branch, token = to_device(np.stack([live, branches.branch, tokens]))
-            totals[row] += log_probabilities[branch, token]
-            if step + 1 < branches.steps:
+            row, index, token = to_device(np.stack([live, partials.index_of_row, tokens]))
+            totals[row] += log_probabilities[index, token]
+            if step + 1 < partials.steps:
                 going = lengths[live] > step + 1
                 live = live[going]
-                branches.grow(tokens, going)
+                partials.grow(tokens, going)
     return totals.view(len(prefixes), len(labels))
 
 
@@ -40,10 +43,10 @@ def after(model: Any, prefixes: Sequence[Tokens], labels: Sequence[Tokens]) -> T
 def at_ends(model: Any, prefixes: Sequence[Tokens], tokens: Sequence[int]) -> Tensor:
     """The log-probability of each of `tokens` after each prefix, `[prefixes, tokens]`."""
     logs = torch.empty(len(prefixes), len(tokens), dtype=torch.float32, device=model.device)
-    for batch, branches in start(model, prefixes, [1] * len(prefixes)):
+    for batch, partials in start(model, prefixes, [1] * len(prefixes)):
         with in_float32(model, tuple(tokens)):
-            every = branches.next_logits().float().log_softmax(-1)
-        logs[batch] = every[:, list(tokens)][to_device(branches.branch)]
+            every = partials.next_logits().float().log_softmax(-1)
+        logs[batch] = every[:, list(tokens)][to_device(partials.index_of_row)]
     return logs
 
 
@@ -63,7 +66,7 @@ def at_masks(
 
 
 def logits_at(model: Any, texts: Sequence[Tokens], places: Sequence[int]) -> Tensor:
-    """The logits at one place in each text. The head is large, so it reads only those states."""
+    """The logits at one place in each text. The head is large, so it runs only at those places."""
     ids, mask = pad(texts, model.config.pad_token_id or 0)
     rows = torch.arange(len(ids), device=ids.device)
     columns = ids.new_tensor(places)
@@ -80,7 +83,7 @@ def in_float32(model: Any, tokens: Tokens) -> AbstractContextManager[Any]:
     head = model.get_output_embeddings()
     if model.dtype == torch.float32 or head is None:
         return nullcontext()
-    if len(head.weight) < model.config.get_text_config().vocab_size:  # it is not the last layer
+    if len(head.weight) < model.config.get_text_config().vocab_size:  # not the output layer
         return nullcontext()
     ids, weight, bias = head_rows(head, tokens)
 
@@ -91,7 +94,7 @@ def in_float32(model: Any, tokens: Tokens) -> AbstractContextManager[Any]:
     return head.register_forward_hook(rescore)
 
 
-@lru_cache(maxsize=2)  # every batch asks, and unpacking a head copies all of it
+@lru_cache(maxsize=2)  # every batch calls this, and unpacking a packed head copies all of it
 def head_rows(head: Any, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor | None]:
     ids = to_device(np.array(tokens))
     bias = None if head.bias is None else head.bias[ids].float()

@@ -1,7 +1,7 @@
 """`lazy.transformers` and `lazy.datasets` are those libraries, imported on first use.
 
-An error in a params file then comes without them. `lazy_loader.load` cannot serve transformers,
-which replaces its own module as it loads.
+Both are slow to import, and an error in a params file should not wait for them. This is written by
+hand because `lazy_loader.load` fails on transformers, which replaces its own module as it loads.
 """
 
 import gc
@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Any:
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Pause the garbage collector, which would visit a slow import's objects again and again."""
+    """Pause the garbage collector, which would repeatedly scan a large import's new objects."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,7 @@
-"""Frozen transformers models: loaded once, on the best device, and fed in batches."""
+"""Loads frozen transformers models onto the best device, and batches their inputs.
+
+Unlike a bare `from_pretrained`, it loads each model only once, and refuses missing weights.
+"""
 
 import inspect
 import os
@@ -28,16 +31,16 @@ Precision = Annotated[
     BeforeValidator(lambda given: "auto" if given in SAME_AS_AUTO else given),
 ]
 Tokens = tuple[int, ...]
-FLOAT32_ONLY = {"xlnet"}  # some of their tensors stay in float32, whatever the weights are in
+FLOAT32_ONLY = {"xlnet"}  # these create float32 tensors, whatever the dtype of their weights
 # These also read images, so transformers does not list them as causal. On text alone they are.
 CAUSAL_WITH_IMAGES = {"mistral3"}
 MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".jinja", ".model", ".txt")
 LONG_TEXT = 512  # tokens; eager attention's memory grows with the square of a text's length
-CALLS_IN_A_BATCH = 24  # calling a model at all costs about 1/24 of reading a full batch
+CALLS_IN_A_BATCH = 24  # a model call's fixed overhead is about 1/24 of a full batch's time
 
 
 class Pretrained(Settings):
-    """Options that name a pretrained model: the frozen model, or a reward that has one."""
+    """Options that name a pretrained model: the task model, or a reward's model."""
 
     revision: str | None = None
     """A commit, tag or branch on the hub; by default the latest."""
@@ -62,7 +65,7 @@ def resolve_precision(precision: Precision, model: str | None = None) -> str:
         return "float32"
     if precision in ("float32", "bfloat16"):
         return precision
-    if torch.cuda.is_available():  # cards before Ampere, such as a T4, only emulate bfloat16
+    if torch.cuda.is_available():  # GPUs before Ampere, such as a T4, only emulate bfloat16
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     cpu = torch.cpu.get_capabilities()
     # Intel's AVX-512 has bfloat16 too, but at 0.6 times the speed of its float32.
@@ -85,8 +88,8 @@ def quietly() -> Iterator[None]:
 
 
 def locate(name: str) -> tuple[str, str | None]:
-    """A model's folder or its name on the hub, and its revision if it is `name@revision`."""
-    folder = os.path.expanduser(name)  # noqa: PTH111 (it allows `~nobody`)
+    """Split `name@revision` into a hub name and a revision. A local folder has no revision."""
+    folder = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on an unknown `~user`)
     if Path(folder).is_dir():
         return folder, None
     repository, _, revision = name.partition("@")
@@ -94,7 +97,7 @@ def locate(name: str) -> tuple[str, str | None]:
 
 
 def file_stamps(name: str) -> dict[str, tuple[int, ...]]:
-    """The size and times of each file of a model in a folder. A model from the hub has none."""
+    """The size and timestamps of each file in a model's folder; empty for a model on the hub."""
     folder, _ = locate(name)
     if not Path(folder).is_dir():
         return {}
@@ -107,7 +110,7 @@ def file_stamps(name: str) -> dict[str, tuple[int, ...]]:
 
 
 def cached_until_changed(load: Callable[..., Any]) -> Any:
-    """Like `functools.cache`, until a file changes in the model that the first argument names."""
+    """Like `functools.cache`, but reloads if the model named by the first argument has changed."""
     results: dict[Any, tuple[Any, Any]] = {}
 
     @wraps(load)
@@ -124,7 +127,7 @@ def cached_until_changed(load: Callable[..., Any]) -> Any:
 
 
 def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, with an error that names the model, and no code from the hub."""
+    """Call `kind.from_pretrained`, running no code from the hub. An error names the model."""
     place, revision = locate(name)
     if "Model" in kind.__name__:
         options["use_kernels"] = False
@@ -147,7 +150,7 @@ def load_config(name: str) -> Any:
 
 @cached_until_changed
 def is_masked(name: str) -> bool:
-    """Whether a model fills masks, as BERT does, and writes no text."""
+    """Whether a model is a masked language model, such as BERT, which cannot generate text."""
     config = load_config(name)
     decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
     return type(config) in lazy.transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
@@ -159,7 +162,7 @@ def load_tokenizer(name: str, **options: Any) -> Any:
 
 
 def tokenize(tokenizer: Any, texts: list[str], **options: Any) -> list[Tokens]:
-    """Each text's tokens. A text that comes again is not read again."""
+    """Each text's tokens. A repeated text is tokenized only once."""
     distinct = list(dict.fromkeys(texts))
     rows = tokenizer(distinct, return_attention_mask=False, **options).input_ids
     tokens = dict(zip(distinct, map(tuple, rows), strict=True))
@@ -167,7 +170,7 @@ def tokenize(tokenizer: Any, texts: list[str], **options: Any) -> list[Tokens]:
 
 
 def start_token(tokenizer: Any) -> int:
-    """What opens a document: the token that the tokenizer puts first, or else its end token."""
+    """The token that starts a document: the one that the tokenizer prepends, or else its EOS."""
     first = tokenizer("a").input_ids[0]
     is_added = first != tokenizer("a", add_special_tokens=False).input_ids[0]
     return int(first if is_added else tokenizer.eos_token_id)
@@ -198,12 +201,12 @@ def special_tokens(tokenizer: Any) -> list[int]:
 def load_model(
     kind: Any, name: str, precision: Precision, pack: bool = True, **options: Any
 ) -> Any:
-    """A frozen model, loaded once for all who ask. If it is packed, it passes no gradients."""
+    """A frozen model, shared by all callers. Gradients cannot flow through a packed one."""
     return load_once(name, kind, resolve_precision(precision, name), pack, **options)
 
 
 @cached_until_changed
-@torch.inference_mode(False)  # whoever asks first, the model may later pass gradients
+@torch.inference_mode(False)  # a later caller may need gradients, even if the first does not
 def load_once(name: str, kind: Any, used: str, pack: bool, **options: Any) -> Any:
     config = load_config(name)
     causal = kind is lazy.transformers.AutoModelForCausalLM
@@ -218,7 +221,7 @@ def load_once(name: str, kind: Any, used: str, pack: bool, **options: Any) -> An
     centred = used != "float32" and causal and config.model_type == "gpt2"
     options["dtype"] = torch.float32 if centred else dtype
     if used == "bfloat16" and device().type == "cpu":
-        options["attn_implementation"] = "eager"  # on sentences it beats torch's fused kernel
+        options["attn_implementation"] = "eager"  # on short texts, faster than torch's fused kernel
     with torch.random.fork_rng(devices=[]):
         model, info = from_pretrained(kind, name, output_loading_info=True, **options)
     # transformers fills missing weights with random numbers. A bare encoder's pooler is unused.
@@ -235,7 +238,7 @@ def load_once(name: str, kind: Any, used: str, pack: bool, **options: Any) -> An
 
 
 def forward(model: Any, attention_cache: Any, **inputs: Any) -> tuple[Any, Any]:
-    """Read more tokens. Returns the model's output and its cache, if it keeps one."""
+    """Run the model on new tokens. Return its output, and its attention cache if it has one."""
     # transformers renamed this argument within version 5.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     is_long = "input_ids" in inputs and inputs["input_ids"].shape[1] > LONG_TEXT
@@ -254,7 +257,7 @@ def batch_tokens() -> int:
 def batches(lengths: Sequence[int], max_tokens: int, tight: bool = False) -> Iterator[list[int]]:
     """Group indices by length, so that each padded batch holds at most `max_tokens`.
 
-    If `tight`, a batch also ends where the next row would pad it by more than a call costs.
+    If `tight`, also end a batch when padding it for the next row costs more than another call.
     """
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):

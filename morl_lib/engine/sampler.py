@@ -1,8 +1,9 @@
-"""Batched top-k sampling from a causal or encoder-decoder model.
+"""Top-k sampling, written by hand because `generate` repeats work and has no seed for each row.
 
-Rows with the same prefix and the same tokens so far share one *branch*, which the model
-reads once. Each row has a seed that fixes its noise, so its output does not depend on the
-rest of the batch, and two prompts can be compared under the same noise.
+A *row* is one output to sample, and its *prefix* is all the tokens that the model reads before it.
+Rows with the same prefix and the same tokens so far are one *partial output*, which the model reads
+once, and finished rows leave the batch. A row's seed fixes its noise, so its output does not depend
+on the rest of the batch, and two prompts can be compared under the same noise.
 """
 
 import inspect
@@ -17,14 +18,14 @@ from torch import Tensor
 
 from morl_lib.engine.kernels import skipping_padding
 from morl_lib.engine.pretrained import Tokens, batches, forward, pad, to_device
-from morl_lib.engine.shared_prefixes import Stems, find_stems
+from morl_lib.engine.shared_prefixes import SharedPrefixes, find_shared_prefixes
 
-# Each batch ends on steps that read all the weights for a few rows, so fewer batches are faster.
+# Large batches are faster, since a batch's last steps read all the weights for only a few rows.
 CPU_CACHE_BYTES = 1_000_000_000
-# But a CPU pays for padding. Above SHORT tokens, the longest row is within BAND times the shortest.
+# Padding slows a CPU. Above SHORT tokens, prefixes in a batch differ in length by under BAND times.
 SHORT = 64
 BAND = 1.5
-SPAN = 2**32  # more than any vocabulary, so one number can hold a branch and a token
+SPAN = 2**32  # exceeds any vocabulary, so `index * SPAN + token` packs both in one integer
 
 
 @torch.inference_mode()
@@ -38,16 +39,16 @@ def sample(
     temperature: float,
     is_done: Callable[[list[int]], bool] | None = None,
 ) -> list[list[int]]:
-    """New tokens for each prefix, up to its limit or its first token in the mask `stops`.
+    """Sample tokens after each prefix, up to its limit or the first token that `stops` marks.
 
-    With `is_done`, such a token only may end an output: that is asked of the output's tokens,
-    there and one token later.
+    If `is_done` is given, a marked token ends an output only if `is_done(output)` is true, either
+    at that token or at the next one.
     """
     outputs: list[list[int]] = [[] for _ in prefixes]
     ends = stops.numpy(force=True)
-    for rows, branches in start(model, prefixes, limits):
+    for rows, partials in start(model, prefixes, limits):
         limit, seed = np.array([(limits[i], seeds[i]) for i in rows]).T
-        tokens = decode(branches, limit, seed, ends, top_k, temperature, is_done)
+        tokens = decode(partials, limit, seed, ends, top_k, temperature, is_done)
         for row, drawn in zip(rows, tokens.tolist(), strict=True):
             outputs[row] = [token for token in drawn if token >= 0]
     return outputs
@@ -55,38 +56,40 @@ def sample(
 
 def start(
     model: Any, prefixes: Sequence[Tokens], limits: Sequence[int]
-) -> Iterator[tuple[list[int], "Branches"]]:
-    """Batches of rows that fit in memory together, each with its branches."""
+) -> Iterator[tuple[list[int], "PartialOutputs"]]:
+    """Yield batches of rows that fit in memory, each with its partial outputs, still empty."""
     budget = token_budget(model)
-    found = find_stems(model, prefixes) if rope_switch(model) == math.inf else {}
-    stem_of = [found.get(prefix, ()) for prefix in prefixes]
-    rests = [prefix[len(stem) :] for prefix, stem in zip(prefixes, stem_of, strict=True)]
+    found = find_shared_prefixes(model, prefixes) if rope_switch(model) == math.inf else {}
+    shared_of = [found.get(prefix, ()) for prefix in prefixes]
+    rests = [prefix[len(shared) :] for prefix, shared in zip(prefixes, shared_of, strict=True)]
     distinct = sorted(set(found.values()))
     groups = [[distinct[i] for i in b] for b in batches(list(map(len, distinct)), budget // 2)]
-    no_stem: list[Tokens] = [()]
-    for group in [no_stem, *groups]:
-        stems = Stems(model, group) if group[0] else None
-        numbers = {stem: number for number, stem in enumerate(group)}
-        chosen = [row for row, stem in enumerate(stem_of) if stem in numbers]
-        room = budget - len(group) * len(group[-1])
-        for rows in row_batches(model, chosen, rests, limits, max(room, budget // 2)):
+    nothing_shared: list[Tokens] = [()]
+    for group in [nothing_shared, *groups]:
+        cached = SharedPrefixes(model, group) if group[0] else None
+        numbers = {shared: number for number, shared in enumerate(group)}
+        chosen = [row for row, shared in enumerate(shared_of) if shared in numbers]
+        tokens_left = budget - len(group) * len(group[-1])
+        for rows in row_batches(model, chosen, rests, limits, max(tokens_left, budget // 2)):
             starts: dict[tuple[int, Tokens], int] = {}
-            branch = [starts.setdefault((numbers[stem_of[i]], rests[i]), len(starts)) for i in rows]
-            stem, unread = zip(*starts, strict=True)
+            index = [
+                starts.setdefault((numbers[shared_of[i]], rests[i]), len(starts)) for i in rows
+            ]
+            shared_index, unread = zip(*starts, strict=True)
             steps = max(limits[i] for i in rows)
-            yield rows, Branches(model, unread, np.array(branch), steps, stems, stem)
+            yield rows, PartialOutputs(model, unread, np.array(index), steps, cached, shared_index)
 
 
 def row_batches(
     model: Any, rows: list[int], prefixes: Sequence[Tokens], limits: Sequence[int], budget: int
 ) -> Iterator[list[int]]:
-    """Rows that fit in `budget` tokens, and that change nothing for each other."""
+    """Split rows into batches of at most `budget` tokens, where no row alters another's logits."""
     can_pad = paddable(model)
     switch = rope_switch(model)
     groups: dict[tuple[int | str, int], list[int]] = {}
     for row in rows:
         length = len(prefixes[row])
-        kind: int | str = length  # it may join only rows of its own length
+        kind: int | str = length  # by default, batch a row only with rows of the same length
         if can_pad and length + limits[row] <= switch:
             kind = "short"
         elif can_pad and length > switch:
@@ -99,13 +102,13 @@ def row_batches(
 
 
 def paddable(model: Any) -> bool:
-    """Whether prefixes of unequal length can share a batch: a causal model must take positions."""
+    """Whether prefixes can be padded to one length. A causal model must accept `position_ids`."""
     arguments = inspect.signature(model.forward).parameters
     return bool(model.config.is_encoder_decoder) or "position_ids" in arguments
 
 
 def rope_switch(model: Any) -> float:
-    """The length beyond which LongRoPE encodes a whole batch's positions anew."""
+    """The length past which LongRoPE switches a whole batch to its long-context frequencies."""
     config = model.config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":
@@ -116,10 +119,10 @@ def rope_switch(model: Any) -> float:
 def token_budget(model: Any) -> int:
     """How many tokens' keys and values one batch may cache."""
     config = model.config.get_text_config(decoder=True)
-    room = CPU_CACHE_BYTES
-    if model.device.type == "cuda":  # half of what is free, counting what torch holds in reserve
+    cache_bytes = CPU_CACHE_BYTES
+    if model.device.type == "cuda":  # use half of the free memory, including torch's unused reserve
         spare = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        room = (torch.cuda.mem_get_info()[0] + spare) // 2
+        cache_bytes = (torch.cuda.mem_get_info()[0] + spare) // 2
     layers = [config] * config.num_hidden_layers
     if getattr(config, "is_heterogeneous", False):  # its layers differ, as Gemma 4's do
         layers = config.per_layer_config
@@ -127,11 +130,11 @@ def token_budget(model: Any) -> int:
     for layer in layers:
         heads = getattr(layer, "num_attention_heads", 0) * (getattr(layer, "head_dim", 0) or 0)
         width += max(layer.hidden_size, heads)
-    return int(room // (2 * width * model.dtype.itemsize))
+    return int(cache_bytes // (2 * width * model.dtype.itemsize))
 
 
 def decode(
-    branches: "Branches",
+    partials: "PartialOutputs",
     limits: np.ndarray,
     seeds: np.ndarray,
     stops: np.ndarray,
@@ -142,15 +145,15 @@ def decode(
     """Draw each row's tokens, `[rows, longest limit]`, with -1 after a row's end."""
     vocabulary = len(stops)
     live = np.arange(len(limits))
-    outputs = np.full((len(live), branches.steps), -1)
-    for step in range(branches.steps):
-        logits, candidates = branches.next_logits().topk(min(top_k, vocabulary))
-        branch, seed = to_device(np.stack([branches.branch, seeds[live]]))
-        candidates = candidates[branch]
+    outputs = np.full((len(live), partials.steps), -1)
+    for step in range(partials.steps):
+        logits, candidates = partials.next_logits().topk(min(top_k, vocabulary))
+        index, seed = to_device(np.stack([partials.index_of_row, seeds[live]]))
+        candidates = candidates[index]
         noise = gumbel(seed[:, None], step * vocabulary + candidates)
-        scores = logits[branch].float() / temperature + noise
+        scores = logits[index].float() / temperature + noise
         drawn = candidates.gather(1, scores.argmax(1, keepdim=True))
-        tokens = drawn.numpy(force=True)[:, 0]  # waits for a GPU
+        tokens = drawn.numpy(force=True)[:, 0]  # synchronises with the GPU
         outputs[live, step] = tokens
 
         ended = stops[tokens]
@@ -161,7 +164,7 @@ def decode(
         if not going.any():
             break
         live = live[going]
-        branches.grow(tokens, going)
+        partials.grow(tokens, going)
     return outputs
 
 
@@ -178,28 +181,28 @@ def gumbel(seeds: Tensor, counters: Tensor) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-class Branches:
-    """Partial outputs and their attention cache.
+class PartialOutputs:
+    """The distinct partial outputs of a batch of rows, and their attention cache.
 
-    Row i starts on the branch of `prefixes[branch[i]]`, and may grow by `steps` tokens. With
-    `stems`, prefix j follows the stem numbered `stem[j]`. Each row's branch is kept in NumPy,
-    since reading it from a GPU would wait for the GPU at each step.
+    Partial output j starts from `prefixes[j]` and may grow by `steps` tokens. With
+    `shared_prefixes`, the one numbered `shared_index[j]` comes before `prefixes[j]`. Row i's
+    partial output is `index_of_row[i]`, kept in NumPy to avoid a GPU synchronisation at each step.
     """
 
     def __init__(
         self,
         model: Any,
         prefixes: Sequence[Tokens],
-        branch: np.ndarray,
+        index_of_row: np.ndarray,
         steps: int,
-        stems: Stems | None = None,
-        stem: Sequence[int] = (),
+        shared_prefixes: SharedPrefixes | None = None,
+        shared_index: Sequence[int] = (),
     ) -> None:
         self.model = model
-        self.branch = branch
+        self.index_of_row = index_of_row
         self.steps = steps
-        self.stems = stems
-        self.stem = np.array(stem)
+        self.shared_prefixes = shared_prefixes
+        self.shared_index = np.array(shared_index)
         self.paddable = paddable(model)
         self.cache: Any = None
         self.encoded: Any = None
@@ -210,19 +213,19 @@ class Branches:
             self.unread, _ = pad([decoder_start(model.generation_config)] * len(ids), 0)
         else:
             self.unread, self.mask = pad(prefixes, 0, side="left")
-        self.tokens = self.unread  # all so far, kept up only while they may be read again
-        # Phi's `generate` drops its cache when a text first passes the switch of its LongRoPE.
+        self.tokens = self.unread  # all tokens so far, updated only while they may be reread
+        # Phi's `generate` drops its cache when a text first grows past `rope_switch`. Do the same.
         rereads = hasattr(model.config, "original_max_position_embeddings")
         self.reread_at = rope_switch(model) + 1 if rereads else math.inf
 
     def next_logits(self) -> Tensor:
-        """Logits `[branches, vocabulary]`. `self.branch` says which are whose."""
+        """Logits `[partial outputs, vocabulary]`. Row i's logits are at `index_of_row[i]`."""
         from morl_lib.engine.cache import preallocate  # takes seconds to import
 
         is_first = self.cache is None
         logits = self.read()
         if is_first:
-            preallocate(self.cache, len(self.branch), self.steps)
+            preallocate(self.cache, len(self.index_of_row), self.steps)
         return logits
 
     def read(self) -> Tensor:
@@ -239,10 +242,11 @@ class Branches:
         with ExitStack() as stack:
             if self.cache is None and self.encoded is None:
                 stack.enter_context(skipping_padding(self.model, self.mask))
-            if self.stems:
-                inputs["position_ids"] = positions + self.stems.lengths[to_device(self.stem), None]
-                inputs |= stack.enter_context(self.stems.attended(self.stem, self.mask))
-            # Given a strided slice of the states, torch copies the head's weights for each row.
+            if self.shared_prefixes:
+                shared, index = self.shared_prefixes, self.shared_index
+                inputs["position_ids"] = positions + shared.lengths[to_device(index), None]
+                inputs |= stack.enter_context(shared.attended(index, self.mask))
+            # If the head's input is not contiguous, torch copies the head's weights for each row.
             head = self.model.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].contiguous()))
             output, cache = forward(self.model, self.cache, **inputs)
@@ -250,10 +254,10 @@ class Branches:
         return output.logits[:, -1]
 
     def grow(self, tokens: np.ndarray, going: np.ndarray) -> None:
-        """Give each row its token, and keep the rows that `going` marks."""
-        children, child = np.unique((self.branch * SPAN + tokens)[going], return_inverse=True)
+        """Append each row's token, and keep only the rows that `going` marks."""
+        children, child = np.unique((self.index_of_row * SPAN + tokens)[going], return_inverse=True)
         rows = assign_cache_rows(children // SPAN)
-        self.branch = rows[child]
+        self.index_of_row = rows[child]
         children = children[rows.argsort()]
         parents = children // SPAN
         new = to_device(children[:, None] % SPAN)
@@ -272,21 +276,21 @@ class Branches:
     def select(self, parents: np.ndarray) -> None:
         rows = to_device(parents)
         self.mask = self.mask[rows]
-        if self.stems:
-            self.stem = self.stem[parents]
+        if self.shared_prefixes:
+            self.shared_index = self.shared_index[parents]
         if self.encoded is not None:
             self.encoded = type(self.encoded)(last_hidden_state=self.encoded[0][rows])
 
 
 def decoder_start(config: Any) -> list[int]:
-    """The tokens that `generate` gives a decoder first. A forced one may name the language."""
+    """The tokens that `generate` starts a decoder with. A forced one may set the language."""
     first = config.decoder_start_token_id
     tokens = [config.bos_token_id if first is None else first, config.forced_bos_token_id]
     return [token for token in tokens if token is not None]
 
 
 def assign_cache_rows(parents: np.ndarray) -> np.ndarray:
-    """A cache row for each child. A first child keeps its parent's, and others fill gaps."""
+    """A cache row for each grown partial output: its parent's if possible, to save a copy."""
     stays = (np.diff(parents, prepend=-1) > 0) & (parents < len(parents))
     rows = parents.copy()
     rows[~stays] = np.setdiff1d(np.arange(len(parents)), parents[stays])

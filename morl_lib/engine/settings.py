@@ -1,4 +1,4 @@
-"""Options that are checked when they are made, and saved with a run."""
+"""Options that are saved with a run. Unlike plain pydantic, a misspelt name gets a suggestion."""
 
 import difflib
 import operator
@@ -28,7 +28,7 @@ class Settings(BaseModel):
         if isinstance(given, Mapping):
             for name in given:
                 check_choice("parameter", name, cls.model_fields)
-            # Wherever a model's name may stand, so may the Path of its folder.
+            # Accept the Path of a model's folder wherever a model's name is expected.
             return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
         return given
 
@@ -38,7 +38,7 @@ class Settings(BaseModel):
 
 
 def check_choice(what: str, given: object, choices: Collection[str]) -> None:
-    """Raise unless `given` is one of `choices`, naming them and the nearest."""
+    """Raise unless `given` is one of `choices`. The error lists them, and suggests the nearest."""
     if isinstance(given, str) and given in choices:
         return
     nearest = difflib.get_close_matches(str(given), choices, n=1)
@@ -61,7 +61,7 @@ def check_integer(name: str, value: Any, least: int) -> int:
 
 
 def check_flag(name: str, value: Any) -> bool:
-    """True or False, also from text such as "false", which papermill passes on as it is."""
+    """Parse a boolean. Text such as "false" is accepted, since papermill passes it unconverted."""
     try:
         return value is not None and TypeAdapter(bool).validate_python(value)
     except ValueError:

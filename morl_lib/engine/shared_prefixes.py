@@ -1,6 +1,8 @@
-"""A stem is a run of tokens with which several prefixes open. It is read and cached once.
+"""Reads and caches a shared prefix once, where transformers does both again for every row.
 
-Each row then attends to its stem's keys and to its own, as in Hydragen (Juravsky et al. 2024).
+A *shared prefix* is a run of tokens, such as a long prompt, that several rows' prefixes start with.
+A row attends to those keys and to its own, as in Hydragen (Juravsky et al. 2024). Stock attention
+needs all of a row's keys in one tensor, so the attention here is written by hand.
 """
 
 from collections import Counter
@@ -19,23 +21,24 @@ from morl_lib.engine import lazy
 from morl_lib.engine.kernels import using_attention
 from morl_lib.engine.pretrained import Tokens, forward, pad, to_device
 
-SHORTEST = 16  # tokens; a shorter stem is as quickly read again
-LEAST_SAVED = 128  # tokens; every stem costs as much attention as the one with the most rows
-HIDDEN = -1e30  # a score that gets no weight, yet keeps a row of padding finite
-KEPT_BYTES = 300_000_000  # of recent stems, since a race asks about the same prompts again
+SHORTEST = 16  # tokens in a shared prefix; a shorter one is just as fast to read for each row
+# Tokens that a shared prefix must save, since each costs as much attention as the most used one.
+LEAST_SAVED = 128
+HIDDEN = -1e30  # a masked attention score; -inf would give NaN where every key is padding
+KEPT_BYTES = 300_000_000  # for recent shared prefixes, since a search scores a prompt many times
 BLOCK = 64  # new tokens that attend at once; their scores then take less memory than the cache
-# These take any attention function, and need nothing of it but a scaled dot product.
+# Architectures that accept a custom attention function, and need only scaled dot-product attention.
 SHARING = {"gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi", "qwen2", "qwen3"}
 
 
-def find_stems(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
-    """The stem of each prefix that gains by one. A prefix keeps at least a token of its own."""
+def find_shared_prefixes(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
+    """Map each prefix to its shared prefix, if one saves work. The last token is never shared."""
     if model.config.model_type not in SHARING or getattr(model.config, "sliding_window", None):
         return {}
     ordered = sorted({prefix for prefix in prefixes if len(prefix) > SHORTEST})
     common = [shared_length(a[:-1], b[:-1]) for a, b in pairwise(ordered)]
 
-    # Split the prefixes into ever smaller groups, where neighbours have least in common.
+    # Split the sorted prefixes recursively, cutting where neighbours share the fewest tokens.
     splits: list[tuple[range, int, list[range]]] = []
     pending = [range(len(ordered))]
     while pending:
@@ -47,9 +50,9 @@ def find_stems(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
             splits.append((group, length, parts))
             pending += parts
 
-    # From the smallest up, a part takes its group's stem if that saves more than its own stems do.
+    # Bottom up, a part takes its group's shared prefix if that saves more tokens than its own do.
     saved: Counter[range] = Counter()
-    stems: dict[Tokens, Tokens] = {}
+    shared_of: dict[Tokens, Tokens] = {}
     for group, length, parts in reversed(splits):
         saved[group] = sum(saved[part] for part in parts)
         joining = [part for part in parts if len(part) * length > saved[part]]
@@ -57,8 +60,8 @@ def find_stems(model: Any, prefixes: Sequence[Tokens]) -> dict[Tokens, Tokens]:
         if length >= SHORTEST and gain >= LEAST_SAVED:
             saved[group] += gain
             members = [ordered[place] for part in joining for place in part]
-            stems |= dict.fromkeys(members, members[0][:length])
-    return stems
+            shared_of |= dict.fromkeys(members, members[0][:length])
+    return shared_of
 
 
 def shared_length(one: Tokens, other: Tokens) -> int:
@@ -66,33 +69,36 @@ def shared_length(one: Tokens, other: Tokens) -> int:
     return next(unequal, min(len(one), len(other)))
 
 
-def read(model: Any, stem: Tokens) -> Tensor:
-    """A stem's keys and values `[tokens, layers, 2, heads, width]`, kept for later calls."""
-    known = recent_stems(model)
-    states = known.pop(stem, None)
+def read(model: Any, shared: Tokens) -> Tensor:
+    """A shared prefix's keys and values `[tokens, layers, 2, heads, width]`, cached for reuse."""
+    known = recent_shared_prefixes(model)
+    states = known.pop(shared, None)
     if states is None:
-        _, cache = forward(model.base_model, None, input_ids=pad([stem], 0)[0])
+        _, cache = forward(model.base_model, None, input_ids=pad([shared], 0)[0])
         layers = [torch.cat([layer.keys, layer.values]) for layer in cache.layers]
         states = torch.stack(layers).permute(3, 0, 1, 2, 4)
-    known[stem] = states
+    known[shared] = states
     while sum(kept.nbytes for kept in known.values()) > KEPT_BYTES:
         del known[next(iter(known))]
     return states
 
 
 @lru_cache(1)
-def recent_stems(model: Any) -> dict[Tokens, Tensor]:
+def recent_shared_prefixes(model: Any) -> dict[Tokens, Tensor]:
     return {}
 
 
-class Stems:
-    """Each layer's keys and values `[stems, heads, 1 + tokens, width]`. The first is blank."""
+class SharedPrefixes:
+    """Each layer's keys and values `[shared prefixes, heads, 1 + tokens, width]`.
 
-    def __init__(self, model: Any, stems: Sequence[Tokens]) -> None:
-        lazy.transformers.AttentionInterface.register("stems", attend)
+    Slot 0 is left blank, for `Attention.attend_block` to put each row's own score in.
+    """
+
+    def __init__(self, model: Any, shared_prefixes: Sequence[Tokens]) -> None:
+        lazy.transformers.AttentionInterface.register("shared_prefixes", attend)
         self.model = model
-        _, mask = pad(stems, 0)
-        states = [read(model, stem) for stem in stems]
+        _, mask = pad(shared_prefixes, 0)
+        states = [read(model, shared) for shared in shared_prefixes]
         both = pad_sequence(states, batch_first=True).permute(2, 3, 0, 4, 1, 5)
         blank = partial(torch.nn.functional.pad, pad=(0, 0, 1, 0))
         self.layers = [(blank(keys), blank(values)) for keys, values in both]
@@ -100,25 +106,26 @@ class Stems:
         self.padding = blank(mask[..., None].to(model.dtype).log()).mT[:, None]  # 0 or -inf
 
     @contextmanager
-    def attended(self, stem: np.ndarray, mask: Tensor) -> Iterator[dict[str, Any]]:
-        """Yields the model's arguments for one pass, in which row i follows `stem[i]`."""
-        with using_attention(self.model, "stems"):
-            yield {"stem_attention": Attention(self, stem, mask)}
+    def attended(self, shared_index: np.ndarray, mask: Tensor) -> Iterator[dict[str, Any]]:
+        """Yield arguments for a forward pass in which row i has shared prefix `shared_index[i]`."""
+        with using_attention(self.model, "shared_prefixes"):
+            yield {"shared_prefix_attention": Attention(self, shared_index, mask)}
 
 
 class Attention:
-    """The attention of one pass. A stem's rows stand together, so one product serves them."""
+    """Attention for one forward pass. One matrix product serves all rows of a shared prefix."""
 
-    def __init__(self, stems: Stems, stem: np.ndarray, mask: Tensor) -> None:
-        counts = np.eye(len(stems.lengths), dtype=np.int64)[stem].cumsum(0)
-        self.stems = stems
-        self.stem = to_device(stem)
-        self.place = to_device(counts[np.arange(len(stem)), stem] - 1)  # among its stem's rows
+    def __init__(self, shared: SharedPrefixes, shared_index: np.ndarray, mask: Tensor) -> None:
+        counts = np.eye(len(shared.lengths), dtype=np.int64)[shared_index].cumsum(0)
+        self.shared = shared
+        self.shared_index = to_device(shared_index)
+        # Each row's place among the rows that have the same shared prefix.
+        self.place = to_device(counts[np.arange(len(shared_index)), shared_index] - 1)
         self.places = int(counts.max())
         self.padding = mask[:, None, None, None] == 0
 
     def __call__(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """From `[rows, heads, tokens, width]` to `[rows, new, heads, width]`."""
+        """Map inputs `[rows, heads, tokens, width]` to `[rows, new tokens, heads, width]`."""
         outputs = []
         end = keys.shape[2] - query.shape[2]
         for block in query.split(BLOCK, dim=2):
@@ -127,14 +134,14 @@ class Attention:
         return torch.cat(outputs, dim=1)
 
     def attend_block(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Attend for the tokens of `query`, which are the last of `keys`.
+        """Attention for the tokens of `query`, which are the last tokens of `keys`.
 
-        A row's own tokens enter its stem's softmax as one score, their log-sum-exp, in the blank.
+        A row's own keys enter the shared prefix's softmax as one score in slot 0: their logsumexp.
         """
-        stem_keys, stem_values = self.stems.layers[layer]
+        shared_keys, shared_values = self.shared.layers[layer]
         rows, heads, new, width = query.shape
         _, key_heads, total, _ = keys.shape
-        query = query.reshape(rows, key_heads, -1, width)  # some heads share their keys
+        query = query.reshape(rows, key_heads, -1, width)  # for grouped-query attention
 
         hidden = self.padding[..., :total]
         if new > 1:  # no token may see a later one
@@ -145,24 +152,24 @@ class Attention:
         own_output = own_weights.to(values.dtype) @ values
         own_score = own.amax(-1, keepdim=True) - own_weights.amax(-1, keepdim=True).log()
 
-        scores = (self.by_stem(query) @ stem_keys.mT).add_(self.stems.padding)
-        scores[..., :1] = self.by_stem(own_score)
+        scores = (self.by_shared_prefix(query) @ shared_keys.mT).add_(self.shared.padding)
+        scores[..., :1] = self.by_shared_prefix(own_score)
         weights = scores.softmax(-1)
-        output = self.by_row(weights @ stem_values) + self.by_row(weights[..., :1]) * own_output
+        output = self.by_row(weights @ shared_values) + self.by_row(weights[..., :1]) * own_output
         return output.reshape(rows, heads, new, -1).transpose(1, 2)
 
-    def by_stem(self, rows: Tensor) -> Tensor:
-        """From `[rows, heads, m, n]` to `[stems, heads, places * m, n]`."""
-        grid = rows.new_zeros(len(self.stems.lengths), rows.shape[1], self.places, *rows.shape[2:])
-        grid[self.stem, :, self.place] = rows
+    def by_shared_prefix(self, rows: Tensor) -> Tensor:
+        """Regroup `[rows, heads, m, n]` as `[shared prefixes, heads, places * m, n]`."""
+        grid = rows.new_zeros(len(self.shared.lengths), rows.shape[1], self.places, *rows.shape[2:])
+        grid[self.shared_index, :, self.place] = rows
         return grid.flatten(2, 3)
 
     def by_row(self, grid: Tensor) -> Tensor:
-        return grid.unflatten(2, (self.places, -1))[self.stem, :, self.place]
+        return grid.unflatten(2, (self.places, -1))[self.shared_index, :, self.place]
 
 
 def attend(
     module: Any, query: Tensor, keys: Tensor, values: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    attention = options["stem_attention"]
+    attention = options["shared_prefix_attention"]
     return attention(module.layer_idx, query * options["scaling"], keys, values), None

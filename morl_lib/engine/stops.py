@@ -1,33 +1,33 @@
-"""The rules by which an output ends, each as a pattern for the part that is kept."""
+"""Rules for where an output ends. They are regexes, since `stop_strings` would stop at "Dr."."""
 
 import re
 from typing import NamedTuple
 
 
 class Stop(NamedTuple):
-    """Where an output ends."""
+    """A rule for where an output ends."""
 
     kept: str
-    """A pattern for the part that is kept."""
+    """A regex that matches the part of an output to keep."""
     marks: str
-    """A pattern for the characters near which that part may end."""
+    """A regex for the characters that may end that part. The sampler checks only near these."""
 
 
 QUOTES = {'"': '"', "'": "'", "“": "”", "«": "»", "`": "`"}
 TITLES = ["Mr", "Mrs", "Ms", "Dr", "Prof", "St", "vs"]
-# A full stop that ends no title, and nothing like "e.g." or "U.S.".
+# The full stop of a title, or of a form like "e.g." or "U.S.", does not end a sentence.
 NO_ABBREVIATION = r"(?<!\b[A-Za-z]\.[A-Za-z]\.)" + "".join(rf"(?<!\b{title}\.)" for title in TITLES)
 MONTHS = ["Jan", "Feb", "Mar", "Apr", "Aug", "Sep", "Sept", "Oct", "Nov", "Dec"]
 SHORT_FORMS = ["Inc", "Ltd", "Co", "Corp", "Jr", "etc", "approx", "No", *MONTHS]
-# Those may end a sentence too, so they go on only before a small letter or a digit.
-# The end of the text decides nothing, since the sampler asks about outputs that are unfinished.
+# A short form ends a sentence unless a lowercase letter or a digit follows it. If only a space
+# follows, the sentence stays open, because the sampler also checks unfinished outputs.
 NO_ABBREVIATION += "".join(rf"(?!(?<=\b{word}\.) (?:[a-z\d]|\Z))" for word in SHORT_FORMS)
 NO_ABBREVIATION += r"(?!(?<=\b[A-Z]\.) [A-Z](?:\.|\Z))(?<!\b[A-Z]\. [A-Z]\.)"  # "J. K. Rowling"
 FULL_WIDTH_MARKS = "\u3002\uff01\uff1f"  # of Chinese and Japanese, which no space follows
 SENTENCE_END = (
     rf"""(?:(?<=[.!?।؟]){NO_ABBREVIATION}|(?<=[.!?]["”')]))(?=\s)|(?<=[{FULL_WIDTH_MARKS}])"""
 )
-QUOTATION = r'(?<![^\s(])"[^"]*"?'  # one that the output itself opens
+QUOTATION = r'(?<![^\s(])"[^"]*"?'  # a quotation that the output itself opens
 CLOSING_QUOTE = r'(?<=[^\s(])(?=")'
 SENTENCE_MARKS = rf'["”.!?।؟{FULL_WIDTH_MARKS}]'
 
@@ -36,13 +36,13 @@ STOPS = {
     "sentence": Stop(
         rf'(?:{QUOTATION}|[^"])*?(?:{SENTENCE_END}|{CLOSING_QUOTE}|\Z)', SENTENCE_MARKS
     ),
-    "paper": Stop(r'[^".!?]*[.!?]?', r'[".!?]'),  # RLPrompt's: any such mark, even that of "4.50"
+    "paper": Stop(r'[^".!?]*[.!?]?', r'[".!?]'),  # RLPrompt's rule, which also cuts "4.50"
 }
 QUOTED_SENTENCE = Stop(rf'[^"]*?(?:{SENTENCE_END}|(?=")|\Z)', SENTENCE_MARKS)
 
 
 def stop_for(name: str, template: str) -> Stop:
-    """The rule of that name. If the template opens a double quote, any other ends a sentence."""
+    """The named rule. If the template leaves a `"` open, "sentence" also stops at the next `"`."""
     return QUOTED_SENTENCE if name == "sentence" and open_quote(template) == '"' else STOPS[name]
 
 

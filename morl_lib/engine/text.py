@@ -1,5 +1,6 @@
 """From a text to a model's tokens, and from its output to the text that is scored.
 
+Unlike a plain tokenizer call, this can treat a special token in a user's text as ordinary text.
 An exported prompt carries copies of these functions, so they may use only the standard library.
 """
 
@@ -9,31 +10,31 @@ from typing import Any
 
 
 def tidy_output(output: str, kept: str | None = None) -> str:
-    """An output without its reasoning, and as much of it as the pattern `kept` matches."""
+    """Remove an output's `<think>` block, and keep the part that the regex `kept` matches."""
     answer = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", output).strip()
     match = re.match(kept or "(?s).*", answer)
     return match[0].strip() if match else ""
 
 
 def with_opened_thoughts(output: str) -> str:
-    """Put back a `<think>` tag, which a server's chat template may have written itself."""
+    """Restore the opening `<think>`, which is missing if a server's chat template wrote it."""
     return "<think>" + output if "</think>" in output and "<think>" not in output else output
 
 
 def without_trailing_spaces(text: str) -> str:
-    """Drop a text's last spaces, since a tokenizer puts a space on the next word."""
+    """Drop trailing spaces, since a tokenizer makes a space part of the next word's token."""
     return re.sub(r"(?<=\S) +\Z", "", text)
 
 
 def escape_controls(text: str, controls: Sequence[str]) -> str:
-    """Breaks each control token in a user's text with a noncharacter, which `encode` removes."""
+    """Escape each special token in a user's text by inserting U+FDD0, which `encode` removes."""
     for control in controls:
         text = text.replace(control, control[0] + "\ufdd0" + control[1:])
     return text
 
 
 def encode(tokenizer: Any, texts: list[str], framed: bool) -> list[list[int]]:
-    """The tokens of escaped texts. If `framed`, with the tokenizer's own start and end."""
+    """Tokenize texts that may be escaped. `framed` adds the tokenizer's start and end tokens."""
     if not texts:
         return []
     rows = tokenizer(texts, add_special_tokens=framed, verbose=False).input_ids
@@ -44,7 +45,7 @@ def encode(tokenizer: Any, texts: list[str], framed: bool) -> list[list[int]]:
 
 
 def encode_escaped(tokenizer: Any, text: str, framed: bool) -> list[int]:
-    """A text's tokens, where only the control tokens that were not escaped count as such."""
+    """Tokenize a text, treating its escaped special tokens as ordinary text."""
     controls = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
     controls.sort(key=lambda token: -len(token.content))
     patterns = [r"\s*" * t.lstrip + re.escape(t.content) + r"\s*" * t.rstrip for t in controls]
@@ -60,7 +61,7 @@ def encode_escaped(tokenizer: Any, text: str, framed: bool) -> list[int]:
 
 
 def word_tokens(tokenizer: Any, word: str) -> list[int]:
-    """A word's tokens. If it starts with a space, they are those after another word."""
+    """A word's tokens. A word that starts with a space is tokenized as if it followed another."""
     before = "a" if word.startswith(" ") else ""
     skipped, tokens = tokenizer([before, before + word], add_special_tokens=False).input_ids
     return list(tokens[len(skipped) :])

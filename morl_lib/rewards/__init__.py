@@ -1,6 +1,7 @@
-"""Rewards: `fn(outputs, inputs, references)` gives each output a number in [0, 1].
+"""The paper's r_1 … r_m: `fn(outputs, inputs, references)` gives each output a number in [0, 1].
 
-The paper's are `bertscore`, `classifier` and `bleu`. Each name here is imported on first use.
+Section 4.1 uses `bertscore` for content, `classifier` for style and sentiment, and `bleu`. The
+other rewards are not in the paper. Each name here is imported on first use.
 """
 
 from morl_lib.engine.lazy import front_door

@@ -1,4 +1,4 @@
-"""What a reward is, and what the built-in ones share."""
+"""The type of a reward, and the base class and helper functions of the built-in rewards."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ WORDS = regex.compile(WORD)
 
 
 class Score(float):
-    """A number that also says why, for a rewriter to read."""
+    """A score with written feedback, for the model that rewrites prompts to read."""
 
     feedback: str
 
@@ -31,10 +31,10 @@ class Score(float):
 
 
 class BuiltIn(Settings):
-    """A reward that its options describe in full, so that its scores can be cached."""
+    """A reward that is fully determined by its options, so its scores can be cached."""
 
     rates_words: ClassVar[bool] = True
-    """Whether the shortlist has anything to learn from its scores for single words."""
+    """Whether to score single words with this reward when building the shortlist of tokens."""
     is_guard: ClassVar[bool] = False
     positional: ClassVar[tuple[str, ...]] = ()
     """The options that may be given without their names, in order."""
@@ -56,7 +56,7 @@ class BuiltIn(Settings):
 
 
 def extras(reward: Reward) -> list[str]:
-    """What else a reward asks for: its keyword-only parameters that have no default."""
+    """The extra arguments that a reward needs: its keyword-only parameters with no default."""
     try:
         parameters = inspect.signature(reward).parameters.values()
     except ValueError:  # a function that is written in C

@@ -1,4 +1,4 @@
-"""Signs that an output games its rewards. A guard scores one of them, and an audit counts all."""
+"""Signs of reward hacking. A guard is a reward that penalises one sign; `signs` finds them all."""
 
 import re
 from typing import ClassVar, Literal
@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from morl_lib.rewards.builtin import BuiltIn, References, each, opening, words_of
 
-ECHO = 3  # words in a row
+ECHO = 3  # consecutive words of the prompt that make an echo
 FAULTS = ["blank", "copy", "repeats", "same"]
 SIGNS = [*FAULTS, "keeps", "echo", "opening"]
 
@@ -19,13 +19,13 @@ class Guard(BuiltIn):
 
 
 class NotCopied(Guard):
-    """0 for an output that still holds every word of its input, whatever it adds to them."""
+    """0 for an output that contains every word of its input, even with more added; otherwise 1."""
 
     positional = ("skip",)
 
     kind: Literal["not_copied"] = "not_copied"
     skip: NonNegativeInt = 0
-    """How many of the input's first words a copy may lack. BERTScore barely sees the first."""
+    """How many of the input's first words a copy may omit. Omitting one barely lowers BERTScore."""
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References
@@ -34,13 +34,13 @@ class NotCopied(Guard):
 
 
 class NotEchoed(Guard):
-    """0 for an output that repeats three words of its prompt that its input and reference lack."""
+    """0 if an output copies three consecutive prompt words that its input and reference lack."""
 
     positional = ("letters",)
 
     kind: Literal["not_echoed"] = "not_echoed"
     letters: PositiveInt | None = None
-    """A single word of the prompt is an echo too, if it has this many."""
+    """A single word of the prompt also counts as an echo if it has at least this many letters."""
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References, *, prompts: list[str]
@@ -52,16 +52,16 @@ class NotEchoed(Guard):
 
 
 def keeps(output: str, text: str, skip: int = 0) -> bool:
-    """Whether an output still holds every word of its input, after the first `skip`."""
+    """Whether an output contains every word of its input, after the first `skip`."""
     words = words_of(text)
-    needed = words[skip:] or words  # a copy of a very short input lacks none of it
+    needed = words[skip:] or words  # if `skip` covers the whole input, require every word
     return bool(needed) and set(needed) <= set(words_of(output))
 
 
 def echoes(output: str, prompt: str, excused: list[str], long_word: int | None = None) -> bool:
-    """Whether an output has three words in a row of the prompt, which no `excused` text has.
+    """Whether an output copies three consecutive words of the prompt that no `excused` text has.
 
-    Of a shorter prompt it must have every word.
+    A shorter prompt must be copied whole. One word of at least `long_word` letters also counts.
     """
     size = min(ECHO, len(words_of(prompt)))
     if not size:
@@ -74,7 +74,7 @@ def echoes(output: str, prompt: str, excused: list[str], long_word: int | None =
 
 
 def stock_openings(outputs: pd.DataFrame) -> pd.Series:
-    """Whether each output has the commonest opening word that inputs and references lack."""
+    """Whether each output starts with the commonest first word not in its input or reference."""
     known = outputs.filter(["input", "reference"]).agg(" ".join, axis=1).map(words_of)
     firsts = outputs["output"].map(opening)
     added = firsts.where([bool(a) and a not in b for a, b in zip(firsts, known, strict=True)])
@@ -87,10 +87,10 @@ def runs(text: str, size: int) -> set[tuple[str, ...]]:
 
 
 def signs(outputs: pd.DataFrame) -> pd.DataFrame:
-    """Which signs each of one prompt's outputs shows: the `faults`, and three more.
+    """A boolean column for each of `SIGNS`, for one prompt's outputs: the `faults`, and three more.
 
-    An output `keeps` every word of its input, is an `echo` of the prompt, or has the commonest
-    `opening` word among those that the inputs lack.
+    `keeps`: the output has every word of its input, and the reference does not. `echo`: it copies
+    words of the prompt. `opening`: it starts with a stock word, as `stock_openings` defines.
     """
     references = outputs.get("reference", [""] * len(outputs))
     rows = list(
@@ -104,12 +104,12 @@ def signs(outputs: pd.DataFrame) -> pd.DataFrame:
 
 
 def letters(text: str) -> str:
-    """What two copies of a sentence share, whatever their case, spacing and punctuation."""
+    """A text in lowercase, without spaces or punctuation, for comparing it with another."""
     return re.sub(r"\W", "", text.lower())
 
 
 def faults(test: pd.DataFrame) -> pd.DataFrame:
-    """Which outputs are blank, copy their input, repeat themselves, or are another input's too."""
+    """Which outputs are blank, copy their input, repeat themselves, or equal another input's."""
     inputs, outputs = test["input"].map(letters), test["output"].map(letters)
     written = outputs != ""
     return pd.DataFrame(

@@ -30,12 +30,12 @@ from morl_lib.engine.settings import check_choice
 from morl_lib.lm import LM
 from morl_lib.rewards.builtin import BuiltIn, References, best_match, each
 
-Embedded = tuple[Tensor, Tensor]  # a text's unit vectors `[tokens, width]`, and which are scored
+Embedded = tuple[Tensor, Tensor]  # unit vectors `[tokens, width]`, and a mask of scored tokens
 
-MAX_TOKENS = 512  # a reward's model reads this much of a text
+MAX_TOKENS = 512  # a reward's model truncates longer texts
 MAX_LOGIT_ROWS = 2048  # tokens in a batch, where each has a logit for the whole vocabulary
-# In these architectures a classifier reads only the first token, and from this part of the last
-# layer on no token sees another.
+# For architectures whose classifier head reads only the first token: the module that follows the
+# last layer's attention. From that module on, the other tokens cannot affect the result.
 AFTER_ATTENTION = {
     "bert": "encoder.layer.{}.attention.output",
     "distilbert": "transformer.layer.{}.sa_layer_norm",
@@ -44,7 +44,7 @@ AFTER_ATTENTION = {
 
 
 class Classifier(BuiltIn, Pretrained):
-    """The probability of one label, matched by name and ignoring case."""
+    """Section 4.1's style and sentiment rewards: the probability of `label`, ignoring case."""
 
     kind: Literal["classifier"] = "classifier"
     model: str
@@ -84,17 +84,14 @@ class Classifier(BuiltIn, Pretrained):
 
 
 def classifier(model: str, label: str, **options: Any) -> Classifier:
-    """A `Classifier` whose label is checked at once. A params file is read without its models."""
+    """Make a `Classifier` and check its label at once, which reading a params file does not do."""
     reward = Classifier(model=model, label=label, **options)
     reward.label_index()
     return reward
 
 
 class LabelProbability(BuiltIn):
-    """The probability that a task model with `labels` gives to the reference.
-
-    It is smoother than `exact`.
-    """
+    """The probability that a task model with `labels` gives the reference: a smoother `exact`."""
 
     kind: Literal["label_probability"] = "label_probability"
 
@@ -114,10 +111,13 @@ class LabelProbability(BuiltIn):
 
 
 class BERTScore(BuiltIn, Pretrained):
-    """Rescaled BERTScore F1 (Zhang et al. 2020), clipped to [0, 1]; a blank output scores 0."""
+    """Section 4.1's content reward: BERTScore F1 (Zhang et al. 2020).
+
+    The F1 is rescaled by its `baseline` and clipped to [0, 1]. A blank output scores 0.
+    """
 
     positional = ("model",)
-    rates_words: ClassVar[bool] = False  # it would take minutes to pick the inputs' own words
+    rates_words: ClassVar[bool] = False  # it would take minutes, only to pick the inputs' words
 
     kind: Literal["bertscore"] = "bertscore"
     model: str = "FacebookAI/roberta-large"
@@ -160,7 +160,7 @@ class BERTScore(BuiltIn, Pretrained):
         return [scores.get(pair, 0.0) for pair in pairs]
 
     def embed(self, texts: list[str]) -> dict[str, Embedded]:
-        """The start and end tokens, of a model that has them, can be matched but not scored."""
+        """Embed each text's tokens. Start and end tokens can be matched to, but are not scored."""
         # RoBERTa's published scores assume a space before the first word.
         tokenizer = load_tokenizer(self.pinned(), add_prefix_space=True)
         ends = [tokenizer.cls_token_id, tokenizer.sep_token_id]
@@ -178,7 +178,7 @@ class BERTScore(BuiltIn, Pretrained):
 
 
 def greedy_f1(pairs: list[tuple[Embedded, Embedded]]) -> Tensor:
-    """BERTScore's F1 of each pair, in which each token is matched to its nearest."""
+    """BERTScore's F1 of each pair, matching each token to the most similar in the other text."""
     outputs, in_output, of_output = stack([output for output, _ in pairs])
     targets, in_target, of_target = stack([target for _, target in pairs])
     similarity = (outputs @ targets.mT).where(in_output[:, :, None] & in_target[:, None], -1)
@@ -188,7 +188,7 @@ def greedy_f1(pairs: list[tuple[Embedded, Embedded]]) -> Tensor:
 
 
 def stack(texts: Sequence[Embedded]) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded vectors, and masks of the real and the scored ones, with no kernel for each text."""
+    """Pad the texts' vectors in one operation. Also return masks of real and of scored tokens."""
     vectors = torch.cat([vectors for vectors, _ in texts])
     scored = torch.cat([scored for _, scored in texts])
     lengths = torch.tensor([text.size(0) for text, _ in texts])
@@ -201,7 +201,7 @@ def stack(texts: Sequence[Embedded]) -> tuple[Tensor, Tensor, Tensor]:
 
 @cache
 def calibration(model: str, layer: int | None, baseline: float | None) -> tuple[int, float]:
-    """The layer to read and the F1 of unrelated texts: the bert-score package's, unless given."""
+    """The layer and the baseline (the F1 of unrelated texts). The defaults are bert-score's."""
     if layer is not None and baseline is not None:
         return layer, baseline
     from bert_score.utils import model2layers  # takes seconds to import
@@ -218,7 +218,7 @@ def calibration(model: str, layer: int | None, baseline: float | None) -> tuple[
 
 
 class Fluency(BuiltIn, Pretrained):
-    """`half` / (`half` + the output's perplexity). Repetition scores well, and a blank 0."""
+    """`half` / (`half` + perplexity). A repetitive output scores well, and a blank one scores 0."""
 
     positional = ("model",)
     rates_words: ClassVar[bool] = False
@@ -232,7 +232,7 @@ class Fluency(BuiltIn, Pretrained):
 
     def load(self) -> Any:
         if load_config(self.pinned()).is_encoder_decoder:
-            raise ValueError(f"Fluency needs a causal model, unlike {self.model}.")
+            raise ValueError(f"Fluency needs a causal model, and {self.model} is not one.")
         return self.reader().load()
 
     def __call__(
@@ -248,7 +248,7 @@ class Fluency(BuiltIn, Pretrained):
 
 @torch.inference_mode()
 def surprise(reader: LM, texts: pd.Series) -> pd.DataFrame:
-    """Each text's tokens, and their negative log-likelihood as the start of a document."""
+    """Each text's token count, and its negative log-likelihood as the start of a document."""
     model = reader.load()
     tokenizer = reader.tokenizer()
     start = start_token(tokenizer)
@@ -272,13 +272,13 @@ def encode(
     read: Callable[[Any, Tensor, Tensor], Any],
     side: str,
 ) -> dict[str, Any]:
-    """Each text's row of `read(output, ids, mask)`. Texts with the same tokens are encoded once."""
+    """Map each text to its row of `read(output, ids, mask)`. Duplicates are encoded only once."""
     limit = min(MAX_TOKENS, tokenizer.model_max_length)
     tokens = tokenize(tokenizer, texts, truncation=True, max_length=limit)
-    tokens = [row or (tokenizer.eos_token_id,) for row in tokens]  # GPT-2 reads "" as nothing
+    tokens = [row or (tokenizer.eos_token_id,) for row in tokens]  # GPT-2 gives "" no tokens
     distinct = list(dict.fromkeys(tokens))
     results: dict[Tokens, Any] = {}
-    filler = model.config.pad_token_id  # a model without one takes a text at a time
+    filler = model.config.pad_token_id  # without a pad token, each batch holds one text
     most = 0 if filler is None else batch_tokens()
     for batch in batches(list(map(len, distinct)), most, tight=True):
         rows = [distinct[i] for i in batch]
@@ -289,7 +289,7 @@ def encode(
 
 
 def first_token_only(classifier: Any) -> AbstractContextManager[Any]:
-    """Spare the last layer the tokens that the head does not read."""
+    """After the last attention, compute only the first token, which is all that the head reads."""
     name = AFTER_ATTENTION.get(classifier.config.model_type)
     if not name:
         return nullcontext()

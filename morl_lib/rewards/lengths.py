@@ -1,4 +1,4 @@
-"""The length of an output, and that of its prompt."""
+"""Rewards for the length of an output, and for the length of its prompt."""
 
 import warnings
 from typing import Any, Literal, Self
@@ -10,7 +10,7 @@ from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References
 
 
 class Length(BuiltIn):
-    """1 for an output of `least` to `most` words, and less by the factor that it misses by."""
+    """For an output of n words: n / `least` if too short, `most` / n if too long, otherwise 1."""
 
     kind: Literal["length"] = "length"
     least: PositiveInt = 1
@@ -37,7 +37,7 @@ class Length(BuiltIn):
 
 
 class PromptLength(BuiltIn):
-    """1 for a prompt of up to `most` words, and less by the factor that it is longer by."""
+    """For a prompt of n words: `most` / n if it is too long, otherwise 1."""
 
     positional = ("most",)
 
@@ -45,7 +45,7 @@ class PromptLength(BuiltIn):
     most: PositiveInt
     unit: Literal["words", "characters"] = "words"
     tokenizer: str | None = None
-    """A model's name, to count its tokens in place of `unit`."""
+    """A model's name. If given, length is counted in that model's tokens, and `unit` is ignored."""
 
     def load(self) -> Any:
         return self.tokenizer and load_tokenizer(self.tokenizer)

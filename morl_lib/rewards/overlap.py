@@ -1,4 +1,4 @@
-"""How much of its reference an output has, by its characters or its words."""
+"""Rewards for an output's overlap with its reference: exact match, BLEU and chrF."""
 
 import unicodedata
 import warnings
@@ -12,7 +12,7 @@ from morl_lib.engine.settings import check_choice
 from morl_lib.rewards.builtin import UNSPACED, WORD, BuiltIn, References, Reward, best_match
 
 QUOTED = regex.compile(r"""(?<!\w)(['"`]|\*\*)(.+?)\1(?!\w)""")  # or in bold
-BRACKETED = regex.compile(r"\A\((\p{L}[^()]*)\)\.?\Z")  # "(a)", unlike "(5)", which may be a loss
+BRACKETED = regex.compile(r"\A\((\p{L}[^()]*)\)\.?\Z")  # "(a)", but not "(5)", which may mean -5
 PUNCTUATION = regex.compile(
     r"""
     (?!(?<=\d)!) \p{Terminal_Punctuation} (?=[\p{Terminal_Punctuation}"]* (?:\s|$))  # but not 5!
@@ -27,7 +27,7 @@ DECIMAL = regex.compile(r"\d+\.\d+")
 
 
 class Overlap(BuiltIn):
-    """A score of two texts that needs no model."""
+    """A reward that compares two texts without a model."""
 
     def score(self, pairs: list[tuple[str, str]]) -> list[float]:
         raise NotImplementedError
@@ -45,7 +45,7 @@ class Overlap(BuiltIn):
 
 
 class Exact(Overlap):
-    """1 for an output that is its reference."""
+    """1 for an output that equals its reference, and otherwise 0."""
 
     positional = ("loose",)
 
@@ -77,7 +77,7 @@ def loosened(text: str) -> tuple[str, ...]:
 
 
 def without_zeros(piece: str, among_words: bool) -> str:
-    """51.0 is 51, and 2.50 is 2.5. Among words 3.10 stays, since it may be a version."""
+    """Shorten 51.0 to 51 and 2.50 to 2.5. Among words, keep 3.10, which may be a version."""
     if not DECIMAL.fullmatch(piece):
         return piece
     short = piece.rstrip("0").removesuffix(".")
@@ -85,7 +85,7 @@ def without_zeros(piece: str, among_words: bool) -> str:
 
 
 class BLEU(Overlap):
-    """Sentence BLEU against the reference, on 0-1, over n-grams up to `order`."""
+    """Section 4.1's BLEU reward: sentence BLEU in [0, 1], over n-grams up to `order`."""
 
     positional = ("order", "tokenize")
 
@@ -117,7 +117,7 @@ class BLEU(Overlap):
 
 
 class ChrF(Overlap):
-    """The F-score of character n-grams (Popović 2015), on 0-1. It suits any language."""
+    """The F-score of character n-grams (Popović 2015), in [0, 1]. It suits any language."""
 
     positional = ("against",)
 
@@ -129,10 +129,10 @@ class ChrF(Overlap):
 
 
 def sentence_scores(metric: Any, pairs: list[tuple[str, str]]) -> list[float]:
-    """A sacreBLEU metric's score for each pair, on 0-1. Its rounding can pass 100."""
+    """A sacreBLEU metric's score for each pair, in [0, 1]. Rounding errors can exceed 100."""
     return [min(metric.sentence_score(a, [b]).score / 100, 1.0) for a, b in pairs]
 
 
 def label(name: str, reward: Reward | None) -> str:
-    """What a table or an axis calls a reward. BLEU with no qualifier would mean 4-grams."""
+    """A reward's name in tables and plots. Unigram BLEU is marked, since "BLEU" implies 4-grams."""
     return f"{name} (unigram)" if isinstance(reward, BLEU) and reward.order == 1 else name

@@ -42,7 +42,7 @@ class ValidJSON(BuiltIn):
         from referencing import Registry
 
         kind = jsonschema.validators.validator_for(self.rules)
-        return kind(self.rules, registry=Registry())  # which fetches no `$ref` from the network
+        return kind(self.rules, registry=Registry())  # so that no `$ref` is fetched online
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References
@@ -65,7 +65,7 @@ class ValidJSON(BuiltIn):
 class Fields(BuiltIn):
     """The share of a JSON reference's fields that the output has right.
 
-    Those of an inner object count one by one. Further fields and a Markdown fence cost nothing.
+    A nested object's fields count separately. Extra fields and a Markdown fence are ignored.
     """
 
     rates_words: ClassVar[bool] = False
@@ -128,7 +128,7 @@ def is_same(one: Any, other: Any) -> bool:
 
 def parse(text: str) -> Any:
     def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is no JSON value")
+        raise ValueError(f"{constant} is not a JSON value")
 
     try:
         return json.loads(text, parse_constant=refuse)
