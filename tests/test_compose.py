@@ -172,7 +172,7 @@ def test_prompts_keep_within_max_tokens_and_the_context(tiny):
         assert 60 < max(map(len, model.bare_tokens(prompts.tolist()))) <= most
 
 
-def test_a_draft_is_validated_even_if_the_instruction_leads_a_noisy_race(tiny):
+def test_a_candidate_is_validated_even_if_the_instruction_leads_a_noisy_race(tiny):
     task = {"model": tiny("causal"), "rewards": {"cheap": rewards.prompt_length(most=1)}}
     result = optimize(ROWS, **task, instruction="Shout.", max_samples=200)
     validated = set(result.history.query("split == 'validation'")["prompt"])

@@ -219,7 +219,7 @@ def test_a_learner_that_asks_for_something_else_on_resuming_is_named(change, tmp
     assert result.samples_used - model.drawn == 6
 
 
-def test_a_run_that_stops_gives_the_best_of_all_calls_even_if_the_learner_goes_on(tmp_path):
+def test_a_run_that_stops_gives_the_best_of_all_calls_even_if_the_learner_continues(tmp_path):
     def mine(trials):
         for prompt in ("a", "you", "b", "c", "d"):
             with suppress(ConnectionError):

@@ -103,13 +103,15 @@ def test_some_outputs_are_read_as_they_stand_among_all(learn, tmp_path):
 def test_one_draw_stands_for_those_like_it_with_no_change_to_the_fit(monkeypatch):
     rng = np.random.default_rng(0)
     uses = sparse.csr_array(rng.integers(2, size=(12, 5)).astype(float))
-    pool = SimpleNamespace(uses=lambda prompts: uses[list(prompts)], likeness=lambda: np.eye(5))
+    token_set = SimpleNamespace(
+        uses=lambda prompts: uses[list(prompts)], likeness=lambda: np.eye(5)
+    )
     fields = [rng.choice(12, size, replace=False) for size in (8, 4, 2, 8)]
     rows = [(p, row, rung) for rung, field in enumerate(fields) for p in field for row in range(7)]
     trials, targets = pd.DataFrame(rows, columns=["prompt", "row", "noise"]), rng.random((154, 2))
-    exact = effects.Effects(trials, pool).fit(targets)
+    exact = effects.Effects(trials, token_set).fit(targets)
     monkeypatch.setattr(effects, "MANY", 0)
-    short = effects.Effects(trials, pool)
+    short = effects.Effects(trials, token_set)
     assert len(short.typical) == 2 * (8 + 4 + 2 + 8)
     for ours, theirs in zip(short.fit(targets), exact, strict=True):
         assert np.asarray(ours) == pytest.approx(np.asarray(theirs), abs=1e-9)

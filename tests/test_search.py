@@ -13,8 +13,8 @@ from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
 from morl_lib.engine.pretrained import device
 from morl_lib.optimizer.api import default_learner
 from morl_lib.optimizer.search.archive import Archive
-from morl_lib.optimizer.search.effects import TokenPool
-from morl_lib.optimizer.search.scout import Embeddings, Likelihood
+from morl_lib.optimizer.search.effects import TokenSet
+from morl_lib.optimizer.search.screening import Embeddings, Likelihood
 from morl_lib.optimizer.search.words import Words
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.models import Reply
@@ -102,8 +102,8 @@ def empty_archive(fitter=None, rewards="r"):
     """Without a `fitter`, each letter of a prompt is a token."""
     task = Task(echo, dict.fromkeys(rewards, has()))
     letters = SimpleNamespace(tokens=list, within=lambda prompts: sorted(set("".join(prompts))))
-    pool = TokenPool(fitter.words if fitter else letters, fitter)
-    archive = Archive(task, Goal(list(rewards), "product", "product", {}), 1, pool)
+    token_set = TokenSet(fitter.words if fitter else letters, fitter)
+    archive = Archive(task, Goal(list(rewards), "product", "product", {}), 1, token_set)
     add = archive.add
     archive.add = lambda scored: add(scored.assign(value=scored[list(rewards)].prod(axis=1)))
     return archive
@@ -296,7 +296,7 @@ def test_a_words_neighbours_mean_much_the_same(castles):
 def test_an_untried_word_inherits_from_its_neighbours(castles):
     archive = empty_archive(Embeddings(castles[0]))
     archive.add(rung({" castle": 0.9, " apple": 0.1, " seven": 0.1}, 8))
-    archive.admit(archive.pool.words.tokens(" eight banana fortress"))
+    archive.admit(archive.token_set.words.tokens(" eight banana fortress"))
     assert archive.ranked([" eight", " banana", " fortress"])[0] == " fortress"
 
 
@@ -309,7 +309,7 @@ def test_prompts_are_of_whole_words_only_if_asked(castles):
         assert list(map(Words("distilbert/distilgpt2", 5, whole).is_allowed, tokens)) == allowed
 
 
-def test_no_word_is_auditioned_twice(search, tiny, monkeypatch):
+def test_no_word_is_screened_twice(search, tiny, monkeypatch):
     heard, screen = [], Likelihood.screen
 
     def record(self, prompts, targets, first, keep):

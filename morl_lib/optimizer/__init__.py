@@ -1,1 +1,1 @@
-"""For your own task: more learners, hosted models, judges and export. The paper needs none."""
+"""Prompt optimization for your own task. Reproducing the paper needs nothing from this package."""

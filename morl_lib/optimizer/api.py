@@ -62,13 +62,13 @@ def optimize(
 ) -> Result:
     """Learn a prompt that steers a frozen model toward all of `rewards`.
 
-    Interrupted, it returns the best so far. An error carries the work so far as its `result`.
+    If interrupted, it returns the best result so far; an exception carries that as its `result`.
     It warns if the prompt's outputs look wrong, or if its gain over a baseline may be luck.
 
     Args:
         data: A file's path, a `DataFile`, a list of strings, a DataFrame or a `datasets.Dataset`.
         model: A name or folder, an `HFModel`, an `Endpoint`, or a function from texts to outputs.
-        rewards: Named functions `fn(outputs, inputs, references)`, each scoring on [0, 1].
+        rewards: Named functions `fn(outputs, inputs, references)` that score outputs on [0, 1].
         template: What the model reads, with `{prompt}`, `{input}` and any other column filled in.
         stop: "line" keeps an output's first line, and "sentence" its first sentence.
         input_column: The column of a table or file that holds the inputs.
@@ -81,16 +81,16 @@ def optimize(
         learner: "compose", "search" or "sql"; `Compose(...)`, `Search(...)` or `SQL(...)` to set
             its options; or a function of `Trials`. The default is "compose" given an
             `instruction`, "sql" for a method that combines gradients, and otherwise "search".
-        starting_prompts: Your own. They are validated too, and win unless something beats them.
+        starting_prompts: Prompts of your own, which are validated too and win unless beaten.
         validation: Rows for choosing the result, which are not trained on; by default a quarter
             of `data`.
-        choose_by: The method that makes that choice; by default `method`, or "product" if that
-            combines gradients.
-        max_samples: The most outputs to ask of the model, validation included.
+        choose_by: The method that ranks prompts on validation; by default `method`, or "product" if
+            `method` combines gradients.
+        max_samples: The budget: the most outputs that the model generates, validation included.
         max_cost: The most dollars to spend on Endpoints: the model, judges and rewriter.
         seed: Fixes the learner's draws, the order of inputs and a local model's sampling.
-        out: A folder for the run. If it holds this run, that goes on, or is returned if it is
-            finished. A larger budget goes on too; any other change is refused.
+        out: A folder to save the run in. If it already holds this run, the run resumes, or is
+            returned if finished. You may raise the budget; any other change is refused.
         overwrite: Delete the run in `out`, and start again.
         checkpoint_seconds: How often the run is saved in `out`; 0 saves every step.
         callback: Called with the history after every batch of outputs.
@@ -152,7 +152,7 @@ def hold_out(tables: list[pd.DataFrame], balanced: bool) -> tuple[pd.DataFrame, 
         train = tables[0]
         warnings.warn(
             "Every row of the data is also a validation row, so validation scores are on rows "
-            "that were trained on, and flatter the result.",
+            "that were trained on, and are optimistic.",
             stacklevel=3,
         )
     return train, shuffled(tables[1])
@@ -186,14 +186,14 @@ def compare(
     best_of: int = 1,
     seed: int = 0,
 ) -> Evidence:
-    """Scores with evidence: intervals against the last prompt, an audit, and the outputs.
+    """Score prompts, with confidence intervals against the last one, an audit, and the outputs.
 
-    All prompts meet the same rows and sampling noise. The other arguments are those of `optimize`.
+    All prompts get the same rows and sampling seeds. The other arguments are those of `optimize`.
 
     Args:
         samples: The outputs that are scored for each prompt and row. By default 16 from a local
             model that samples, and otherwise 1.
-        best_of: Draw so many for each of those, and keep the one with the highest product.
+        best_of: Generate this many for each scored output, and keep the highest product of rewards.
     """
     task = Task(model, rewards, template, stop, tuple(check_texts("`columns`", columns)))
     prompts = check_texts("`prompts`", prompts)
@@ -208,8 +208,8 @@ def compare(
     table = read(data, task, input_column, reference_column)
     if best_of > 1 and "reference" in table:
         raise ValueError(
-            "`best_of` would choose among the outputs with their references in hand, which no "
-            "real use can. To choose by rewards that need none, give reference_column=None."
+            "`best_of` would use the references to choose among outputs, which is impossible in "
+            "real use. To choose by rewards that need no references, give reference_column=None."
         )
 
     if task.model.learns_words():
@@ -223,7 +223,7 @@ def compare(
         if shown:
             warnings.warn(
                 f"Prompt {number} holds {shown} of the {len(table)} scored rows as examples, "
-                "which flatters it. Compare on rows that it was not made from.",
+                "which inflates its score. Compare on rows that were not used to build it.",
                 stacklevel=2,
             )
     ledger = Ledger()
@@ -231,7 +231,7 @@ def compare(
     with ledger.active():
         pairs = cross(prompts, table)
         scored = task.sample(pairs, samples * best_of, seed, progress="scoring", details=True)
-    after_use(before, task.describe())  # so that no run takes a function's own change for an edit
+    after_use(before, task.describe())  # a function's own state changes are not a user's edit
     shares = scored[CUT_OFF].to_numpy().reshape(len(prompts), -1).mean(1)
     for number, share in enumerate(shares, 1):
         for caution in cut_off_cautions(share, f"the outputs of prompt {number}", task):

@@ -17,7 +17,7 @@ from morl_lib.runs.layout import MASK
 from morl_lib.runs.models import Reply, Request
 
 MOST_CLASSES = 100
-CACHED_LOGS = 2**26  # words' log-probabilities that are kept, so that new words cost no new pass
+CACHED_LOGS = 2**26  # log-probabilities to cache, so that trying other words needs no model pass
 # A label's word follows these with no space: a line break, an opening quote or bracket, or a
 # character of a script that has no spaces.
 JOINS_NEXT_WORD = re.compile(
@@ -45,7 +45,7 @@ class WordClassifier:
         return replies
 
     def has_space_before_answer(self, template: str) -> bool:
-        """It raises if a masked model's template does not have exactly one mask."""
+        """Whether a label word needs a leading space. Checks that a masked model gets one mask."""
         model = self.model
         if not model.is_masked():
             return not (model.is_chat() or model.is_seq2seq() or JOINS_NEXT_WORD.search(template))
@@ -83,7 +83,7 @@ class GivenWords(WordClassifier):
         labels = [tuple(word_tokens(self.tokenizer, word)) for word in self.words.values()]
         for word, tokens in zip(self.words.values(), labels, strict=True):
             if not tokens or self.tokenizer.unk_token_id in tokens:
-                raise ValueError(f"{name} cannot spell the label's word {word!r}.")
+                raise ValueError(f"{name} cannot tokenize the label word {word!r}.")
             if len(tokens) > 1 and self.model.is_masked():
                 raise ValueError(
                     f"The label's word {word!r} is {len(tokens)} tokens, but a mask of {name} "
@@ -114,7 +114,7 @@ class LearnedWords(WordClassifier):
         model = self.model
         self.has_space_before_answer(template)  # to check its mask
         if model.is_seq2seq():
-            raise ValueError(f"labels='learn' needs a masked or causal model, unlike {model.name}.")
+            raise ValueError(f"labels='learn' needs a masked or causal model, not {model.name}.")
         classes = model.classes or tuple(sorted({text.strip() for text in references}))
         if not 2 <= len(classes) <= MOST_CLASSES:
             raise ValueError(
@@ -134,7 +134,7 @@ class LearnedWords(WordClassifier):
         for text in dict.fromkeys(request.words for request in requests):
             words = json.loads(text or "{}")
             if set(words) != set(names):
-                raise ValueError(f"This prompt has words for {list(words)}, and not for {names}.")
+                raise ValueError(f"This prompt has label words for {list(words)}, not for {names}.")
             rows = [place for place, request in enumerate(requests) if request.words == text]
             for column, label in enumerate(names):
                 places = np.searchsorted(self.word_ids(), words[label]["tokens"])

@@ -25,11 +25,11 @@ from morl_lib.runs.identity.fingerprint import is_secret
 from morl_lib.runs.layout import rough_tokens
 from morl_lib.runs.models import Model, Reply, Request, saveable
 
-CHAT_TOKENS = 1024  # for a chat's reply, unless `max_tokens` is given
-TOKEN_SLACK = 16  # a plain completion may have twice the tokens of its input, and so many more
+CHAT_TOKENS = 1024  # the limit for a chat reply, unless `max_tokens` is given
+TOKEN_SLACK = 16  # a plain completion may have twice its input's tokens, plus this many
 CLIENT_OPTIONS = ("extra_headers", "extra_query")  # all others go into a request's body
-NOT_IDENTITY = {"concurrency", "price", "timeout", "retries"}  # of the outputs
-# What OpenAI, Azure, vLLM, llama.cpp and others say when one text is at fault, and no setting.
+NOT_IDENTITY = {"concurrency", "price", "timeout", "retries"}  # these do not affect the outputs
+# Errors from OpenAI, Azure, vLLM, llama.cpp and others that are due to one text, not a setting.
 TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
 FILTERED = re.compile(
     r"content.(filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE
@@ -37,33 +37,33 @@ FILTERED = re.compile(
 OUT_OF_TOKENS = re.compile(r"max_tokens or model output limit was reached")
 # Options that shape a task's outputs, and would spoil a verdict or a rewrite.
 SHAPING = re.compile(r"stop|grammar|json_schema|guided_\w+|structured_outputs|response_format")
-RENAMED_LIMIT = re.compile(r"supported.*max_completion_tokens")  # as reasoning models answer
+RENAMED_LIMIT = re.compile(r"supported.*max_completion_tokens")  # a reasoning model's error
 
 
 class Endpoint(Model):
-    """A model by its name on a server, as the task's model, a judge or a rewriter."""
+    """A named model on an OpenAI-compatible server, to use as task model, judge or rewriter."""
 
     kind: Literal["endpoint"] = "endpoint"
     name: str
     base_url: str | None = Field(None, repr=False)
-    """By default `OPENAI_BASE_URL`, or else OpenAI's."""
+    """The server's address; by default `OPENAI_BASE_URL`, or else OpenAI's API."""
     api_key: SecretStr | None = Field(None, exclude=True)
     api_key_env: str = "OPENAI_API_KEY"
     """The environment variable that holds the key, unless `api_key` is given."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy decoding; by default the server's."""
+    """0 is greedy decoding. By default the server chooses the temperature."""
     max_tokens: PositiveInt | None = None
     system: str | None = None
     response_format: dict[str, Any] | None = None
     chat: bool = True
     """False sends plain text, to the server's `completions`."""
     options: dict[str, Any] = Field(default_factory=dict, repr=False)
-    """More of each request, such as `top_k` or `reasoning_effort`."""
+    """Extra fields for each request, such as `top_k` or `reasoning_effort`."""
     price: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     """Dollars for a million input tokens, and for a million output tokens."""
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 120
-    """Seconds for one attempt."""
+    """Seconds to wait for each attempt at a request."""
     retries: NonNegativeInt = 6
 
     def __init__(
@@ -89,7 +89,7 @@ class Endpoint(Model):
 
     @field_serializer("base_url")
     def _address(self, given: str | None) -> str | None:
-        """The address without a password or a query, either of which may be a key."""
+        """The address without its password or query string, since either may contain an API key."""
         if not given:
             return None
         parts = urlsplit(given)
@@ -140,12 +140,12 @@ class Endpoint(Model):
         return connect(self.name, self.base_url, self.key(), self.timeout, self.retries)
 
     def limit(self, text: str) -> int:
-        """The most tokens of the reply to an input."""
+        """The token limit for the reply to an input."""
         default = CHAT_TOKENS if self.chat else 2 * rough_tokens(text) + TOKEN_SLACK
         return self.max_tokens or default
 
     def body(self) -> dict[str, Any]:
-        """What every request holds, beside its model, its text and its limit."""
+        """The fields of every request, other than the model, the text and the token limit."""
         own: dict[str, Any] = {
             "temperature": self.temperature,
             "response_format": self.response_format,
@@ -189,7 +189,7 @@ class Connection:
                 continue
             if getattr(response, "choices", None) and response.choices[0].finish_reason != "error":
                 return read(model, request, response)
-        raise failure(model, "its answers hold no reply. Check that `base_url` ends as in /v1.")
+        raise failure(model, "its responses contain no reply. Check whether `base_url` needs /v1.")
 
     def send(self, model: Endpoint, request: Request, limit_name: str) -> Any:
         options = {name: model.options[name] for name in CLIENT_OPTIONS if name in model.options}

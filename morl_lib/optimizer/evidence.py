@@ -20,11 +20,11 @@ SHOWN = 4  # inputs, in a notebook
 
 
 class Evidence:
-    """Some prompts on the same rows and noise. The last is the baseline. All is on 0-1.
+    """Prompts' scores on the same rows and seeds, from 0 to 1. The last prompt is the baseline.
 
     Attributes:
         outputs: A row for each output, prompt by prompt, with its texts and rewards.
-        tokens: For each prompt, the mean that the model read for an input.
+        tokens: For each prompt, the mean number of tokens that the model read for an input.
         usage: For the model and any judge: requests, tokens, and dollars.
     """
 
@@ -54,12 +54,12 @@ class Evidence:
 
     @property
     def scores(self) -> pd.DataFrame:
-        """What `score` gives."""
+        """Each prompt's mean rewards, `product` and `average`, as `score` returns them."""
         return mean_scores(self.prompts, self.outputs, self.names)
 
     @property
     def gains(self) -> pd.DataFrame:
-        """Each mean less the baseline's, with a 95% paired t interval over distinct rows."""
+        """Each mean minus the baseline's, with a 95% paired t interval over distinct rows."""
         by_row = [objectives(part, self.names).groupby(part["row"]) for part in self.parts()]
         *means, baseline = [groups.mean() for groups in by_row]
         rows = []
@@ -77,7 +77,7 @@ class Evidence:
 
     @property
     def accuracy(self) -> pd.DataFrame | None:
-        """If the references are a few labels, the share of each label's rows that is right."""
+        """Each prompt's accuracy for each label, or None if the references are not labels."""
         if not self.has_labels:
             return None
         right = [self.is_right(part).groupby(part["reference"]).mean() for part in self.parts()]
@@ -103,8 +103,8 @@ class Evidence:
         caption = f"Means over {len(self.keys)} rows."
         if self.best_of > 1:
             caption += (
-                f" Each output is the best of {self.best_of} by these same rewards, which flatters"
-                f" it, and took {self.best_of} times the work."
+                f" Each output is the best of {self.best_of} by these same rewards, which inflates"
+                f" the scores and takes {self.best_of} times the work."
             )
         tables = [numbered(scores, caption)]
         if len(self.prompts) > 1:
@@ -136,7 +136,7 @@ class Evidence:
 
 
 def best_of_each(scored: pd.DataFrame, best_of: int, names: list[str]) -> pd.DataFrame:
-    """The best of each `best_of` outputs in a row: by their product, and then their average."""
+    """The best of every `best_of` consecutive outputs, by product, with ties broken by average."""
     measures = objectives(scored, names)
     products = measures["product"].to_numpy().reshape(-1, best_of)
     averages = measures["average"].to_numpy().reshape(-1, best_of)
@@ -154,7 +154,7 @@ def shown_rows(prompt: str, table: pd.DataFrame, task: Task) -> int:
     text = key_of(prompt)
 
     def is_in_text(row: dict[Any, Any]) -> bool:
-        """Its fields and its reference, or with no reference the whole of its template."""
+        """Whether the prompt has the row's fields and reference, or else its filled template."""
         *fields, reference = task.example(row, row.get("reference", "")).values()
         if not all(key_of(field) in text for field in fields):
             return False

@@ -1,4 +1,4 @@
-"""A prompt as JSON, or as code that gives the outputs that its run scored."""
+"""Exports a prompt as JSON, or as Python code that reproduces the outputs that its run scored."""
 
 import inspect
 import json
@@ -33,7 +33,7 @@ def as_json(parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> s
 
 
 def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str, Any]) -> str:
-    """Code for transformers or the `openai` client. For a function it only fills the template."""
+    """Code for transformers or `openai`. If the model is a function, it only fills the template."""
     saved = params["model"]
     local = HFModel(**saved) if "name" in saved and "kind" not in saved else None
     place, revision = locate(local.pinned()) if local else ("", None)
@@ -42,7 +42,7 @@ def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["literal"] = ascii  # an editor cannot spoil it, and nothing in it hides
+    environment.filters["literal"] = ascii  # escapes invisible characters, so editors keep them
     environment.filters["block"] = lambda value: ascii_only(pprint.pformat(value, sort_dicts=False))
     code = environment.get_template("export.py.jinja").render(
         parts=parts | {"examples": list(parts["examples"])},

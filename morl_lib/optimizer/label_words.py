@@ -15,15 +15,15 @@ from morl_lib.runs.prompt import Prompt, as_prompt
 from morl_lib.runs.rows import cross
 from morl_lib.runs.task import Task
 
-CANDIDATES = 3000  # the likeliest whole words
+CANDIDATES = 3000  # label words are chosen from this many of the likeliest whole words
 MOST_WORDS = 32  # for a label
-PENALTIES = [0.1, 0.3, 1, 3]  # of the ridge, among which leave-one-out error chooses
+PENALTIES = [0.1, 0.3, 1, 3]  # ridge penalties; leave-one-out error chooses one
 SHRINKAGE = 0.2  # of the words' covariance toward the identity, since it comes from few rows
 MOST_LEVERAGE = 0.99  # of a row, so that its leave-one-out error stays finite
-LEAST_SPREAD = 1e-3  # of a word's log-probability, so that a constant word divides by no 0
+LEAST_SPREAD = 1e-3  # added to a word's standard deviation, to avoid dividing by 0
 SCALES = np.geomspace(1, 30, 16)  # from a ridge's scores to logits
-SHIFTS = np.linspace(-1.5, 1.5, 13)  # of a label's logit, that the method may make
-SHIFT_PRICE = 0.01  # of the method's value, for a shift of 1, so that noise moves no label far
+SHIFTS = np.linspace(-1.5, 1.5, 13)  # the shifts of a label's logit that are tried
+SHIFT_PRICE = 0.01  # the share of the value that a shift of 1 costs, so noise causes no big shift
 
 Words = dict[str, Any]  # as in `Parts.words`
 
@@ -70,9 +70,9 @@ class WordFitter:
 def ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weights `[words, labels]`, and each row's scores when it is left out.
 
-    Each label counts alike, however many rows it has: the method decides their balance.
+    Labels are weighted equally, however many rows each has. `balanced_shifts` sets their balance.
     """
-    features = features - features.mean(1, keepdims=True)  # how flat a row is says nothing
+    features = features - features.mean(1, keepdims=True)  # a row's mean is uninformative
     targets = targets / (targets.mean(0) * targets.shape[1]).clip(min=1e-9)
     targets = targets - targets.mean(0)
     values, vectors = np.linalg.eigh(features @ features.T / features.shape[1])
@@ -87,7 +87,7 @@ def ridge(features: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def matching_pursuit(features: np.ndarray, dense: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """The few words, and their weights, that best stand for the `dense` weights."""
+    """A few words and their weights, which best approximate the `dense` weights."""
 
     def covariance_with(weights: np.ndarray) -> np.ndarray:
         measured = features.T @ (features @ weights) / len(features)
@@ -115,9 +115,9 @@ def calibrated_scale(scores: np.ndarray, labels: np.ndarray) -> float:
 
 
 def balanced_shifts(logits: np.ndarray, labels: np.ndarray, goal: Goal) -> np.ndarray:
-    """A shift of each label's logit, under which the method values the recalls most.
+    """The shift of each label's logit that maximizes the method's value of the labels' recalls.
 
-    A row counts by its right label's probability, which is smoother than a hit or a miss.
+    A row scores the probability of its true label, which is smoother than a hit or a miss.
     """
     shifts = np.zeros(logits.shape[1])
     for label in [*range(len(shifts))] * 2:
@@ -139,7 +139,7 @@ def top_words(words: Words) -> dict[str, str]:
 
 
 def sharing_words(prompts: Sequence[str]) -> list[str]:
-    """A prompt that has no label words of its own gets those of the first that has."""
+    """Give each prompt without label words those of the first prompt that has some."""
     own = [prompt.words if isinstance(prompt, Prompt) else None for prompt in prompts]
     first = next(filter(None, own), None)
     if first is None:

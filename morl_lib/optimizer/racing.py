@@ -17,7 +17,7 @@ def successive_halving(
 ) -> list[T]:
     """The last rung's candidates, best first.
 
-    `rung(candidates, budget)` scores and ranks them, and the share `kept` goes on.
+    `rung(candidates, budget)` scores and ranks the candidates. The best share `kept` advances.
     """
     for budget in budgets[:-1]:
         ranked = rung(candidates, budget)
@@ -44,7 +44,7 @@ def widen_front(points: np.ndarray, chosen: list[int], count: int) -> list[int]:
 
 
 def one_hot(groups: np.ndarray) -> Any:
-    """A sparse matrix `[items, groups]`. An item of the group -1 is in none."""
+    """A sparse one-hot matrix `[items, groups]`. An item whose group is -1 gets a row of zeros."""
     rows = np.flatnonzero(groups >= 0)
     shape = len(groups), groups.max() + 1
     return scipy.sparse.csr_array((np.ones(len(rows)), (rows, groups[rows])), shape)

@@ -1,6 +1,6 @@
 """A learner as a plain function: it spends a budget through `Trials`, and returns its finalists.
 
-To resume, the function is called again, and is answered from the run's log while that lasts.
+On resuming, the function runs again from the start, and its saved calls are replayed from the log.
 """
 
 import json
@@ -24,21 +24,21 @@ from morl_lib.runs.rows import with_prompts
 from morl_lib.runs.task import CHUNK, CUT_OFF, mean_scores
 from morl_lib.runs.validation import Finalist, Validation
 
-VALIDATION_SHARE = 8  # one output in this many is set aside
-PROVEN_TRIALS = 16  # trials that a prompt needs, to lead one that has had many more
-LEADERS = 16  # the best prompts so far, against which those of each call are ranked
+VALIDATION_SHARE = 8  # one output in this many is set aside for validation
+PROVEN_TRIALS = 16  # a prompt needs this many trials to outrank one that has had many more
+LEADERS = 16  # how many of the best prompts so far are ranked again after each call
 
 
 class Trials:
-    """What a learner's function is given. A *trial* is one prompt on one input.
+    """The argument of a learner function, for scoring prompts. A *trial* is a prompt on an input.
 
     Attributes:
-        left: The outputs that it may still ask for.
+        left: How many more outputs the learner may ask for.
         task: The model, rewards and template.
         goal: The method and the floors.
         train: The inputs, as a table with `input` and perhaps `reference`.
-        starting_prompts: The user's, or after a raised budget the earlier finalists.
-        rng: The only source of chance with which a run can resume.
+        starting_prompts: The user's prompts, or the earlier finalists if the budget was raised.
+        rng: The random generator. A learner that uses any other cannot be resumed.
         latest: The outputs of the last call of `score`.
     """
 
@@ -85,7 +85,7 @@ class Trials:
 
     @property
     def outputs(self) -> pd.DataFrame:
-        """Every output so far: its rewards, `value`, `position` in `train`, and call as `step`."""
+        """All outputs so far, with rewards, `value`, `position` in `train` and call as `step`."""
         if self._outputs is None:
             saved = zip(self._calls, self._log.batches("train"), strict=False)
             self._outputs = [labelled(scored, *call) for call, scored in saved]
@@ -101,8 +101,8 @@ class Trials:
     ) -> pd.DataFrame:
         """Each prompt's mean rewards, the method's `value`, and the floors' `shortfall`.
 
-        All meet the same rows under the same noise. `rows` is a count, of the next in a shuffled
-        order, or a list of positions in `train`.
+        All prompts get the same rows and sampling seeds. `rows` is either a list of positions in
+        `train`, or a count, which takes the next rows in a shuffled order.
         """
         learner = f"the learner {self._name!r}"
         prompts = check_texts(f"the prompts of {learner}", prompts)
@@ -132,9 +132,9 @@ class Trials:
     def score_pairs(
         self, prompts: Sequence[str], positions: list[int], turns: list[int], samples: int = 1
     ) -> pd.DataFrame:
-        """The outputs of each prompt on the row beside it, as in `outputs`.
+        """Score `prompts[i]` on the row `positions[i]`, and return a table like `outputs`.
 
-        Pairs with the same number in `turns` have the same row, and share their noise.
+        Pairs with the same number in `turns` must have the same row, and share a sampling seed.
         """
         self._spend(len(prompts) * samples)
         with self._guarded():
@@ -144,9 +144,9 @@ class Trials:
         return self.latest
 
     def remember(self, ask: Callable[[], Any], cost: int = 0) -> Any:
-        """What `ask()` returns, as JSON holds it. On resuming that is read back, and not asked.
+        """Call `ask()` and save its result as JSON. A resumed run reads it back instead of calling.
 
-        A `cost` counts as that many outputs, for an answer that takes the task model's time.
+        `cost` is charged to the budget in outputs. Give one if `ask` runs the task model.
         """
         self._spend(check_integer("`cost`", cost, 0))
         self._unscored += cost
@@ -159,7 +159,7 @@ class Trials:
         return json.loads(self._answers[self._answered - 1])
 
     def report_deficits(self, deficits: dict[str, float]) -> None:
-        """For `compose`: how far some finalists trailed, which the choice among them counts."""
+        """For `compose`: report finalists' gaps to the leader in training, as penalties."""
         self._log.choice.deficits = deficits
 
     def _score(
@@ -178,7 +178,7 @@ class Trials:
             self._check_replay_is_over()
             if len(numbers) > CHUNK:
                 self._log.save()
-            # An input may come up twice, and its noise goes by `row`.
+            # The sampling seed depends on `row`, so use `turns`: a repeated input gets a new seed.
             pairs = with_prompts(rows.assign(row=turns).reset_index(drop=True), prompts)
             pairs = pairs[["prompt", *rows]]
             scored = self.task.sample(
@@ -233,14 +233,14 @@ class Trials:
         self._spent += cost
 
     def _outputs_within_max_cost(self) -> int:
-        """How many more outputs the money pays for, at the mean cost of those so far."""
+        """How many more outputs `max_cost` pays for, at the mean cost of the outputs so far."""
         ledger = self._log.ledger
         cost = ledger.spent() - self._log.inherited_cost
         return int((ledger.limit - ledger.spent()) * self._spent / cost) if cost else self._left
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """A failure ends the run even if the function catches it, or the run could not resume."""
+        """Re-raise an error that the learner caught earlier, since no replay could reproduce it."""
         if self._is_busy:
             raise ValueError(
                 f"The learner {self._name!r} called `trials` inside `trials.remember`."
@@ -262,9 +262,9 @@ class Trials:
 
     def _diverged(self, how: str) -> Diverged:
         return Diverged(
-            f"On resuming, the learner {self._name!r} {how}. It must draw its chance from "
-            "`trials.rng`, and get any answer that may differ through `trials.remember`. "
-            "If you have changed it, pass `overwrite=True`."
+            f"On resuming, the learner {self._name!r} {how}. It must take all randomness from "
+            "`trials.rng`, and wrap any other call whose result may vary in `trials.remember`. "
+            "If you have edited the learner, pass `overwrite=True`."
         )
 
 
@@ -276,7 +276,7 @@ def labelled(scored: pd.DataFrame, values: np.ndarray, positions: np.ndarray) ->
 
 def as_json(value: Any) -> Any:
     if not hasattr(value, "tolist"):
-        raise TypeError(f"`trials.remember` stores what JSON can hold, unlike {value!r:.80}.")
+        raise TypeError(f"`trials.remember` cannot save {value!r:.80} as JSON.")
     return value.tolist()
 
 
@@ -285,7 +285,7 @@ class TrialsLearner(Learner):
 
     balances_labels: ClassVar[bool] = True
     races_finalists: ClassVar[bool] = False
-    """Whether validation drops those that have plainly lost."""
+    """Whether validation stops scoring a finalist once it has clearly lost."""
 
     def function_for(self, job: Job) -> Callable[[Trials], Any]:
         raise NotImplementedError
@@ -319,19 +319,19 @@ class TrialsLearner(Learner):
         validated = set(starts)
         for number, (outputs, reserved) in enumerate(self.shares(job, log.budgets), 1):
             trials._start(number, outputs, reserved, starts)
-            if job.max_cost is not None and number == 1:  # so that `left` counts the money
+            if job.max_cost is not None and number == 1:  # measure the cost, for `left`
                 trials.score(starts[:1] or [""], 1)
             finalists = self.finalists_of(function, trials)
 
             to_validate = starting_finalists(job, finalists) if number == 1 else []
-            # After the first budget, each prompt gets as many outputs as those before it had.
+            # After a raise, each new prompt gets as many outputs as the earlier ones had.
             outputs_each = 1 if number == 1 else validation.outputs_of_one()
             most_finalists = reserved // outputs_each - len(to_validate)
             new = [prompt for prompt in finalists if prompt not in validated]
             if len(new) > most_finalists and self.is_users_own:
                 warnings.warn(
                     f"The learner {self.label()!r} returned {len(new)} new finalists. "
-                    f"The budget validates the first {most_finalists}.",
+                    f"The budget is only enough to validate the first {most_finalists}.",
                     stacklevel=1,
                 )
             step = log.first_step + max(len(trials._calls), 1)
@@ -350,7 +350,7 @@ class TrialsLearner(Learner):
         except OutOfMoney:
             raise
         except Exception as error:
-            error.add_note(f"This came while the learner {name!r} was running.")
+            error.add_note(f"This was raised while the learner {name!r} was running.")
             raise
         finalists = list(dict.fromkeys(check_texts(f"What the learner {name!r} returns", returned)))
         if not finalists:

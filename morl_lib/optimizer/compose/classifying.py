@@ -13,23 +13,23 @@ from morl_lib.runs.job import Job
 from morl_lib.runs.prompt import Layout, Parts, Prompt, as_prompt, example_form
 from morl_lib.runs.rows import label_by_label, row_keys
 
-# What often stands before a mask. They are tried beside the user's instruction.
+# Common prompts for a masked model, which are tried along with the user's instruction.
 COMMON_PROMPTS = ["Answer:", "It was", "It is a", "This is about"]
 FOLDS = 8
 FEWEST_FOLDS = 3
-MOST_FITTED_LABELS = 160  # in all the folds, so that many labels get fewer folds
+MOST_FITTED_LABELS = 160  # limits folds × labels, so that a task with many labels gets fewer folds
 FEWEST_PROMPTS = 4  # a small budget reads fewer rows, so as to try this many prompts
-ROWS_PER_LABEL = 64  # beyond which more prompts pay better than more rows
+ROWS_PER_LABEL = 64  # beyond this, trying more prompts helps more than reading more rows
 EDITS = 3  # how many of the edits that the model proposes at once are tried
 MOST_EXAMPLES = 8
-ROWS_PER_EXAMPLE = 4  # at least, so that most rows are left to score a prompt
+ROWS_PER_EXAMPLE = 4  # rows needed for each example, so that most are left to score the prompt
 FINALISTS = 3
 
 
 class ClassifierComposer:
-    """A function of `Trials`. Every prompt reads the same rows, once.
+    """The learner function for `labels="learn"`. The model reads each row once for each prompt.
 
-    Each row is then scored by words that were fitted on the other folds, with no more passes.
+    Each row is scored with label words fitted on the other folds, with no further model pass.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class ClassifierComposer:
         self.layout = layout
         self.examples = MOST_EXAMPLES if examples is None else examples
         self.max_tokens = max_tokens
-        self.values: dict[Prompt, float] = {}  # of each prompt that was tried, with its words
+        self.values: dict[Prompt, float] = {}  # of each tried prompt, with its label words
         self.positions = np.arange(0)
 
     def __call__(self, trials: Trials) -> list[str]:
@@ -99,7 +99,7 @@ class ClassifierComposer:
         self.values[with_words(prompt, on_all)] = value
 
     def folds_of(self, rows: pd.DataFrame) -> np.ndarray:
-        """Each row's fold. A fold has its share of every label, and all the copies of a row."""
+        """Each row's fold. Folds are stratified by label, and duplicate rows share a fold."""
         affordable = MOST_FITTED_LABELS // len(self.model.label_names())
         count = int(np.clip(affordable, FEWEST_FOLDS, FOLDS))
         by_label = rows.sort_values("reference", kind="stable")
@@ -125,7 +125,7 @@ class ClassifierComposer:
         return new[:EDITS]
 
     def with_examples(self) -> list[Prompt]:
-        """The best instruction with random examples, of as many labels as may be."""
+        """The best instruction with random examples that cover as many labels as possible."""
         task = self.trials.task
         rows = self.trials.train.sample(frac=1, random_state=self.trials.rng)
         rows = rows.iloc[np.argsort(rows.groupby("reference").cumcount().to_numpy(), kind="stable")]

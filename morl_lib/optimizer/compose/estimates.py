@@ -1,4 +1,4 @@
-"""What the trials so far say about drafts, tried or not."""
+"""Estimates the rewards of candidates, tried or untried, by regression on the trials so far."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import scipy  # which imports `sparse` on first use
 
-from morl_lib.optimizer.compose.drafts import Draft, Feature
+from morl_lib.optimizer.compose.candidates import Candidate, Feature
 from morl_lib.optimizer.racing import one_hot
 
-# How much each kind of effect is expected to vary, against the noise of one trial.
+# The prior standard deviation of each kind of effect, in units of one trial's noise.
 SPREADS = {
     "row": 1.5,
-    "noise": 0.5,  # of sampling, which the drafts of one rung share on a row
+    "noise": 0.5,  # the sampling seed, which the candidates of one rung share on a row
     "instruction": 0.5,
-    "examples": 1.0,  # of having any
+    "examples": 1.0,  # having any examples at all
     "nearest": 1.0,
     "count": 0.25,
     "layout": 0.4,
@@ -23,44 +23,45 @@ SPREADS = {
     "token": 0.15,
     "example": 0.15,
     "last": 0.1,
-    "draft": 0.2,  # what its parts do not explain
+    "candidate": 0.2,  # what its parts do not explain
 }
 LEAST_NOISE = 0.02
 TOLERANCE = 1e-9  # of the solver
 
 
 class Estimates:
-    """A ridge regression of each trial's `targets` on its draft's parts, its row and its noise.
+    """A ridge regression of each trial's `targets` on its candidate's parts, row and sampling seed.
 
-    So drafts that met different rows can be compared, and a lucky one is shrunk toward its kin.
-    A fit takes time in proportion to the trials.
+    It makes candidates comparable even if they were scored on different rows, and shrinks a lucky
+    one toward those that share its parts. A fit takes time linear in the number of trials.
     """
 
     def __init__(self, targets: int) -> None:
         self.usual_expansion = 0.0
-        self.numbers: dict[Draft, int] = {}
+        self.numbers: dict[Candidate, int] = {}
         self.columns: dict[Feature, int] = {}
-        self.cells: list[tuple[int, int, float]] = []  # a draft's number, a column and its value
-        self.trials = np.empty((0, 3), int)  # the numbers of each one's draft, row and noise
+        self.cells: list[tuple[int, int, float]] = []  # (candidate number, column, value)
+        self.trials = np.empty((0, 3), int)  # each trial's candidate number, row and seed number
         self.values = np.empty((0, targets))
         self.effects = np.zeros((0, targets))
-        self.level = np.zeros(targets)  # on an average row
+        self.level = np.zeros(targets)  # the intercept, for an average row
         self.noise = np.full(targets, LEAST_NOISE)
 
-    def features(self, draft: Draft) -> dict[Feature, float]:
-        return draft.features(self.usual_expansion)
+    def features(self, candidate: Candidate) -> dict[Feature, float]:
+        return candidate.features(self.usual_expansion)
 
-    def add(self, drafts: Sequence[Draft], rows: Any, noises: Any, values: np.ndarray) -> None:
-        """Add trials, each with its draft, row, noise and `values`, and fit again."""
-        for draft in drafts:
-            if draft not in self.numbers:
-                self.numbers[draft] = len(self.numbers)
-                for feature, value in (self.features(draft) | {("draft", draft): 1}).items():
+    def add(self, candidates: list[Candidate], rows: Any, noises: Any, values: np.ndarray) -> None:
+        """Add trials, each with its candidate, row, noise and `values`, and fit again."""
+        for candidate in candidates:
+            if candidate not in self.numbers:
+                self.numbers[candidate] = len(self.numbers)
+                features = self.features(candidate) | {("candidate", candidate): 1}
+                for feature, value in features.items():
                     column = self.columns.setdefault(feature, len(self.columns))
-                    self.cells.append((self.numbers[draft], column, value))
+                    self.cells.append((self.numbers[candidate], column, value))
         first_noise = self.trials[:, 2].max(initial=-1) + 1
-        noises = np.full(len(drafts), -1) if noises is None else first_noise + noises
-        numbers = [self.numbers[draft] for draft in drafts]
+        noises = np.full(len(candidates), -1) if noises is None else first_noise + noises
+        numbers = [self.numbers[candidate] for candidate in candidates]
         self.trials = np.vstack([self.trials, np.column_stack([numbers, rows, noises])])
         self.values = np.vstack([self.values, values])
         self.fit()
@@ -68,8 +69,8 @@ class Estimates:
     def fit(self) -> None:
         numbers, columns, values = np.array(self.cells).T
         parts = scipy.sparse.csr_array((values, (numbers.astype(int), columns.astype(int))))
-        drafts, rows, noises = (one_hot(groups) for groups in self.trials.T)
-        met = scipy.sparse.hstack([drafts, rows, noises], format="csr")
+        candidates, rows, noises = (one_hot(groups) for groups in self.trials.T)
+        met = scipy.sparse.hstack([candidates, rows, noises], format="csr")
         others = rows.shape[1] + noises.shape[1]
         expand = scipy.sparse.block_diag([parts, scipy.sparse.eye_array(others)], format="csr")
         spreads = [SPREADS[feature[0]] for feature in self.columns]
@@ -83,36 +84,38 @@ class Estimates:
         self.noise = (centred - met @ (expand @ effects)).std(0).clip(min=LEAST_NOISE)
         self.tried = self.level + parts @ self.effects
         self.counts = np.bincount(self.trials[:, 0])
-        # A part's effect is only as well known as those of the drafts that have it.
-        self.evidence = parts.power(2).T @ (1 / (1 / self.counts + SPREADS["draft"] ** 2))
+        # A part's effect is only as well known as those of the candidates that have it.
+        self.evidence = parts.power(2).T @ (1 / (1 / self.counts + SPREADS["candidate"] ** 2))
 
-    def count(self, draft: Draft) -> int:
-        """How many trials a draft has had."""
-        return int(self.counts[self.numbers[draft]]) if draft in self.numbers else 0
+    def count(self, candidate: Candidate) -> int:
+        """How many trials a candidate has had."""
+        return int(self.counts[self.numbers[candidate]]) if candidate in self.numbers else 0
 
-    def predict(self, drafts: Sequence[Draft]) -> np.ndarray:
-        """The estimated targets, `[drafts, targets]`."""
-        return np.array([self.predict_one(draft) for draft in drafts])
+    def predict(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        """The estimated targets, `[candidates, targets]`."""
+        return np.array([self.predict_one(candidate) for candidate in candidates])
 
-    def predict_one(self, draft: Draft, features: dict[Feature, float] | None = None) -> np.ndarray:
-        if draft in self.numbers:
-            return np.asarray(self.tried[self.numbers[draft]])
-        features = features or self.features(draft)
+    def predict_one(
+        self, candidate: Candidate, features: dict[Feature, float] | None = None
+    ) -> np.ndarray:
+        if candidate in self.numbers:
+            return np.asarray(self.tried[self.numbers[candidate]])
+        features = features or self.features(candidate)
         known = [feature for feature in features if feature in self.columns]
         weights = np.array([features[feature] for feature in known])
         return np.asarray(self.level + weights @ self.effects[[self.columns[f] for f in known]])
 
-    def sample(self, drafts: Sequence[Draft], rng: np.random.Generator) -> np.ndarray:
+    def sample(self, candidates: Sequence[Candidate], rng: np.random.Generator) -> np.ndarray:
         """The estimates under one draw of the parts' effects, for Thompson sampling."""
         errors: dict[Feature, float] = {}
         sampled = []
-        for draft in drafts:
-            features = self.features(draft)
+        for candidate in candidates:
+            features = self.features(candidate)
             for feature in features:
                 if feature not in errors:
                     errors[feature] = rng.normal() / self.precision(feature) ** 0.5
             error = sum(value * errors[feature] for feature, value in features.items())
-            sampled.append(self.predict_one(draft, features) + error * self.noise)
+            sampled.append(self.predict_one(candidate, features) + error * self.noise)
         return np.array(sampled)
 
     def precision(self, feature: Feature) -> float:
@@ -122,7 +125,7 @@ class Estimates:
 
 
 def solve_ridge(met: Any, expand: Any, penalties: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Ridge regression on `met @ expand`, by conjugate gradients, which never form that matrix."""
+    """Ridge regression on `met @ expand`, by conjugate gradients, without forming that product."""
     gram = (met.T @ met).tocsr()
     collect = expand.T.tocsr()
     diagonal = collect.power(2) @ gram.diagonal() + penalties

@@ -1,16 +1,16 @@
-"""The examples that drafts may show: references, or else a run's own best outputs."""
+"""The examples that candidates may show: references, or else a run's own best outputs."""
 
 import numpy as np
 import pandas as pd
 
-from morl_lib.optimizer.compose.drafts import Example, Proposer
+from morl_lib.optimizer.compose.candidates import CandidateProposer, MeasuredExample
 from morl_lib.optimizer.judge import Judge
 from morl_lib.optimizer.trials import Trials
 from morl_lib.rewards.builtin import each
 from morl_lib.runs.job import Job
 from morl_lib.runs.rows import references_of, row_keys, without
 
-FEWEST_REFERENCES = 16  # on offer in each round, however few a draft may show
+FEWEST_REFERENCES = 16  # the fewest references that each round offers as examples
 OFFERED_OUTPUTS = 8  # few, since only the best are worth imitating
 
 
@@ -25,8 +25,8 @@ class ExampleSource:
         self.count = self.rows["row key"].nunique()
         self.reference_rewards: dict[tuple[int, str], np.ndarray] = {}  # by row and text
 
-    def draw(self, trials: Trials, proposer: Proposer) -> list[Example]:
-        """The new examples of one round. Twice as many are drawn, to pass over long ones."""
+    def draw(self, trials: Trials, proposer: CandidateProposer) -> list[MeasuredExample]:
+        """One round's new examples. It draws twice as many as it needs, to skip long ones."""
         writer = proposer.writer
         if "reference" in self.rows:
             count = max(FEWEST_REFERENCES, proposer.most_examples)
@@ -38,25 +38,25 @@ class ExampleSource:
         for row in rows.to_dict("records"):
             fields = self.task.example(row, row["output"])
             examples.append(writer.example(fields, row["row key"], row["merit"]))
-        # One that takes over half of the room leaves none for a second, so those come last.
+        # An example that takes over half of the token limit crowds out a second, so it comes last.
         return sorted(examples, key=lambda example: example.tokens > writer.limit / 2)[:count]
 
-    def references(self, count: int, proposer: Proposer) -> pd.DataFrame:
-        """Random rows. With several rewards, each has the reference that serves them best."""
+    def references(self, count: int, proposer: CandidateProposer) -> pd.DataFrame:
+        """Random rows. With several rewards, each row's output is its best-scoring reference."""
         task = self.task
         rows = self.rows.sample(min(count, len(self.rows)), random_state=proposer.rng)
         if len(task.rewards) == 1:
             return rows.assign(output=rows["reference"], merit=0.0)
         outputs = [each(right) for right in references_of(rows) or []]
         has_judge = any(isinstance(reward, Judge) for reward in task.rewards.values())
-        if has_judge or task.model.label_names():  # a judge costs too much, and labels are equal
+        if has_judge or task.model.label_names():  # a judge is costly, and labels all score alike
             return rows.assign(output=list(map(proposer.pick, outputs)), merit=0.0)
         rows = rows.assign(prompt="", output=outputs).explode("output", ignore_index=True)
         rows = rows.assign(merit=on_unit_scale(self.values_of(rows)))
         return rows.loc[rows.groupby("row", sort=False)["merit"].idxmax()]
 
     def values_of(self, rows: pd.DataFrame) -> pd.Series:
-        """The method's value for each row's `output`. The rewards are asked about each once."""
+        """The method's value for each row's `output`. Rewards are cached by row and output."""
         keys = list(zip(rows["row"], rows["output"], strict=True))
         new = rows[[key not in self.reference_rewards for key in keys]]
         if len(new):

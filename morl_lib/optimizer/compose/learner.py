@@ -1,7 +1,8 @@
-"""Builds prompts of an instruction and examples, and searches for a front of them.
+"""Builds prompts from an instruction and few-shot examples, and searches for their Pareto front.
 
-A survey tries each size of prompt. Then in each round new drafts race for the best prompt, and
-others for the front. A last race settles the finalists.
+A survey first tries each number of examples. Each round then runs two races (successive halving on
+training rows): one for the best prompt, and one for the front. A last race picks the finalists,
+which are validated. A *trial* is one candidate on one row; a *rung* is one stage of a race.
 """
 
 import math
@@ -24,8 +25,13 @@ from pydantic import (
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.engine.settings import Settings
 from morl_lib.optimizer.compose import rewriting
+from morl_lib.optimizer.compose.candidates import (
+    TYPICAL_EXAMPLES,
+    Candidate,
+    CandidateProposer,
+    Writer,
+)
 from morl_lib.optimizer.compose.classifying import ClassifierComposer
-from morl_lib.optimizer.compose.drafts import TYPICAL_EXAMPLES, Draft, Proposer, Writer
 from morl_lib.optimizer.compose.examples import ExampleSource
 from morl_lib.optimizer.compose.race import Merit, Race
 from morl_lib.optimizer.endpoint import Endpoint
@@ -46,7 +52,7 @@ from morl_lib.runs.task import Task
 MOST_EXAMPLES = 32  # unless `examples` is given
 MOST_NEAREST = 8  # examples that are chosen for each input
 MOST_FINALISTS = 6  # prompts that are validated, beside the starting ones
-COMMON_WORDS = 2048  # that learned tokens are drawn from, if there is no shortlist
+COMMON_WORDS = 2048  # learned tokens come from this many words, if there is no shortlist
 
 # Shares of the budget.
 SURVEY = 1 / 8
@@ -54,29 +60,29 @@ LAST_RACE = 1 / 5
 FRONT = 1 / 5  # of a round; the rest is for the best prompt
 LAST_FRONT = 2 / 5  # of the last race
 TRADE_OFF_FRONT = 1 / 2  # of a round, if there are several rewards
-NEAREST = 1 / 4  # of a round, for drafts that have only nearest examples
-RUNGS = [0.4, 0.3]  # of a race; what is left is for its winners against the leaders
+NEAREST = 1 / 4  # of a round, for candidates that have only nearest examples
+RUNGS = [0.4, 0.3]  # of a race; the rest is for comparing its winners with the leaders
 
 MOST_ROUNDS = 24
-ROUND_SCALE = 7  # the rounds are the root of the trials over this, so both grow with the budget
-TRIALS_PER_EDIT = 200  # in a round on a masked model, which changes one word
-FIRST_ROWS = 6  # rows that a new draft meets in its first rung
-SURVEY_ROWS = 16  # at most, for each draft
-LAYOUT_TRIALS = 3  # drafts that the survey tries as plain text too
-LEADERS = 3  # the best drafts so far, which new ones are made from
-RIVALS = 2  # the leaders that a round's winners meet, and as many winners
-KEPT = 1 / 3  # the share of new drafts that go on after their first rung
-LAST_CANDIDATES = 5  # drafts in the last race
-LAST_KEPT = 3 / 5  # the share of those that go on to its second rung
-PROPOSALS = 24  # drafts that are proposed for each one that enters a race
-FROM_LEADER = 0.7  # the share of new drafts that are a leader changed, and not random
-MERIT_WEIGHT = 0.5  # what its best output is expected to add as an example, against a trial's noise
-GREEDY_VALIDATION = 24  # outputs that a finalist needs, or luck would choose among them
+ROUND_SCALE = 7  # rounds = sqrt(trials) / this, so their number and size grow with the budget
+TRIALS_PER_EDIT = 200  # the size of a round on a masked model, where each edits one word
+FIRST_ROWS = 6  # rows that a new candidate is scored on in its first rung
+SURVEY_ROWS = 16  # the most rows that the survey scores a candidate on
+LAYOUT_TRIALS = 3  # candidates that the survey tries as plain text too
+LEADERS = 3  # the best candidates so far, which new ones are made from
+RIVALS = 2  # each round ends by comparing this many leaders with this many of its winners
+KEPT = 1 / 3  # the share of new candidates that advance from the first rung
+LAST_CANDIDATES = 5  # candidates in the last race
+LAST_KEPT = 3 / 5  # the share of those that advance to its second rung
+PROPOSALS = 24  # candidates that are proposed for each one that enters a race
+FROM_LEADER = 0.7  # the share of new candidates that mutate a leader; the rest are random
+MERIT_WEIGHT = 0.5  # the prior bonus for an example of merit 1, in units of a trial's noise
+GREEDY_VALIDATION = 24  # validation outputs for each finalist; with fewer, luck picks the winner
 SAMPLED_VALIDATION = 64
 EDITED_FINALISTS = 4
-EDIT_COSTS_LEFT = 4  # an edit is made only while the budget is so many times its cost
+EDIT_COSTS_LEFT = 4  # edits stop when the remaining budget pays for fewer than this many
 TIE = 1e-6  # estimates that differ by less are equal
-LAST_PASSES = 5  # over a classifier's rows, in the last race
+LAST_PASSES = 5  # the most passes over a classifier's rows in the last race
 
 Instructions = Annotated[list[str], BeforeValidator(partial(check_texts, "`instruction`"))]
 
@@ -109,7 +115,7 @@ class Compose(TrialsLearner):
 
     @field_serializer("rewriter", when_used="json")
     def _dump_rewriter(self, given: Any) -> Any:
-        """Without importing one that a params file names."""
+        """Serialize the rewriter, without importing a function that a params file names."""
         if given is None or isinstance(given, str):
             return given
         return given.model_dump(mode="json") if isinstance(given, Settings) else describe(given)
@@ -140,7 +146,7 @@ class Compose(TrialsLearner):
         return {"rewriter": rewriting.as_rewriter(self.rewriter)} if self.rewriter else {}
 
     def reserve(self, job: Job, outputs: int) -> int:
-        """Enough outputs to validate a front on all the rows, and more if the model samples."""
+        """Outputs to set aside: enough for every finalist on every row, or more if sampling."""
         prompts = MOST_FINALISTS + len(job.starting_prompts) - 1  # the empty one is dropped early
         wanted = prompts * len(job.validation) * job.goal.choice_samples
         if not job.task.model.is_greedy():
@@ -151,7 +157,7 @@ class Compose(TrialsLearner):
         if job.task.model.learns_words():
             if self.nearest or self.tokens or self.rewriter or self.example:
                 raise ValueError(
-                    "labels='learn' takes no `nearest`, `tokens`, `rewriter` or `example`."
+                    "labels='learn' does not support `nearest`, `tokens`, `rewriter` or `example`."
                 )
             layout = self.layouts(job.task)[0]
             may_show = layout == "turns" or is_before_input(job.task)
@@ -159,9 +165,7 @@ class Compose(TrialsLearner):
                 job, layout, self.examples if may_show else 0, self.max_tokens
             )
         if self.nearest and "reference" not in job.train:
-            raise ValueError(
-                "`nearest=True` takes its examples from references, and there are none."
-            )
+            raise ValueError("`nearest=True` needs references as examples, but the data has none.")
         for model in self.models().values():
             model.load()
         return Composer(self, job)
@@ -182,7 +186,7 @@ class Compose(TrialsLearner):
         rows = job.validation[: validated[0].rows]
         answers = [job.pool.nearest(row)[0]["output"] for row in rows.to_dict("records")]
         labels = job.task.model.label_names()
-        if labels:  # an example has its label's word
+        if labels:  # an example shows the label's word, so map the words back to labels
             names = {job.task.example(rows.iloc[0], label)["output"]: label for label in labels}
             answers = [names[answer] for answer in answers]
         sure = [{label: float(label == answer) for label in labels} for answer in answers]
@@ -197,7 +201,7 @@ def is_before_input(task: Task) -> bool:
 
 
 class Composer:
-    """A function of `Trials`. It keeps its drafts, so a raised budget goes on from them."""
+    """The learner function of `compose`. It keeps its candidates, to resume on a raised budget."""
 
     race: Race
 
@@ -210,8 +214,8 @@ class Composer:
         self.has_references = "reference" in job.train
         self.is_masked = bool(job.task.local_model and job.task.local_model.is_masked())
         self.edits = self.is_masked and self.has_references
-        self.leaders: list[Draft] = []
-        self.past_finalists: list[Draft] = []  # of every budget
+        self.leaders: list[Candidate] = []
+        self.past_finalists: list[Candidate] = []  # from this budget and all earlier ones
         for text in self.instructions:
             if options.max_tokens and self.writer.count(text) > options.max_tokens:
                 raise ValueError(f"The instruction {text!r:.80} is longer than `max_tokens`.")
@@ -222,29 +226,29 @@ class Composer:
             self.writer.measure_pool()
 
     def count_examples(self) -> int:
-        """The most examples that a draft may show. Half of the rows are kept for scoring it."""
+        """The most examples that a candidate may show. Half of the rows are kept for scoring it."""
         wanted = self.options.examples
         if wanted == 0 or (wanted is None and self.is_masked):
             return 0
         if wanted is None and self.layouts[0] != "turns" and not is_before_input(self.job.task):
             warnings.warn(
-                "`compose` shows no examples, since they would stand between the input and its "
-                "output. For examples, put {prompt} before {input} in the template.",
+                "`compose` uses no examples, because this template would put them between the "
+                "input and its output. To use examples, put {prompt} before {input}.",
                 stacklevel=1,
             )
             return 0
         most = min(row_keys(self.job.train).nunique() // 2, self.source.count)
         if not most:
             warnings.warn(
-                "`compose` can show no examples: it needs two training inputs, and one that is not "
-                "also a validation input.",
+                "`compose` uses no examples, because it needs at least two distinct training "
+                "inputs, one of which is not also a validation input.",
                 stacklevel=1,
             )
         return min(wanted or MOST_EXAMPLES, most)
 
     def __call__(self, trials: Trials) -> list[str]:
         self.trials = trials
-        self.proposer = Proposer(
+        self.proposer = CandidateProposer(
             self.writer,
             trials.rng,
             self.instructions,
@@ -265,7 +269,7 @@ class Composer:
 
         last_share = LAST_RACE
         rounds = int(np.clip(math.sqrt(race.left) // ROUND_SCALE, 1, MOST_ROUNDS))
-        if self.edits:  # a classifier's few rows are soon used up
+        if self.edits:  # a classifier has few rows, so a long last race would run out of them
             last_share = min(LAST_RACE, LAST_PASSES * len(race.rows) / max(race.left, 1))
             rounds = max(race.left // TRIALS_PER_EDIT, 1)
         round_share = (1 - last_share) / rounds
@@ -276,57 +280,57 @@ class Composer:
         finalists = self.finalists()
         deficits = self.deficits(finalists)
         trials.report_deficits(deficits)
-        # Those that trailed come last, since a raised budget may not validate them all.
+        # Finalists with a deficit come last, since a raised budget may not validate them all.
         return sorted(map(self.writer.write, finalists), key=lambda p: deficits.get(p, 0) > 0)
 
     def survey(self) -> None:
         """Try the instructions alone, and then with each number of examples, in each layout."""
         race = self.race
         budget = int(SURVEY * race.left)
-        plain = [Draft(text, self.layouts[0]) for text in self.instructions]
-        if self.job.max_cost is not None:  # so that `left` counts what examples cost
+        plain = [Candidate(text, self.layouts[0]) for text in self.instructions]
+        if self.job.max_cost is not None:  # measure what examples cost, so that `left` reflects it
             self.offer_examples()
             race.run([self.proposer.random(min(TYPICAL_EXAMPLES, self.most_examples))], 2)
             budget = int(SURVEY * race.left)
-        if not self.has_references:  # their outputs are the first examples
+        if not self.has_references:  # the bare instructions' outputs become the first examples
             budget //= 2
             race.run(plain, budget)
         self.offer_examples()
-        drafts = [d for d in self.drafts_by_size(plain[0]) if self.writer.fits(d)]
+        candidates = [c for c in self.candidates_by_size(plain[0]) if self.writer.fits(c)]
         if self.has_references:
-            drafts += plain
-        one_row_each = min(len(drafts), race.left // 2)
-        budget = min(budget, SURVEY_ROWS * len(drafts))
-        race.run(drafts, max(budget, one_row_each))
+            candidates += plain
+        one_row_each = min(len(candidates), race.left // 2)
+        budget = min(budget, SURVEY_ROWS * len(candidates))
+        race.run(candidates, max(budget, one_row_each))
 
         ranked = race.rank(list(race.estimates.numbers))
         if "raw" in self.layouts and not self.is_plain_text_ahead():
             self.layouts.remove("raw")
-            ranked = [draft for draft in ranked if draft.layout != "raw"]
+            ranked = [candidate for candidate in ranked if candidate.layout != "raw"]
         self.leaders = ranked[:LEADERS] or plain[:1]
 
-    def drafts_by_size(self, plain: Draft) -> list[Draft]:
-        """Drafts of 1, 2, 4 or more examples. The typical come first, for a small budget."""
+    def candidates_by_size(self, plain: Candidate) -> list[Candidate]:
+        """Candidates with 1, 2, 4, ... examples. Typical sizes come first, for a small budget."""
         proposer = self.proposer
         sizes = proposer.sizes(self.most_examples)
         sizes.sort(key=lambda size: abs(math.log(size / TYPICAL_EXAMPLES)))
-        drafts = [plain._replace(examples=proposer.examples_for(size)) for size in sizes]
-        drafts += [plain._replace(nearest=size) for size in proposer.sizes(self.most_nearest)]
+        candidates = [plain._replace(examples=proposer.examples_for(size)) for size in sizes]
+        candidates += [plain._replace(nearest=size) for size in proposer.sizes(self.most_nearest)]
         for layout in self.layouts[1:]:
-            drafts[1:1] = [draft._replace(layout=layout) for draft in drafts[:LAYOUT_TRIALS]]
-        return [draft for draft in map(proposer.tidied, drafts) if draft.size]
+            candidates[1:1] = [c._replace(layout=layout) for c in candidates[:LAYOUT_TRIALS]]
+        return [candidate for candidate in map(proposer.tidied, candidates) if candidate.size]
 
     def is_plain_text_ahead(self) -> bool:
-        """Turns are the default, so plain text stays only if it is ahead with the same examples."""
-        raw = [draft for draft in self.race.estimates.numbers if draft.layout == "raw"]
+        """Whether plain text beats chat turns, the default layout, with the same examples."""
+        raw = [candidate for candidate in self.race.estimates.numbers if candidate.layout == "raw"]
         if not raw:
             return False
-        turns = [draft._replace(layout="turns") for draft in raw]
+        turns = [candidate._replace(layout="turns") for candidate in raw]
         ours, theirs = (self.race.estimates.predict(side)[:, 0].mean() for side in (raw, turns))
         return bool(ours > theirs + TIE)
 
     def round(self, budget: int) -> None:
-        """Race new drafts for the best prompt, and then others for the front."""
+        """Race new candidates for the best prompt, and then others for the front."""
         self.offer_examples()
         given = self.rewritten() if self.options.rewriter else []
         given += self.edited() if self.edits else []
@@ -341,55 +345,55 @@ class Composer:
         self.leaders = self.best()[:LEADERS] or self.leaders
         if for_front:
             front = self.race.front(self.leaders[:1])
-            # A lone example sways a model most, so those that start from none differ most.
-            bare = [Draft(self.instructions[0], self.layouts[0])] * len(front)
+            # A single example sways a model most, so mutations of a bare prompt are most diverse.
+            bare = [Candidate(self.instructions[0], self.layouts[0])] * len(front)
             parents = [*front, *bare] if has_trade_off else front
             self.contest(parents, for_front, merit=self.race.gain_over(front))
 
-    def nearest_alone(self) -> list[Draft]:
-        """The tried drafts that have nearest examples and no fixed ones."""
-        drafts = self.race.estimates.numbers
-        return [d for d in drafts if d.nearest and not d.examples and d.layout in self.layouts]
+    def nearest_alone(self) -> list[Candidate]:
+        """The tried candidates that have nearest examples and no fixed ones."""
+        candidates = self.race.estimates.numbers
+        return [c for c in candidates if c.nearest and not c.examples and c.layout in self.layouts]
 
-    def best(self) -> list[Draft]:
-        """The drafts that have met enough rows, the best first."""
-        return [draft for draft in self.race.proven() if draft.layout in self.layouts]
+    def best(self) -> list[Candidate]:
+        """The candidates that were scored on enough rows, the best first."""
+        return [candidate for candidate in self.race.proven() if candidate.layout in self.layouts]
 
     def contest(
         self,
-        parents: list[Draft],
+        parents: list[Candidate],
         budget: int,
-        given: Sequence[Draft] = (),
-        rivals: Sequence[Draft] = (),
+        given: Sequence[Candidate] = (),
+        rivals: Sequence[Candidate] = (),
         merit: Merit | None = None,
     ) -> None:
-        """Race the `given` drafts and new ones from `parents`. The best two meet the `rivals`."""
+        """Race `given` and mutations of `parents`, then compare the best two with `rivals`."""
         budgets = [int(share * budget) for share in RUNGS]
         count = max(budgets[0] // FIRST_ROWS, 2)
-        candidates = self.new_drafts(given, parents, count, merit)
-        ranked = successive_halving(candidates, budgets, KEPT, partial(self.race.run, merit=merit))
+        entrants = self.new_candidates(given, parents, count, merit)
+        ranked = successive_halving(entrants, budgets, KEPT, partial(self.race.run, merit=merit))
         self.race.run([*rivals, *ranked[:RIVALS]], budget - sum(budgets))
 
     def last_race(self) -> None:
-        """Spend the rest of the budget on the front, and then on the best few drafts."""
+        """Spend the rest of the budget on the front, and then on the best few candidates."""
         race = self.race
         if self.most_examples:
             front = race.front([*self.leaders[:1], *self.best_fixed()])[1:]
-            race.run([draft for draft in front if draft.size], int(LAST_FRONT * race.left))
+            race.run([c for c in front if c.size], int(LAST_FRONT * race.left))
         successive_halving(self.best()[:LAST_CANDIDATES], [race.left // 2] * 2, LAST_KEPT, race.run)
 
-    def best_fixed(self) -> list[Draft]:
-        """The best draft with no nearest examples, if the leader has some."""
-        fixed = [draft for draft in self.race.estimates.numbers if not draft.nearest]
+    def best_fixed(self) -> list[Candidate]:
+        """The best candidate with no nearest examples, if the leader has some."""
+        fixed = [candidate for candidate in self.race.estimates.numbers if not candidate.nearest]
         return self.race.rank(fixed)[:1] if self.leaders[0].nearest else []
 
-    def finalists(self) -> list[Draft]:
-        """The best draft, and as much of the front as validation can tell apart."""
+    def finalists(self) -> list[Candidate]:
+        """The best candidate, and as much of the front as validation can tell apart."""
         race = self.race
         starts = self.job.starting_prompts
         ranked = race.without_stock_openers(self.best()) or self.leaders
         if not race.is_greedy:  # the starting prompts are validated anyway
-            ranked = [d for d in ranked if self.writer.write(d) not in starts] or ranked
+            ranked = [c for c in ranked if self.writer.write(c) not in starts] or ranked
         self.leaders = ranked[:LEADERS]
         count = self.count_finalists()
         if self.edits:
@@ -397,17 +401,17 @@ class Composer:
 
         best_nearest = race.rank(self.nearest_alone())[:1]
         best = list(dict.fromkeys([ranked[0], *self.best_fixed(), *best_nearest]))[:count]
-        if not race.drafts:
+        if not race.candidates:
             return best
-        # The bare instructions stand on the front, but take no finalist's place.
-        bare = [Draft(text, self.layouts[0]) for text in self.options.instruction]
-        bare = [draft for draft in bare if draft not in best and race.estimates.count(draft)]
+        # The bare instructions count toward the front, but do not use up a finalist's place.
+        bare = [Candidate(text, self.layouts[0]) for text in self.options.instruction]
+        bare = [c for c in bare if c not in best and race.estimates.count(c)]
         front = race.front([*best, *bare], count + len(bare))
-        drafts = [draft for draft in dict.fromkeys([*front, *self.leaders]) if draft not in bare]
-        return sorted(drafts[:count], key=self.writer.tokens)  # since a tie goes to the first
+        candidates = [c for c in dict.fromkeys([*front, *self.leaders]) if c not in bare]
+        return sorted(candidates[:count], key=self.writer.tokens)  # since a tie goes to the first
 
     def count_finalists(self) -> int:
-        """How many finalists the outputs that are set aside can validate."""
+        """How many finalists the validation budget can afford."""
         reserved = self.trials.reserved
         starts = len(self.job.starting_prompts)
         needed = min(len(self.job.validation), GREEDY_VALIDATION)
@@ -416,24 +420,24 @@ class Composer:
         affordable = reserved // needed - starts + 1  # the empty prompt is dropped early
         return max(min(affordable, MOST_FINALISTS, reserved - starts), 1)
 
-    def deficits(self, finalists: list[Draft]) -> dict[str, float]:
-        """How far each finalist trails in training. A few validation rows alone would be noisy."""
+    def deficits(self, finalists: list[Candidate]) -> dict[str, float]:
+        """Each finalist's gap to the leader in training, which steadies a noisy validation."""
         goal = self.job.goal
-        # Many edits on a few rows overfit them, and another method's values are on another scale.
-        if self.edits or goal.choose_by != goal.method or not self.race.drafts:
+        # Edits overfit their few rows, and a different `choose_by` has values on another scale.
+        if self.edits or goal.choose_by != goal.method or not self.race.candidates:
             return {}
         starts = self.job.starting_prompts
-        self.past_finalists += [d for d in finalists if self.writer.write(d) not in starts]
-        prompts = [str(self.writer.write(draft)) for draft in self.past_finalists]
+        self.past_finalists += [c for c in finalists if self.writer.write(c) not in starts]
+        prompts = [str(self.writer.write(candidate)) for candidate in self.past_finalists]
         gaps = self.race.gaps_to(self.leaders[0], self.past_finalists)
         return dict(zip(prompts, gaps.tolist(), strict=True))
 
-    def new_drafts(
-        self, given: Sequence[Draft], parents: list[Draft], count: int, merit: Merit | None
-    ) -> list[Draft]:
-        """The `given` drafts and new ones, each the best of some under a Thompson sample."""
+    def new_candidates(
+        self, given: Sequence[Candidate], parents: list[Candidate], count: int, merit: Merit | None
+    ) -> list[Candidate]:
+        """`given`, filled up to `count` with new candidates chosen by Thompson sampling."""
         proposer = self.proposer
-        entered = {self.writer.write(draft): draft for draft in given}
+        entered = {self.writer.write(candidate): candidate for candidate in given}
         for _ in range(2 * count):
             if len(entered) >= count:
                 break
@@ -442,28 +446,30 @@ class Composer:
                 proposals = [proposer.changed(parent) for _ in range(PROPOSALS)]
             else:
                 size = max(parent.size, 1)
-                if not merit:  # more examples often pay, which one poor draft can hide
+                if not merit:  # also try more examples, in case one poor candidate hid their gain
                     size = proposer.pick([size, 2 * max(size, TYPICAL_EXAMPLES)])
                 proposals = [proposer.random(size) for _ in range(PROPOSALS)]
-            for draft in self.by_thompson_sample(proposals, merit):
-                prompt = self.writer.write(draft)
-                is_new = prompt not in self.race.drafts and prompt not in entered
-                if is_new and self.writer.fits(draft):
-                    entered[prompt] = draft
-                    proposer.untried = [w for w in proposer.untried if w not in draft.tokens]
+            for candidate in self.thompson_sorted(proposals, merit):
+                prompt = self.writer.write(candidate)
+                is_new = prompt not in self.race.candidates and prompt not in entered
+                if is_new and self.writer.fits(candidate):
+                    entered[prompt] = candidate
+                    proposer.untried = [w for w in proposer.untried if w not in candidate.tokens]
                     break
         return list(entered.values())
 
-    def by_thompson_sample(self, drafts: list[Draft], merit: Merit | None) -> list[Draft]:
-        """Sort drafts by one Thompson sample, with a bonus for examples that score well."""
+    def thompson_sorted(self, candidates: list[Candidate], merit: Merit | None) -> list[Candidate]:
+        """Sort candidates by one Thompson sample, with a bonus for examples that score well."""
         estimates = self.race.estimates
-        if not self.race.drafts:
-            return drafts
-        sampled = estimates.sample(drafts, self.trials.rng)
-        merits = [sum(e.merit for e in d.examples) / max(d.size, TYPICAL_EXAMPLES) for d in drafts]
+        if not self.race.candidates:
+            return candidates
+        sampled = estimates.sample(candidates, self.trials.rng)
+        merits = [
+            sum(e.merit for e in c.examples) / max(c.size, TYPICAL_EXAMPLES) for c in candidates
+        ]
         sampled += MERIT_WEIGHT * TYPICAL_EXAMPLES * np.outer(merits, estimates.noise)
-        promise = (merit or self.race.utility)(drafts, sampled)
-        return [drafts[place] for place in np.argsort(-promise, kind="stable")]
+        promise = (merit or self.race.utility)(candidates, sampled)
+        return [candidates[place] for place in np.argsort(-promise, kind="stable")]
 
     def words(self) -> list[str]:
         """The words that learned tokens are drawn from."""
@@ -483,11 +489,11 @@ class Composer:
         new = self.source.draw(self.trials, self.proposer)
         if new and not self.race.estimates.numbers:
             self.race.estimates.usual_expansion = float(np.mean([e.expansion for e in new]))
-        kept = [example for draft in self.leaders for example in draft.examples]
+        kept = [example for candidate in self.leaders for example in candidate.examples]
         self.proposer.examples = list({e.fields: e for e in [*new, *kept]}.values())
 
-    def rewritten(self) -> list[Draft]:
-        """The leader under new instructions, which the rewriter writes from its failures."""
+    def rewritten(self) -> list[Candidate]:
+        """Variants of the leader, with instructions that the rewriter wrote from its failures."""
         leader = self.leaders[0]
         shown = (self.best_fixed() or [leader])[0]
         shown = shown._replace(nearest=0)
@@ -501,13 +507,13 @@ class Composer:
             partial(rewriting.rewrite, rewriter, self.job.task, prompt, failed, seed)
         )
         new = [text for text in texts if text not in self.instructions]
-        new = [text for text in new if self.writer.fits(Draft(text, self.layouts[0]))]
+        new = [text for text in new if self.writer.fits(Candidate(text, self.layouts[0]))]
         self.instructions += new
-        drafts = [self.proposer.tidied(leader._replace(instruction=text)) for text in new]
-        return list(filter(self.writer.fits, drafts))
+        candidates = [self.proposer.tidied(leader._replace(instruction=text)) for text in new]
+        return list(filter(self.writer.fits, candidates))
 
-    def edited(self) -> list[Draft]:
-        """A leader with each of the words that the masked model proposes for one place."""
+    def edited(self) -> list[Candidate]:
+        """Variants of a leader, one for each word that the masked model proposes at a position."""
         trials = self.trials
         leader = self.proposer.pick(self.leaders[:RIVALS])
         rows = self.race.some_rows(rewriting.EDIT_ROWS)
@@ -518,5 +524,5 @@ class Composer:
         seed = int(trials.rng.integers(2**30))
         words = trials.task.model.labels
         ask = partial(rewriting.edit, trials.task, leader.instruction, rows, words, most, seed)
-        drafts = [leader._replace(instruction=text) for text in trials.remember(ask, len(rows))]
-        return [d for d in drafts if d not in self.race.estimates.numbers and self.writer.fits(d)]
+        variants = [leader._replace(instruction=text) for text in trials.remember(ask, len(rows))]
+        return [c for c in variants if c not in self.race.estimates.numbers and self.writer.fits(c)]

@@ -22,12 +22,12 @@ from morl_lib.runs.rows import references_of
 from morl_lib.runs.task import FEEDBACK, Task
 
 REWRITES = 4  # new instructions in one round
-CASES = 3  # failures that the rewriter is shown for each
-WORST = 12  # the worst failures, which those are drawn from
-REWRITER_TEMPERATURE = 0.7  # of one that is given by name, so that its rewrites differ
-GOOD_ENOUGH = 0.9  # a reward from which an output is no failure
+CASES = 3  # failures that the rewriter sees for each new instruction
+WORST = 12  # those cases are drawn from this many of the worst failures
+REWRITER_TEMPERATURE = 0.7  # for a rewriter that is given by name, so that its rewrites differ
+GOOD_ENOUGH = 0.9  # a reward at or above this is not a failure
 REWRITE_TOKENS = 400
-REWRITER_MONEY = 1 / 3  # the most that a round's rewrites cost, of what the learner has left
+REWRITER_MONEY = 1 / 3  # the share of the remaining money that one round's rewrites may cost
 REQUEST = """\
 An assistant was given this instruction:
 ```
@@ -42,7 +42,7 @@ Work out what the task is and what went wrong. Then write a better instruction f
 rule or fact that the cases teach. Reply with the new instruction alone."""
 
 EDIT_ROWS = 8  # rows that a masked model reads for one edit
-EDIT_WORDS = 12  # words that it proposes for that edit
+EDIT_WORDS = 12  # words that the masked model proposes for that edit
 LONGER = 3  # tokens by which an edit may outgrow the instruction, unless `max_tokens` is given
 
 
@@ -57,7 +57,7 @@ def failures(
 ) -> pd.DataFrame:
     """A prompt's worst outputs, with all the columns of their rows.
 
-    An output fails if it is no reference, and falls short on a reward that outputs can change.
+    An output fails if it matches no reference and scores low on a reward other than prompt length.
     """
     names = [name for name, r in task.rewards.items() if not isinstance(r, PromptLength)]
     own = outputs[outputs["prompt"] == str(prompt)].sort_values("value", kind="stable")
@@ -92,7 +92,7 @@ def rewrite(
 
 
 def affordable_replies(ledger: Ledger, rewriter: Model, requests: list[Request]) -> list[Reply]:
-    """As many replies as a share of the money pays for. Trying them needs the rest."""
+    """As many replies as `REWRITER_MONEY` pays for. The rest of the money is for scoring them."""
     if ledger.limit == math.inf:
         return ledger.ask("rewriter", rewriter, requests)
     replies = []
@@ -131,7 +131,7 @@ def reflection(task: Task, prompt: Prompt, rows: list[dict[Any, Any]]) -> str:
 
 
 def instruction_in(reply: str) -> str:
-    """A reply without an opening such as "Here it is:", or quotes or a fence around it."""
+    """The instruction in a reply, without a preamble ("Here it is:"), quotes or a code fence."""
     text = re.sub(r"(?i)\A(sure|certainly|okay|here)\b[^\n]*:\s*\n", "", tidy_output(reply)).strip()
     wrapped = re.fullmatch(r'(?s)```\w*\n((?:(?!```).)*)```|"([^"]*)"', text)
     return (wrapped[1] or wrapped[2] or "").strip() if wrapped else text
@@ -145,17 +145,17 @@ def edit(
     most_tokens: int,
     seed: int,
 ) -> list[str]:
-    """Instructions that differ by a word, which the task's masked model proposes.
+    """Variants of `instruction` with one word replaced or inserted by the task's masked model.
 
-    It reads rows with their labels' `words` in the answer's place, and a mask in the instruction.
+    The model reads each row with its label's word as the answer, and a mask in the instruction.
     """
     model = task.local_model
     assert model is not None
     rng = np.random.default_rng(seed)
     tokenizer = model.tokenizer()
     old = instruction.split()
-    has_room = len(model.bare_tokens([f" {instruction}"])[0]) < most_tokens
-    replaced = 0 if not old or (has_room and rng.random() < 0.5) else 1
+    may_grow = len(model.bare_tokens([f" {instruction}"])[0]) < most_tokens
+    replaced = 0 if not old or (may_grow and rng.random() < 0.5) else 1
     place = int(rng.integers(len(old) + 1 - replaced))
 
     def with_word(word: str, escape: Any = str) -> str:

@@ -1,4 +1,4 @@
-"""The rewards of every output that a search has scored, and what they say about prompts."""
+"""The rewards of every output that a search has scored, and each prompt's estimated value."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from morl_lib.optimizer.racing import widen_front
-from morl_lib.optimizer.search.effects import Effects, Fit, TokenPool
+from morl_lib.optimizer.search.effects import Effects, Fit, TokenSet
 from morl_lib.runs.goal import Goal, is_separable
 from morl_lib.runs.task import Task
 
@@ -16,23 +16,23 @@ from morl_lib.runs.task import Task
 class Posterior(NamedTuple):
     effects: Effects
     rewards: Fit
-    ratio: float  # of prompts' values to the guesses from their mean rewards
-    missed: Fit  # what those guesses miss
+    ratio: float  # of observed values to the values that `Goal.guess` gives for mean rewards
+    missed: Fit  # a fit of the residuals of those guesses
 
 
 class Archive:
     """A *trial* is one prompt on one input, with `samples` outputs.
 
-    A regression gives each prompt's mean rewards. So prompts that met different inputs can be
-    compared, a lucky one is shrunk toward its relatives, and an untried one has an estimate too.
-    A prompt's value is guessed from those means, and a second regression corrects the guess.
+    A regression on tokens estimates each prompt's mean rewards, even for an untried prompt. It
+    adjusts for differing inputs, and shrinks a lucky prompt toward those that share its tokens.
+    `Goal.guess` turns those means into a value, and a second regression corrects that value.
     """
 
-    def __init__(self, task: Task, goal: Goal, samples: int, pool: TokenPool) -> None:
+    def __init__(self, task: Task, goal: Goal, samples: int, token_set: TokenSet) -> None:
         self.task = task
         self.goal = goal
         self.samples = samples
-        self.pool = pool
+        self.token_set = token_set
         self.scored = pd.DataFrame()
         self.noises = np.empty(0, int)
         self.values = np.empty(0)  # of each trial, under the method
@@ -40,25 +40,25 @@ class Archive:
 
     def add(self, scored: pd.DataFrame) -> None:
         """Add the outputs of one rung."""
-        # An input that comes up again has other noise, even in the same rung.
+        # A repeated input gets a new sampling seed, even within one rung.
         turn = scored.groupby(["prompt", "row"]).cumcount()
         self.noises = np.append(self.noises, len(self.scored) + turn)
         self.values = np.append(self.values, scored["value"].to_numpy()[:: self.samples])
         rewards = scored[["prompt", "row", *self.goal.names]]
         self.scored = pd.concat([self.scored, rewards], ignore_index=True)
         self.written = pd.concat([self.written, scored[scored["output"] != ""]], ignore_index=True)
-        if is_separable(self.goal.method):  # an output that is beaten once stays beaten
+        if is_separable(self.goal.method):  # outputs rank independently, so keep only the best
             self.written = self.best_outputs().sort_index()
-        self.admit(self.pool.words.within(scored["prompt"].unique()))
+        self.admit(self.token_set.words.within(scored["prompt"].unique()))
 
     def admit(self, tokens: Iterable[int], most: int | None = None) -> None:
-        self.pool.admit(tokens, most)
+        self.token_set.admit(tokens, most)
         vars(self).pop("posterior", None)
 
     @cached_property
     def posterior(self) -> Posterior:
         trials = self.scored[["prompt", "row"]].assign(noise=self.noises)[:: self.samples]
-        effects = Effects(trials, self.pool)
+        effects = Effects(trials, self.token_set)
         rewards = self.task.tensor(self.scored, self.samples)
         fit = effects.fit(rewards.mean(1).numpy())
         values = self.values
@@ -100,9 +100,9 @@ class Archive:
         return self.written.iloc[order[first]]
 
     def targets(self) -> pd.DataFrame:
-        """For the better half of the inputs, the reference, or else the best output so far.
+        """Target outputs for the better half of the inputs: the reference, or else the best output.
 
-        A reference is the safer: an output favours the prompt that drew it, whose words it echoes.
+        A reference is safer, because an output echoes its own prompt's words and so favours it.
         """
         best = self.best_outputs()
         best = best[: (len(best) + 1) // 2]

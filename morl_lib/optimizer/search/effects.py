@@ -10,19 +10,19 @@ import pandas as pd
 import scipy  # which imports `sparse` on first use
 
 from morl_lib.optimizer.racing import one_hot
-from morl_lib.optimizer.search.scout import Embeddings
+from morl_lib.optimizer.search.screening import Embeddings
 from morl_lib.optimizer.search.words import Words
 
 REPEATS = 0.5  # a token that is used n times has n to this power times its effect
 EMBEDDING_SHARE = 0.75  # how much of a token's effect its embedding is expected to explain
-# How much effects are expected to vary, against the noise of one trial.
+# Prior standard deviations of effects, in units of one trial's noise.
 TOKEN_SPREADS = np.geomspace(0.04, 4, 14)  # cross-validation picks one for each target
-PROMPT_SPREAD = 0.1  # of what a prompt adds to its tokens' effects, unless theirs is more
+PROMPT_SPREAD = 0.1  # of a prompt's own effect; the tokens' spread is used if it is larger
 LEAST_NOISE = 0.01  # of a trial, so that Thompson samples still explore after a perfect fit
-MANY = 20_000  # trials, beyond which it pays to find the draws that are alike
+MANY = 20_000  # above this many trials, draws with the same prompts are merged for speed
 
 
-class TokenPool:
+class TokenSet:
     """The few hundred tokens that a search builds its prompts from."""
 
     def __init__(self, words: Words, embeddings: Embeddings | None) -> None:
@@ -35,12 +35,12 @@ class TokenPool:
         return list(self.places)
 
     def admit(self, tokens: Iterable[int], most: int | None = None) -> None:
-        """Let in those that are new, or the first `most` of them."""
+        """Add the tokens that are new, or only the first `most` of those."""
         for token in islice((token for token in tokens if token not in self.places), most):
             self.places[token] = len(self.places)
 
     def uses(self, prompts: Sequence[str]) -> Any:
-        """A sparse matrix `[prompts, pool]` of how much each prompt uses each token."""
+        """A sparse matrix `[prompts, tokens]` of token counts, raised to the power `REPEATS`."""
         tokens = list(map(self.words.tokens, prompts))
         rows = np.arange(len(prompts)).repeat(list(map(len, tokens)))
         places = np.array([self.places.get(token, -1) for token in chain(*tokens)], dtype=int)
@@ -50,7 +50,7 @@ class TokenPool:
         return counts.power(REPEATS)
 
     def likeness(self) -> np.ndarray:
-        """The expected correlation `[pool, pool]` of effects: like tokens act alike."""
+        """The prior correlation `[tokens, tokens]` of effects, from embedding similarity."""
         alone = np.eye(len(self.places))
         if self.embeddings is None:
             return alone
@@ -61,8 +61,8 @@ class TokenPool:
 
 
 class Fit(NamedTuple):
-    level: np.ndarray  # [targets]: on an average input
-    tokens: np.ndarray  # [pool, targets]
+    level: np.ndarray  # [targets]: the intercept, for an average input
+    tokens: np.ndarray  # [tokens in the set, targets]
     prompts: pd.DataFrame  # what each tried prompt adds to the effects of its tokens
     errors: np.ndarray  # [axes, targets]: the standard errors of `tokens`, along `Ridge.axes`
 
@@ -85,21 +85,21 @@ class Ridge:
 class Effects:
     """The regression, for `trials` that each have a `prompt`, an input's `row` and a `noise`.
 
-    Prompts that met one input under the same noise make a *draw*. Only differences within a draw
+    The trials that share an input and a sampling seed form a *draw*. Only differences within a draw
     count, so that no token is credited with an easy input or a lucky seed.
     """
 
-    def __init__(self, trials: pd.DataFrame, pool: TokenPool) -> None:
-        self.pool = pool
+    def __init__(self, trials: pd.DataFrame, token_set: TokenSet) -> None:
+        self.token_set = token_set
         self.which, self.prompts = trials["prompt"].factorize()
         self.rows = trials["row"].factorize()[0]
         self.draws = trials.groupby(["noise", "row"]).ngroup().to_numpy()
-        self.prompt_uses = pool.uses(self.prompts.tolist())
+        self.prompt_uses = token_set.uses(self.prompts.tolist())
         self.uses = self.prompt_uses[self.which]
-        # More trials of one prompt say ever less about its tokens.
+        # Each further trial of the same prompt says less about its tokens.
         self.weights = 1 / (1 + np.bincount(self.which)[self.which] * PROMPT_SPREAD**2)
 
-        root = np.linalg.cholesky(pool.likeness())
+        root = np.linalg.cholesky(token_set.likeness())
         units = self.rows if self.rows.any() else self.draws
         self.folds = [self.weights * (units % 2 == half) for half in (0, 1)]
         self.typical, self.copies = self.typical_trials(units % 2)
@@ -108,9 +108,9 @@ class Effects:
         self.whole = Ridge(self.halves[0].gram + self.halves[1].gram, root)
 
     def typical_trials(self, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Some trials, and how many each stands for in a Gram matrix.
+        """Representative trials, and how many trials each stands for in a Gram matrix.
 
-        All the draws of a rung have the same prompts, so in each fold one can stand for the rest.
+        All the draws of a rung have the same prompts, so in each fold one draw represents the rest.
         """
         if len(self.draws) <= MANY:
             return np.arange(len(self.draws)), np.ones(len(self.draws))
@@ -164,7 +164,7 @@ class Effects:
         return Fit(level, tokens, pd.DataFrame(prompts, index=self.prompts), errors)
 
     def own_effects(self, left: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-        """What each prompt adds to its tokens. Leaders mostly meet each other, so it is joint."""
+        """Each prompt's effect beyond its tokens. A joint fit, as leaders mostly race leaders."""
         gram = self.prompt_gram
         moments = group_sums(left - group_means(left, self.draws)[self.draws], self.which)
         priors = (scipy.sparse.eye_array(len(moments)) / spread**2 for spread in spreads)
@@ -177,7 +177,7 @@ class Effects:
         if prompts is None:
             return np.asarray(fit.level + self.prompt_uses @ fit.tokens + fit.prompts.to_numpy())
         own = fit.prompts.reindex(prompts, fill_value=0).to_numpy()
-        return np.asarray(fit.level + self.pool.uses(prompts) @ fit.tokens + own)
+        return np.asarray(fit.level + self.token_set.uses(prompts) @ fit.tokens + own)
 
     def sample_error(self, fit: Fit, rng: np.random.Generator) -> np.ndarray:
         """A draw from the posterior of the error in `fit.tokens`."""

@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.optimizer.racing import successive_halving
 from morl_lib.optimizer.search.archive import Archive
-from morl_lib.optimizer.search.effects import REPEATS, TokenPool
-from morl_lib.optimizer.search.scout import Embeddings, Likelihood, Scout
+from morl_lib.optimizer.search.effects import REPEATS, TokenSet
+from morl_lib.optimizer.search.screening import Embeddings, Likelihood, TokenScreener
 from morl_lib.optimizer.search.words import Words
 from morl_lib.optimizer.trials import Trials, TrialsLearner
 from morl_lib.runs import limits
@@ -19,17 +19,17 @@ from morl_lib.runs.goal import Goal, tchebycheff
 from morl_lib.runs.job import Job
 from morl_lib.runs.shortlist import Shortlist
 
-# A race has three rungs. Each has a quarter of the prompts of the last, on twice the inputs.
+# A race is successive halving in three rungs. Each keeps a quarter, and doubles the inputs.
 RUNG_SHARES = [4 / 7, 2 / 7, 1 / 7]
 KEPT = 1 / 4
 SMALLEST_RACE = 4  # trials for each candidate
 LEADERS = 6
-LAST_ROUNDS = 1 / 7  # the share that only races the best so far, as a new prompt could not catch up
-RANDOM_POOL = 256  # tokens to start from, if there is no shortlist
+LAST_ROUNDS = 1 / 7  # the share of rounds with no new prompts, since those could not catch up
+RANDOM_TOKENS = 256  # tokens to start from, if there is no shortlist
 
-OTHER_TRADE_OFFS = 8  # one Thompson sample in this many serves another trade-off, for the front
-GROWTH = 3  # tokens that each source adds to the pool in a round
-LEAST_ERROR = 0.3  # the share of a posterior draw that the most cautious sample takes
+OTHER_TRADE_OFFS = 8  # one Thompson sample in this many uses random weights, to widen the front
+GROWTH = 3  # tokens that each source adds to the token set in a round
+LEAST_ERROR = 0.3  # a Thompson sample scales its posterior noise by between this and 1
 
 
 class Search(TrialsLearner):
@@ -87,7 +87,7 @@ class Search(TrialsLearner):
 
 
 class Searcher:
-    """A function of `Trials`. It keeps its archive, so a raised budget goes on from that."""
+    """The learner function of `search`. It keeps its archive, to resume on a raised budget."""
 
     def __init__(self, options: Search, job: Job) -> None:
         self.options = options
@@ -96,34 +96,34 @@ class Searcher:
         model = job.task.local_model
         vocabulary = model.pinned() if model else options.tokenizer
         self.words = Words(vocabulary, options.prompt_length, options.whole_words)
-        self.scout = None
+        self.screener = None
         embeddings = None
-        if model and not (model.labels or job.task.columns):  # a scout reads plain text
+        if model and not (model.labels or job.task.columns):  # screening needs plain text
             likelihood = Likelihood(model, job.task.template, self.words)
             embeddings = Embeddings(likelihood)
-            self.scout = Scout(embeddings, options.auditions, options.gradient_steps)
-        self.archive = Archive(job.task, job.goal, self.samples, TokenPool(self.words, embeddings))
+            self.screener = TokenScreener(embeddings, options.auditions, options.gradient_steps)
+        self.archive = Archive(job.task, job.goal, self.samples, TokenSet(self.words, embeddings))
         self.leaders = list(map(str, job.starting_prompts))
-        self.survivors: list[str] = []  # all that have reached a last rung, the best first
+        self.survivors: list[str] = []  # prompts that reached a last rung, the best first
 
     def __call__(self, trials: Trials) -> list[str]:
         self.trials = trials
         options = self.options
         archive = self.archive
-        if not archive.pool.tokens:
+        if not archive.token_set.tokens:
             archive.admit(trials.remember(self.shortlisted))
-        if not archive.pool.tokens:
-            archive.admit(trials.rng.permutation(self.words.allowed).tolist(), RANDOM_POOL)
-        proposer = Proposer(archive, self.scout, trials)
+        if not archive.token_set.tokens:
+            archive.admit(trials.rng.permutation(self.words.allowed).tolist(), RANDOM_TOKENS)
+        proposer = TokenPromptProposer(archive, self.screener, trials)
 
         rounds = int(np.clip(trials.left // options.smallest_race(), 1, options.rounds))
-        # Scouts need some good outputs to aim at, and their finds need time to prove themselves.
-        scouting = np.ceil(np.linspace(0, rounds / 2, options.scouts + 1)[1:])
+        # Token screening needs good outputs as targets, and its prompts need later rounds to race.
+        screening = np.ceil(np.linspace(0, rounds / 2, options.scouts + 1)[1:])
         for done in range(rounds):
             if rounds - done <= int(rounds * LAST_ROUNDS):
                 candidates = archive.ranked(archive.prompts())[: options.candidates // 2]
             else:
-                candidates = proposer.propose(self.leaders, options.candidates, done in scouting)
+                candidates = proposer.propose(self.leaders, options.candidates, done in screening)
             self.unspent = trials.left // (rounds - done) // self.samples
             last_rung = successive_halving(candidates, RUNG_SHARES, KEPT, self.rung)
             self.survivors = archive.ranked(distinct(self.survivors, last_rung))
@@ -140,7 +140,7 @@ class Searcher:
         return self.words.among([tokenizer.decode(ids)])
 
     def rung(self, candidates: list[str], share: float) -> list[str]:
-        """Score every prompt on the same inputs. What a rung cannot spend goes to later ones."""
+        """Score every prompt on the same inputs. Unspent budget passes to the later rungs."""
         later_shares = sum(other for other in RUNG_SHARES if other <= share)
         budget = min(int(self.unspent * share / later_shares), self.trials.left // self.samples)
         candidates = candidates[:budget]
@@ -167,59 +167,59 @@ class Start(NamedTuple):
     """The random part of a Thompson sample."""
 
     prompt: str
-    places: list[int]  # of its tokens, in the pool
-    effects: np.ndarray  # [pool, objectives]
+    places: list[int]  # the index of each of its tokens in the token set
+    effects: np.ndarray  # [tokens in the set, objectives]
     goal: Goal
     order: np.ndarray  # in which its tokens are replaced
 
 
-class Proposer:
-    def __init__(self, archive: Archive, scout: Scout | None, trials: Trials) -> None:
+class TokenPromptProposer:
+    def __init__(self, archive: Archive, screener: TokenScreener | None, trials: Trials) -> None:
         self.archive = archive
-        self.pool = archive.pool
-        self.words = archive.pool.words
-        self.scout = scout
+        self.token_set = archive.token_set
+        self.words = archive.token_set.words
+        self.screener = screener
         self.trials = trials
         self.rng = trials.rng
 
-    def propose(self, leaders: list[str], count: int, scouting: bool) -> list[str]:
-        """A race's candidates: the leaders, a scout's prompts, Thompson samples and random ones."""
-        scouted: list[str] = []
+    def propose(self, leaders: list[str], count: int, screening: bool) -> list[str]:
+        """A race's candidates: leaders, screened prompts, Thompson samples and random prompts."""
+        screened: list[str] = []
         sampled: list[str] = []
         if leaders and self.archive.prompts():
-            known = self.words.within(leaders[:2]) or self.pool.tokens
+            known = self.words.within(leaders[:2]) or self.token_set.tokens
             targets = self.archive.targets()
-            self.grow_pool(known, targets)
-            if scouting:
-                scouted = self.scouted(leaders[0], known, targets)[: count // 2]
+            self.grow_token_set(known, targets)
+            if screening:
+                screened = self.screened(leaders[0], known, targets)[: count // 2]
             sampled = self.thompson_samples(leaders, 2 * count)
-        return distinct(leaders, scouted, sampled, self.random_prompts(2 * count))[:count]
+        return distinct(leaders, screened, sampled, self.random_prompts(2 * count))[:count]
 
     def random_prompts(self, count: int) -> list[str]:
-        """Random prompts, which use every token of the pool before they use any twice."""
-        tokens = self.pool.tokens
+        """Random prompts, which use every token of the set before they use any twice."""
+        tokens = self.token_set.tokens
         needed = count * self.words.length
         shuffles = [self.rng.permutation(tokens) for _ in range(needed // len(tokens) + 1)]
         return self.words.write(np.concatenate(shuffles)[:needed].reshape(count, -1).tolist())
 
-    def grow_pool(self, known: list[int], targets: pd.DataFrame) -> None:
-        if self.pool.embeddings:
-            others = self.pool.embeddings.nearest(known)
+    def grow_token_set(self, known: list[int], targets: pd.DataFrame) -> None:
+        if self.token_set.embeddings:
+            others = self.token_set.embeddings.nearest(known)
         else:
             others = self.rng.permutation(self.words.allowed).tolist()
         self.archive.admit(others, GROWTH)
         self.archive.admit(self.words.among(targets["output"]), GROWTH)
 
-    def scouted(self, leader: str, known: list[int], targets: pd.DataFrame) -> list[str]:
-        """A scout's prompts. They are remembered, since finding them takes the model a minute."""
-        scout = self.scout
-        if not (scout and len(targets)):
+    def screened(self, leader: str, known: list[int], targets: pd.DataFrame) -> list[str]:
+        """Prompts from token screening. They are saved for resuming, since screening is slow."""
+        screener = self.screener
+        if not (screener and len(targets)):
             return []
         start = self.words.parent(leader, known, self.rng)
         rng = np.random.default_rng(self.rng.integers(2**62))
-        untried = scout.untried_tokens(known)
+        untried = screener.untried_tokens(known)
         prompts: list[str] = self.trials.remember(
-            lambda: scout.suggest(start, untried, targets, rng)
+            lambda: screener.suggest(start, untried, targets, rng)
         )
         self.archive.admit(self.words.within(prompts))
         return prompts
@@ -234,16 +234,16 @@ class Proposer:
         main = [number for number, start in enumerate(starts) if start.goal is archive.goal]
         for group in [main, *([number] for number in range(count) if number not in main)]:
             best[group] = climb([starts[number] for number in group], means[group], archive.samples)
-        return self.words.write(np.array(self.pool.tokens)[best].tolist())
+        return self.words.write(np.array(self.token_set.tokens)[best].tolist())
 
     def start(self, leaders: list[str], is_other_trade_off: bool) -> Start:
         rng = self.rng
-        tokens = self.pool.tokens
+        tokens = self.token_set.tokens
         posterior = self.archive.posterior
         error = rng.uniform(LEAST_ERROR, 1) * posterior.effects.sample_error(posterior.rewards, rng)
         leader = leaders[rng.integers(len(leaders))]
         parent = self.words.parent(leader, tokens, rng)
-        places = [self.pool.places.get(token, 0) for token in parent]
+        places = [self.token_set.places.get(token, 0) for token in parent]
         [prompt] = self.words.write([[tokens[place] for place in places]]) or [leader]
         goal = self.other_goal() if is_other_trade_off else self.archive.goal
         effects = posterior.rewards.tokens + error
@@ -256,9 +256,9 @@ class Proposer:
 
 
 def climb(starts: list[Start], means: np.ndarray, samples: int) -> np.ndarray:
-    """Replace each token in turn with the pool's best, for starts that have the same goal.
+    """Coordinate ascent: replace each token in turn with the set's best. The starts share a goal.
 
-    From their mean rewards `[starts, objectives]` to places in the pool, `[starts, tokens]`.
+    `means` is `[starts, objectives]`. Returns indices into the token set, `[starts, tokens]`.
     """
     goal = starts[0].goal
     each = np.arange(len(starts))

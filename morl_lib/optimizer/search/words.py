@@ -1,4 +1,4 @@
-"""Prompts as a few tokens."""
+"""Converts between a short prompt's text and its tokens."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ MOST_CUT = 1 / 8  # the share of a prompt's tokens that may be cut off, for it t
 
 
 class Words:
-    """Writes prompts of `length` tokens: any that print, or only `whole` words."""
+    """Writes prompts of `length` tokens, from all printable tokens or only from `whole` words."""
 
     def __init__(self, tokenizer: str, length: int, whole: bool = False) -> None:
         self.tokenizer = load_tokenizer(tokenizer)
@@ -39,9 +39,9 @@ class Words:
         return sorted({t for prompt in prompts for t in self.tokens(prompt) if self.is_allowed(t)})
 
     def write(self, candidates: Iterable[Sequence[int]]) -> list[str]:
-        """The distinct texts of `candidates`, less those that read back as more tokens.
+        """The distinct texts of `candidates`, except those that re-tokenize to over `length`.
 
-        Most long ones do, so they are first cut to length, if that loses only a few tokens.
+        Most long prompts do, so a text is first cut to `length` if that loses only a few tokens.
         """
         texts = [self.tokenizer.decode(list(tokens)) for tokens in candidates]
         for index, tokens in enumerate(map(self.tokens, texts)):
@@ -49,14 +49,14 @@ class Words:
                 texts[index] = self.tokenizer.decode(tokens[: self.length])
         return [text for text in dict.fromkeys(texts) if len(self.tokens(text)) <= self.length]
 
-    def parent(self, prompt: str, pool: list[int], rng: np.random.Generator) -> list[int]:
-        """A prompt's tokens, cut to length or filled up from `pool`."""
-        return [*self.tokens(prompt), *rng.choice(pool, self.length).tolist()][: self.length]
+    def parent(self, prompt: str, fillers: list[int], rng: np.random.Generator) -> list[int]:
+        """A prompt's tokens, cut to length or filled up from `fillers`."""
+        return [*self.tokens(prompt), *rng.choice(fillers, self.length).tolist()][: self.length]
 
 
 @cache
 def printable(tokenizer: Any) -> list[int]:
-    """Leaves out special tokens, blanks, control characters and fractions of a character."""
+    """All tokens except special ones, blanks, control characters and partial characters."""
     special = set(special_tokens(tokenizer))
     return [
         token

@@ -1,4 +1,4 @@
-"""A draft is a prompt in parts. Here they are written out, measured, drawn and changed."""
+"""A candidate is a prompt in parts. This module renders, measures, samples and mutates them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,25 +16,27 @@ from morl_lib.runs.prompt import Layout, Parts, Prompt, example_form
 from morl_lib.runs.rows import cross
 
 T = TypeVar("T")
-Feature = tuple[Any, ...]  # its kind, and then which one it is
+Feature = tuple[Any, ...]  # a kind, such as "token", followed by what identifies the feature
 
-TYPICAL_EXAMPLES = 4  # in a draft; among more, each counts for less
-TURN_TOKENS = 10  # that a chat template adds to an example
-MOST_FOR_OUTPUT = 1 / 4  # of the context: the most that is kept free for a long reference
-SPARE_TOKENS = 4  # of the context, since tokens may join differently where two texts meet
+TYPICAL_EXAMPLES = 4  # in a candidate; with more examples than this, each has less effect
+TURN_TOKENS = 10  # tokens that a chat template adds to each example
+MOST_FOR_OUTPUT = 1 / 4  # the largest share of the context that is kept free for a long output
+SPARE_TOKENS = 4  # kept free, since joined texts may tokenize differently at the boundary
 
-# How often a random draft, or a change to one, does each thing.
+# The probability of each choice, when a candidate is sampled or mutated.
 REPEAT_INSTRUCTION = 0.3
 LEAVE_OUT_INSTRUCTION = 0.25  # only if there are learned tokens
 TAKE_UNTRIED_WORD = 0.7
 DROP_TOKEN = 0.1
 ANOTHER_CHANGE = 0.5
-DRAWS = 3  # random examples, of which the one with the rarest opening is added
+DRAWS = 3  # to add an example, draw this many and keep the one with the rarest first word
 
 
-class Example(NamedTuple):
+class MeasuredExample(NamedTuple):
+    """A few-shot example, with its token count and how good its output is."""
+
     fields: tuple[tuple[str, str], ...]
-    """The names and texts of the template's fields, and last of the `output`."""
+    """The name and text of each field of the template, followed by those of the `output`."""
     key: str
     """The key of its row, which copies of that row share."""
     tokens: int
@@ -47,19 +49,19 @@ class Example(NamedTuple):
 
     @property
     def expansion(self) -> float:
-        """The logarithm of its output's length over its input's, which a model tends to imitate."""
+        """The log ratio of output length to input length, which a model tends to imitate."""
         _, text = self.fields[0]
         return float(np.log((len(self.output) + 1) / (len(text) + 1)))
 
 
-class Draft(NamedTuple):
+class Candidate(NamedTuple):
     instruction: str
     layout: Layout = "message"
     tokens: tuple[str, ...] = ()
-    examples: tuple[Example, ...] = ()
+    examples: tuple[MeasuredExample, ...] = ()
     nearest: int = 0
     repeated: bool = False
-    """Whether the instruction and tokens stand before each example, and not only the first."""
+    """Whether the instruction and tokens precede every example, instead of only the first."""
     tokens_first: bool = False
 
     @property
@@ -74,7 +76,7 @@ class Draft(NamedTuple):
         return self.instruction + tokens
 
     def features(self, usual_expansion: float) -> dict[Feature, float]:
-        """The draft's features for the regression in `Estimates`, with the value of each."""
+        """The candidate's features for the regression in `Estimates`, with the value of each."""
         features: dict[Feature, float] = {("instruction", self.instruction): 1}
         features |= {("token", token): 1 for token in self.tokens}
         if self.tokens and self.instruction:
@@ -96,12 +98,12 @@ class Draft(NamedTuple):
             expansion = np.mean([example.expansion for example in self.examples]) - usual_expansion
             features["expansion",] = float(expansion) * len(self.examples) / self.size
             if not self.nearest:
-                features["last", self.examples[-1].fields] = 1  # it sways a model most
+                features["last", self.examples[-1].fields] = 1  # the last sways a model most
         return features
 
 
 class Writer:
-    """Writes a task's drafts, and knows how many tokens each costs and may have."""
+    """Renders candidates as prompts, counts their tokens, and checks them against the limit."""
 
     def __init__(self, job: Job, form: str | None, max_tokens: int | None, tokenizer: str) -> None:
         self.job = job
@@ -111,10 +113,10 @@ class Writer:
         self.max_tokens = max_tokens
         self.tokenizer = self.model.pinned() if self.model else tokenizer
         self.count: Callable[[str], int] = cache(self._count)
-        self.write: Callable[[Draft], Prompt] = cache(self._write)
-        self.room = self.free_context()
-        self.limit = min(self.room, max_tokens or np.inf)
-        self.pool_tokens: list[int] = []  # of each row that may be a nearest example, most first
+        self.write: Callable[[Candidate], Prompt] = cache(self._write)
+        self.context_left = self.free_context()
+        self.limit = min(self.context_left, max_tokens or np.inf)
+        self.pool_tokens: list[int] = []  # of each possible nearest example, the longest first
 
     def _count(self, text: str) -> int:
         if not (self.model or self.max_tokens):  # a rough count needs no download
@@ -122,12 +124,13 @@ class Writer:
         tokenizer = load_tokenizer(self.tokenizer)
         return len(tokenize(tokenizer, [text], add_special_tokens=False, verbose=False)[0])
 
-    def _write(self, draft: Draft) -> Prompt:
-        examples = tuple(dict(example.fields) for example in draft.examples)
-        parts = Parts(draft.head(), examples, draft.nearest, draft.layout, draft.repeated)
-        if draft.size:
+    def _write(self, candidate: Candidate) -> Prompt:
+        examples = tuple(dict(example.fields) for example in candidate.examples)
+        head = candidate.head()
+        parts = Parts(head, examples, candidate.nearest, candidate.layout, candidate.repeated)
+        if candidate.size:
             parts = parts._replace(form=self.form)
-        return Prompt.of(parts, self.task.template, self.job.pool if draft.nearest else None)
+        return Prompt.of(parts, self.task.template, self.job.pool if candidate.nearest else None)
 
     def free_context(self) -> float:
         """The tokens that the longest input and its output leave for a prompt."""
@@ -136,53 +139,54 @@ class Writer:
             return np.inf
         rows = pd.concat([self.job.train, self.job.validation])
         requests = self.task.requests(rows.assign(prompt=""))
-        room = min(model.room or 0, int(MOST_FOR_OUTPUT * model.context()))
-        limits = [max(limit, room) for limit in model.least_limits(requests)]
+        output_tokens = min(model.room or 0, int(MOST_FOR_OUTPUT * model.context()))
+        limits = [max(limit, output_tokens) for limit in model.least_limits(requests)]
         return (
             model.context()
             - max(model.context_needed(model.prefixes(requests), limits))
             - SPARE_TOKENS
         )
 
-    def example(self, fields: dict[str, str], key: str = "", merit: float = 0) -> Example:
+    def example(self, fields: dict[str, str], key: str = "", merit: float = 0) -> MeasuredExample:
         tokens = self.count(fill_fields(self.form, fields))
-        return Example(tuple(fields.items()), key, tokens, merit)
+        return MeasuredExample(tuple(fields.items()), key, tokens, merit)
 
     def measure_pool(self) -> None:
         sizes = [self.example(row).tokens for row in self.job.pool.rows]
         self.pool_tokens = sorted(sizes, reverse=True)
         self.mean_pool_tokens = float(np.mean(sizes))
 
-    def tokens(self, draft: Draft, at_worst: bool = False) -> float:
-        """A draft's tokens, estimated from its parts, for an average input or for the worst."""
-        head = self.count(draft.head())
-        each = TURN_TOKENS if draft.layout == "turns" else 1 + head * draft.repeated
-        tokens: float = head + sum(example.tokens for example in draft.examples) + each * draft.size
-        if draft.nearest:
-            usual = draft.nearest * self.mean_pool_tokens
-            tokens += sum(self.pool_tokens[: draft.nearest]) if at_worst else usual
+    def tokens(self, candidate: Candidate, at_worst: bool = False) -> float:
+        """A candidate's tokens, estimated from its parts, for an average input or for the worst."""
+        head = self.count(candidate.head())
+        each = TURN_TOKENS if candidate.layout == "turns" else 1 + head * candidate.repeated
+        shown = sum(example.tokens for example in candidate.examples)
+        tokens: float = head + shown + each * candidate.size
+        if candidate.nearest:
+            usual = candidate.nearest * self.mean_pool_tokens
+            tokens += sum(self.pool_tokens[: candidate.nearest]) if at_worst else usual
         return tokens
 
-    def may_fit(self, draft: Draft) -> bool:
-        """Whether a draft fits the limit by an estimate of its tokens, which errs high."""
-        return self.tokens(draft, at_worst=True) <= self.limit + draft.size
+    def may_fit(self, candidate: Candidate) -> bool:
+        """Whether a candidate fits the limit by an estimate of its tokens, which errs high."""
+        return self.tokens(candidate, at_worst=True) <= self.limit + candidate.size
 
-    def fits(self, draft: Draft) -> bool:
-        """Whether a draft fits the limit, by an exact count where there is one."""
-        if draft.nearest:
-            return self.tokens(draft, at_worst=True) <= self.limit
-        prompt = self.write(draft)
+    def fits(self, candidate: Candidate) -> bool:
+        """Whether a candidate fits the limit, by an exact count where there is one."""
+        if candidate.nearest:
+            return self.tokens(candidate, at_worst=True) <= self.limit
+        prompt = self.write(candidate)
         if self.max_tokens and self.count(prompt) > self.max_tokens:
             return False
-        if not self.model or self.tokens(draft) < self.room / 2:
+        if not self.model or self.tokens(candidate) < self.context_left / 2:
             return True
         pairs = cross([prompt, ""], self.job.train[:1])
         with_it, without = self.model.prefixes(self.task.requests(pairs))
-        return len(with_it) - len(without) <= self.room
+        return len(with_it) - len(without) <= self.context_left
 
 
-class Proposer:
-    """Holds the parts that are on offer, and makes new drafts of them."""
+class CandidateProposer:
+    """Samples and mutates candidates, from the available instructions, examples and words."""
 
     def __init__(
         self,
@@ -199,8 +203,8 @@ class Proposer:
         self.layouts = layouts
         self.most_examples = most_examples
         self.most_nearest = most_nearest
-        self.examples: list[Example] = []
-        self.length = 0  # how many learned tokens a draft has
+        self.examples: list[MeasuredExample] = []
+        self.length = 0  # how many learned tokens a candidate has
         self.words: list[str] = []
         self.untried: list[str] = []
 
@@ -214,8 +218,8 @@ class Proposer:
         """The numbers of examples to survey: 1, 2, 4 and so on, and `most`."""
         return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
-    def with_example(self, examples: Sequence[Example]) -> list[Example]:
-        """Add an example of another row. Its output opens unlike the rest, to balance labels."""
+    def with_example(self, examples: Sequence[MeasuredExample]) -> list[MeasuredExample]:
+        """Add an example from an unused row, preferring a rare first word, to balance labels."""
         keys = {example.key for example in examples}
         free = [example for example in self.examples if example.key not in keys]
         if not free:
@@ -224,19 +228,22 @@ class Proposer:
         drawn = [self.pick(free) for _ in range(DRAWS)]
         return [*examples, min(drawn, key=lambda example: openings[first_word(example.output)])]
 
-    def examples_for(self, count: int, kept: Sequence[Example] = ()) -> tuple[Example, ...]:
+    def examples_for(
+        self, count: int, kept: Sequence[MeasuredExample] = ()
+    ) -> tuple[MeasuredExample, ...]:
         """`count` examples, of which the `kept` ones come last."""
         examples = list(kept)[::-1]
         for _ in range(count - len(examples)):
             examples = self.with_example(examples)
         return tuple(examples[:count][::-1])
 
-    def random(self, size: int) -> Draft:
+    def random(self, size: int) -> Candidate:
         tokens = tuple(self.word() for _ in range(self.length))
-        draft = Draft(self.instruction(), self.pick(self.layouts), tokens, self.examples_for(size))
-        draft = draft._replace(repeated=self.happens(REPEAT_INSTRUCTION))
-        draft = draft._replace(tokens_first=self.happens(0.5))
-        return self.tidied(draft)
+        instruction, layout = self.instruction(), self.pick(self.layouts)
+        candidate = Candidate(instruction, layout, tokens, self.examples_for(size))
+        candidate = candidate._replace(repeated=self.happens(REPEAT_INSTRUCTION))
+        candidate = candidate._replace(tokens_first=self.happens(0.5))
+        return self.tidied(candidate)
 
     def word(self) -> str:
         is_new = self.untried and self.happens(TAKE_UNTRIED_WORD)
@@ -247,10 +254,10 @@ class Proposer:
             return ""
         return self.pick(self.instructions)
 
-    def changed(self, draft: Draft) -> Draft:
-        """The draft with one or more parts replaced, added, dropped or moved."""
-        changes: list[Callable[[Draft], Draft]] = [self.change_head]
-        # Each change is listed as many times as it is likely.
+    def changed(self, candidate: Candidate) -> Candidate:
+        """The candidate with one or more parts replaced, added, dropped or moved."""
+        changes: list[Callable[[Candidate], Candidate]] = [self.change_head]
+        # Listing a change several times makes it that much likelier.
         if self.length:
             changes += [self.change_token] * 4
         if self.examples:
@@ -258,63 +265,66 @@ class Proposer:
         if self.most_nearest:
             changes += [self.change_nearest] * 2
         for _ in range(self.rng.geometric(1 - ANOTHER_CHANGE)):
-            draft = self.pick(changes)(draft)
-        return self.tidied(draft)
+            candidate = self.pick(changes)(candidate)
+        return self.tidied(candidate)
 
-    def change_head(self, draft: Draft) -> Draft:
-        return self.pick(
-            [
-                draft._replace(instruction=self.instruction()),
-                draft._replace(layout=self.pick(self.layouts)),
-                draft._replace(repeated=not draft.repeated),
-                *([draft._replace(tokens_first=not draft.tokens_first)] if draft.tokens else []),
-            ]
-        )
+    def change_head(self, candidate: Candidate) -> Candidate:
+        variants = [
+            candidate._replace(instruction=self.instruction()),
+            candidate._replace(layout=self.pick(self.layouts)),
+            candidate._replace(repeated=not candidate.repeated),
+        ]
+        if candidate.tokens:
+            variants.append(candidate._replace(tokens_first=not candidate.tokens_first))
+        return self.pick(variants)
 
-    def change_token(self, draft: Draft) -> Draft:
-        tokens = list(draft.tokens)
+    def change_token(self, candidate: Candidate) -> Candidate:
+        tokens = list(candidate.tokens)
         place = self.rng.integers(self.length)
         tokens[place : place + 1] = [] if self.happens(DROP_TOKEN) else [self.word()]
-        return draft._replace(tokens=tuple(tokens))
+        return candidate._replace(tokens=tuple(tokens))
 
-    def swap_example(self, draft: Draft) -> Draft:
-        examples = list(draft.examples)
+    def swap_example(self, candidate: Candidate) -> Candidate:
+        examples = list(candidate.examples)
         place = int(self.rng.integers(len(examples) or 1))
         del examples[place : place + 1]
         examples[place:place] = self.with_example(examples)[len(examples) :]
-        return draft._replace(examples=tuple(examples))
+        return candidate._replace(examples=tuple(examples))
 
-    def change_size(self, draft: Draft) -> Draft:
-        count = len(draft.examples)
+    def change_size(self, candidate: Candidate) -> Candidate:
+        count = len(candidate.examples)
         wanted = self.near(count)
         kept = sorted(self.rng.permutation(count)[:wanted])
-        examples = [draft.examples[place] for place in kept]
-        return draft._replace(examples=self.examples_for(min(wanted, self.most_examples), examples))
+        examples = [candidate.examples[place] for place in kept]
+        size = min(wanted, self.most_examples)
+        return candidate._replace(examples=self.examples_for(size, examples))
 
-    def change_order(self, draft: Draft) -> Draft:
-        order = self.rng.permutation(len(draft.examples))
-        return draft._replace(examples=tuple(draft.examples[place] for place in order))
+    def change_order(self, candidate: Candidate) -> Candidate:
+        order = self.rng.permutation(len(candidate.examples))
+        return candidate._replace(examples=tuple(candidate.examples[place] for place in order))
 
-    def change_nearest(self, draft: Draft) -> Draft:
-        return draft._replace(nearest=min(self.near(draft.nearest), self.most_nearest))
+    def change_nearest(self, candidate: Candidate) -> Candidate:
+        return candidate._replace(nearest=min(self.near(candidate.nearest), self.most_nearest))
 
     def near(self, count: int) -> int:
         return self.pick([count // 2, max(count - 1, 0), count + 1, 2 * count])
 
-    def tidied(self, draft: Draft) -> Draft:
-        """Drop the first examples until a draft fits, and reset any choice that cannot show."""
-        if draft.layout == "turns" or not draft.head():
-            draft = draft._replace(repeated=False)
-        while draft.size and (draft.size > self.most_examples or not self.writer.may_fit(draft)):
-            if draft.examples:
-                draft = draft._replace(examples=draft.examples[1:])
+    def tidied(self, candidate: Candidate) -> Candidate:
+        """Drop leading examples until a candidate fits, and reset choices that have no effect."""
+        if candidate.layout == "turns" or not candidate.head():
+            candidate = candidate._replace(repeated=False)
+        while candidate.size and (
+            candidate.size > self.most_examples or not self.writer.may_fit(candidate)
+        ):
+            if candidate.examples:
+                candidate = candidate._replace(examples=candidate.examples[1:])
             else:
-                draft = draft._replace(nearest=draft.nearest - 1)
-        if not draft.size:
-            draft = draft._replace(layout=self.layouts[0], repeated=False)
-        if not (draft.tokens and draft.instruction):
-            draft = draft._replace(tokens_first=False)
-        return draft
+                candidate = candidate._replace(nearest=candidate.nearest - 1)
+        if not candidate.size:
+            candidate = candidate._replace(layout=self.layouts[0], repeated=False)
+        if not (candidate.tokens and candidate.instruction):
+            candidate = candidate._replace(tokens_first=False)
+        return candidate
 
 
 first_word = cache(opening)

@@ -1,4 +1,4 @@
-"""New tokens for the pool: those that make the task model likelier to write good outputs."""
+"""Token screening: finds tokens that make the task model likelier to write good outputs."""
 
 import re
 from collections.abc import Sequence
@@ -20,38 +20,38 @@ Trial = tuple[Sequence[int], str, str]  # a prompt's tokens, an input and an out
 
 SCREENED_TOKENS = 12  # how many of the screened tokens enter the race
 FITTED_PROMPTS = 3  # and how many of the prompts that gradients found
-FITTED_TARGETS = 4  # that each of those meets at first, since they are few and alike
-KEEP_ONE_IN = 3  # prompts, after each stage of a screening
+FITTED_TARGETS = 4  # targets in the first stage for those prompts, which are few and alike
+KEEP_ONE_IN = 3  # each stage of a screening keeps one prompt in this many
 PAIRS = 6  # inputs and outputs in one gradient step
-RATE = 0.5  # Adam's, as a share of the typical size of a vector's entries
-MOST_TOKENS = 4096  # in a batch, since each has a logit for the whole vocabulary
+RATE = 0.5  # Adam's learning rate, relative to the typical size of a vector's entries
+MOST_TOKENS = 4096  # the limit for a batch, since each token has logits for the whole vocabulary
 
 
-class Scout:
-    """Finds prompts by likelihood screening and by gradients, with no outputs drawn."""
+class TokenScreener:
+    """Finds prompts by the likelihood of target outputs and its gradient, without generating."""
 
-    def __init__(self, embeddings: "Embeddings", screened: int, gradient_steps: int) -> None:
+    def __init__(self, embeddings: "Embeddings", token_count: int, gradient_steps: int) -> None:
         self.embeddings = embeddings
         self.words = embeddings.words
-        self.screened = screened
+        self.token_count = token_count
         self.gradient_steps = gradient_steps
         self.tried: set[int] = set()
 
     def untried_tokens(self, known: list[int]) -> list[int]:
-        """Tokens to screen: half are the commonest that are left, and half resemble `known`."""
+        """Tokens to screen: half are the commonest untried ones, and half resemble `known`."""
         tokens: list[int] = []
         for source in (self.words.allowed, self.embeddings.nearest(known)):
             untried = (token for token in source if token not in self.tried)
-            tokens += islice(untried, self.screened // 2)
+            tokens += islice(untried, self.token_count // 2)
             self.tried.update(tokens)
         return tokens
 
     def suggest(
         self, start: list[int], tokens: list[int], targets: pd.DataFrame, rng: np.random.Generator
     ) -> list[str]:
-        """Prompts fitted from the tokens `start`, and the likeliest of `tokens`.
+        """The best prompts found by gradient steps from `start`, and the best of `tokens`.
 
-        Each of those is repeated to fill the prompt, so that its effect stands out.
+        Each of `tokens` is repeated to fill a prompt, so that its effect stands out.
         """
         screen = self.embeddings.likelihood.screen
         targets = targets.sample(frac=1, random_state=rng)
@@ -64,7 +64,7 @@ class Scout:
 
 
 class Embeddings:
-    """The task model's word embeddings, as unit vectors from their centre."""
+    """The task model's token embeddings, centred and scaled to unit length."""
 
     def __init__(self, likelihood: "Likelihood") -> None:
         self.likelihood = likelihood
@@ -79,7 +79,7 @@ class Embeddings:
         return normalize(self.embed(self.allowed.new_tensor(tokens)) - self.centre)
 
     def nearest(self, tokens: list[int]) -> list[int]:
-        """All words, by their mean likeness to the two of `tokens` that they are most like."""
+        """All allowed tokens, sorted by mean cosine similarity to their two nearest in `tokens`."""
         likeness = self.directions @ self.direction(tokens).T
         order = likeness.topk(min(2, len(tokens))).values.sum(1).argsort(descending=True)
         return self.allowed[order].tolist()
@@ -87,10 +87,10 @@ class Embeddings:
     def fit(
         self, start: list[int], targets: pd.DataFrame, steps: int, rng: np.random.Generator
     ) -> list[str]:
-        """The prompts visited on the way from the tokens `start`, the latest first.
+        """The prompts that gradient descent visits from the tokens `start`, the latest first.
 
-        The gradient is taken at the words nearest to some free vectors, and moves the vectors, as
-        in Algorithm 1 of Wen et al. (2023). Left to grow, the vectors seldom reach a new word.
+        As in Algorithm 1 of Wen et al. (2023), the gradient at the nearest tokens updates some
+        continuous vectors. They are kept at unit length, or they would seldom reach a new token.
         """
         free = self.direction(start)
         adam = torch.optim.Adam([free], lr=RATE / free.shape[1] ** 0.5)
@@ -126,7 +126,7 @@ class Likelihood:
     def screen(self, prompts: list[str], targets: pd.DataFrame, first: int, keep: int) -> list[str]:
         """The `keep` prompts that make the targets likeliest, best first.
 
-        All meet the `first` targets. Then the best third meets twice as many more, and so on.
+        All are scored on the `first` targets, the best third on twice as many more, and so on.
         """
         totals = pd.Series(0.0, index=prompts)
         model = self.model.load()
@@ -197,7 +197,7 @@ class Likelihood:
         return self.opening + before, after + self.closing
 
     def encode(self, prompt: Sequence[int], text: str, output: str) -> tuple[list[int], list[int]]:
-        """What the model reads, and as much as fits of what it should write."""
+        """The tokens that the model reads, and the target's tokens, cut to fit the context."""
         before, after = self.frame(text)
         read = [*before, *prompt, *after]
         if self.seq2seq:
