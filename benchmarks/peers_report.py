@@ -12,7 +12,7 @@ import pandas as pd
 from tasks import INDUCTION, INSTRUCTIONS, axes_of
 
 from morl_lib.runs.intervals import Estimate, difference, ratio
-from morl_lib.runs.show.figures import COLOURS, MARKERS, grid, staircase, styled
+from morl_lib.runs.show.figures import COLOURS, MARKERS, panel_grid, staircase, styled
 
 NAMES = {
     "compose": "ours",
@@ -123,7 +123,7 @@ def report_methods(outputs):
 @styled
 def figure(outputs):
     """A mark for each tested prompt, and a line for each seed's front."""
-    figure, [axes] = grid(1, 2, "", size=4.4)
+    figure, [axes] = panel_grid(1, 2, "", size=4.4)
     panels = {"bookings": ("tokens", "right"), "asset": ("shortness", "chrF")}
     handles = {}
     for axis, (task, (x, y)) in zip(axes, panels.items(), strict=True):

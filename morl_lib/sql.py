@@ -41,7 +41,7 @@ def step(
         loss = soft_q_loss(q, target_q, z.actions, r)
         loss.backward()
     else:
-        # Algorithm 2, lines 10-12: a loss for each objective, and the gradient Σ λ_j ∇L_j.
+        # Algorithm 2, lines 10-13: a loss for each objective, and the gradient Σ λ_j ∇L_j.
         losses = {j: soft_q_loss(q, target_q, z.actions, r[:, j]) for j in untied(reward)}
         loss = updater.combine_gradients(losses)
     # The last line of both: descend along that gradient.
@@ -90,7 +90,7 @@ class Updater:
         self.lambdas: dict[int, float] = {}  # MGDA's latest weights, by objective
 
     def combine_gradients(self, losses: dict[int, Tensor]) -> Tensor:
-        """Algorithm 2, line 12: set the MLP's gradient from a loss for each objective.
+        """Algorithm 2, lines 12-13: set the MLP's gradient from a loss for each objective.
 
         It returns MGDA's Σ λ_j L_j, or another combiner's mean loss, or NaN if there is no loss.
         """

@@ -19,22 +19,24 @@
 # %% [markdown]
 # # 01. How does a policy learn a prompt from three rewards?
 #
-# We first see on three reward vectors why the paper's four methods differ. Then we take one
-# training step by hand, with the library's own functions, and then train one run in full.
+# We first see on three reward vectors why the paper's four methods differ. Then we write out the
+# paper's training step, and train one run with it.
 # Whatever [00_prepare](00_prepare.ipynb) has not built yet is built here.
 
 # %%
 import inspect
+from collections.abc import Callable
 
-import numpy as np
 import pandas as pd
 import torch
 from IPython.display import Code
+from torch import Tensor
 
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import average, hvi, mgda, min_norm_weights, product
-from morl_lib.sql import Updater
-from morl_lib.study import LivePlot, Study, Table, check_parameters, cross, plots, quote
+from morl_lib.policy import Rollout
+from morl_lib.sql import Updater, untied
+from morl_lib.study import LivePlot, Study, Table, check_parameters, plots, quote
 
 # %% tags=["parameters"]
 profile = "quick"  # quick, cpu, paper, or the path of a params file
@@ -101,63 +103,29 @@ gradients = torch.tensor([[2.0, 0.0], [0.0, 1.0]], dtype=torch.float64)
 min_norm_weights(gradients).numpy().round(3)  # the weaker gradient gets the greater weight
 
 # %% [markdown]
-# ## One step by hand
+# ## The policy
 #
-# The policy is a frozen language model with a small MLP before its frozen head. For the input $x$
-# and the prompt's tokens so far, $z_{<t}$, it gives a Q-value to each token that could come next:
+# The policy is a frozen language model with a small MLP before its frozen output layer $W$. Given
+# the input $x$ and the prompt's tokens so far, $z_{<t}$, it gives a Q-value to each token that
+# could come next, and samples from their softmax:
 #
-# $$h_t = \text{LM}(x, z_{<t}) \in \mathbb R^{d} \qquad
-# Q_t = W\, \text{MLP}_\theta(h_t) - 10 \in \mathbb R^{n}$$
+# $$h_t = \text{LM}(x, z_{<t}) \qquad Q_t = W\, \text{MLP}_\theta(h_t) - 10 \qquad
+# \pi_\theta(z_t) = \operatorname{softmax} Q_t$$
 #
-# Only the MLP's weights $\theta$ learn. For distilGPT-2, $d$ is 768. $W$ is the model's own output
-# layer, cut down to the $n$ tokens that the policy may use, and the constant is RLPrompt's. Unless
-# the profile sets `conditioned`, $x$ is left out, and one prompt serves every input. The policy
-# below is a throwaway, and its step is smaller than a real one.
-
-# %% tags=["nbval-ignore-output"]
-sql = study.profile.sql
-train = study.splits(task)["train"]
-scorer = study.profile.tasks[task].training_task()
-scorer.prepare(train)
-policy = study.untrained_policy(task, seed)
-policy.mlp
-
-# %% [markdown]
-# **1. Sample prompts** for one input $x$: $\;z_1 \dots z_k \sim \pi_\theta$. The policy's logits
-# are Q-values, so $\pi_\theta(z_t) = \operatorname{softmax} Q_t$.
-
-# %%
-example = train[:1]
-rollout = policy.sample(example["input"][0], 4, sql.top_k, np.random.default_rng(seed))
-prompts = pd.DataFrame({"prompt": map(quote, rollout.prompts)})
-Table(prompts, f"Four prompts for {quote(example['input'][0])}.")
-
-# %% [markdown]
-# **2. Sample outputs and score them**: $\;y_1 \dots y_{\hat k} \sim p_\text{LM}(y \mid x, z)$ for
-# each prompt, and $r_1(y) \dots r_m(y)$ for each output.
-
-# %%
-scored = scorer.sample(cross(rollout.prompts, example), samples=2, seed=seed)
-names = list(scorer.rewards)
-rows = pd.concat([scored[["prompt", "output"]].map(quote), 100 * scored[names]], axis=1)
-Table(rows, "Two outputs for each prompt, with rewards on 0–100.")
-
-# %% [markdown]
-# **3. Reduce them** by the run's method to $R$, and standardise that over the prompts, so that
-# easy and hard inputs teach alike. The scale $a = 100$ and the shift $b = -20$ are RLPrompt's.
+# Only the MLP's weights $\theta$ learn, and the constant is RLPrompt's. Unless the profile sets
+# `conditioned`, as `paper` does, $x$ is left out, and one prompt serves every input. The code is
+# `Policy.q_values`, in `morl_lib/policy.py`.
+#
+# ## The loss
+#
+# A method gives each of a step's prompts a reward $R$. We standardise that over the prompts, so
+# that easy and hard inputs teach alike. The scale $a = 100$ and the shift $b = -20$ are RLPrompt's.
 #
 # $$r = a\,\frac{R - \operatorname{mean} R}{\operatorname{std} R} + b$$
-
-# %%
-goal = run.entry.goal(names)
-reward = goal.reward(scorer.tensor(scored, samples=2))
-shaped = shape_reward(reward, sql.reward_scale, sql.reward_shift)
-shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt and reward
-
-# %% [markdown]
-# **4. The soft Q-learning loss** (Guo et al. 2022). With the value
-# $V_t = \log\sum \exp Q_t$, the advantage $A_t = Q_t(z_t) - V_t$, a slowly moving target
-# network's value $\bar V_t$, and $\bar V_{T+1} = r$:
+#
+# The loss is that of soft Q-learning (Guo et al. 2022). It uses the value
+# $V_t = \log\sum \exp Q_t$ and the advantage $A_t = Q_t(z_t) - V_t$. $\bar V_t$ is the value under
+# the *target network*, a copy of the MLP that follows it slowly, and $\bar V_{T+1} = r$.
 #
 # $$\mathcal L = \frac12 \sum_t \Big(A_t - (\bar V_{t+1} - \bar V_t)\Big)^2
 # + \frac12 \sum_t \Big(\sum_{s \ge t} A_s - (r - \bar V_t)\Big)^2$$
@@ -168,59 +136,97 @@ shaped.numpy().round(1)  # a value for each prompt; with mgda, for each prompt a
 # %%
 Code(inspect.getsource(soft_q_loss), language="python")
 
-# %%
-updater = Updater(policy, sql, goal.combiner)
-q = policy.q_along(rollout)
-target_q = policy.q_along(rollout, updater.target)
-print("Q is [prompts, tokens, vocabulary]:", list(q.shape))
-losses = [soft_q_loss(q, target_q, rollout.actions, r) for r in shaped.reshape(4, -1).T]
-[round(loss.item()) for loss in losses]  # one loss; with mgda, one for each reward
-
-
 # %% [markdown]
-# **5. Descend**: $\;\theta \leftarrow \theta - \eta \sum_j \lambda_j \nabla_\theta \mathcal L_j$,
-# by Adam. A single loss has $\lambda = 1$. Replay repeats such updates on stored batches, at no
-# cost in outputs. A few of them on this batch show which way the policy moves.
+# ## The step
+#
+# This cell is the paper's Algorithms 1 and 2, and **the run below trains with it**. The library
+# passes in four things:
+#
+# | argument | what it does |
+# |---|---|
+# | `sample_prompts(x)` | draws $z_1 \dots z_k \sim \pi_\theta(x)$ |
+# | `score_outputs(prompts, x)` | draws $\hat k$ outputs for each prompt, and gives their rewards |
+# | `method(rewards)` | is the run's method, one of the four above |
+# | `updater` | holds the policy, the target network and Adam, and solves Equation 7 for `mgda` |
+#
+# Edit the cell, and the run changes. For a start, put `rewards.amin(-1).mean(1)` in the place of
+# `method(rewards)`, to train on each output's weakest reward. Keep one call each of
+# `sample_prompts` and `score_outputs`.
 
 
 # %%
-def log_probabilities():
-    log_pi = policy.q_along(rollout).detach().log_softmax(-1)
-    return log_pi.gather(-1, rollout.actions[..., None]).sum((1, 2)).cpu().numpy()
+def step(
+    x: str,
+    sample_prompts: Callable[[str], Rollout],
+    score_outputs: Callable[[list[str], str], Tensor],
+    method: Callable[[Tensor], Tensor],
+    updater: "Updater",
+) -> float:
+    """Update the policy on the input x, and return the loss. Lines are the paper's."""
+    # Line 2: sample k prompts z from the policy.
+    z = sample_prompts(x)
+    # Lines 3-8: sample the frozen model's outputs under each prompt, and score them.
+    rewards = score_outputs(z.prompts, x)  # [prompts, samples, objectives]
+    # Line 9: combine the rewards by the method. Then standardise them over the prompts.
+    reward = method(rewards)  # [prompts], or for MGDA [prompts, objectives]
+    r = shape_reward(reward, updater.options.reward_scale, updater.options.reward_shift)
 
+    q = updater.policy.q_along(z)  # [prompts, tokens, vocabulary]
+    target_q = updater.policy.q_along(z, updater.target)
+    if reward.ndim == 1:
+        # Algorithm 1, line 10: one loss, and its gradient.
+        loss = soft_q_loss(q, target_q, z.actions, r)
+        loss.backward()
+    else:
+        # Algorithm 2, lines 10-13: a loss for each objective, and the gradient Σ λ_j ∇L_j.
+        losses = {j: soft_q_loss(q, target_q, z.actions, r[:, j]) for j in untied(reward)}
+        loss = updater.combine_gradients(losses)
+    # The last line of both: descend along that gradient.
+    updater.descend()
+    return loss.item()
 
-before = log_probabilities()
-for _ in range(4):
-    updater.update(rollout, reward)
-
-# %%
-moved = prompts.assign(r=shaped.reshape(4, -1).mean(1), before=before, after=log_probabilities())
-Table(moved, "Each prompt's shaped reward, and its log-probability before and after.")
 
 # %% [markdown]
 # ## The whole run
 #
-# `study.train` is `morl_lib.optimize` with the profile's settings. It repeats that step until
-# the budget of outputs is spent. Now and then it scores the greedy prompt on validation inputs,
-# and it keeps the checkpoint with the best product. A run that was stopped goes on from where it
-# was saved, and one that is finished is only opened.
+# `study.train` calls `step` on one training input after another, until the budget of outputs is
+# spent. Now and then it scores the greedy prompt on validation inputs, and it keeps the checkpoint
+# with the best product. A run that was stopped resumes from its last save, and one that is finished
+# is only opened.
 #
-# With any other `learner` the run has no policy. It [races prompts](../docs/learners.md) instead,
-# and validates its finalists at the end.
+# An edited step is saved with its run, and gets a marked row of its own in Table 1. If the folder
+# already holds a run of another step, this cell refuses it: set `overwrite`, or another `out`.
+#
+# Profiles with a small budget add two things that the paper lacks. A *shortlist* narrows the tokens
+# that the policy starts with. *Replay* calls `step` again on stored prompts and rewards, which
+# costs no outputs. A `learner` other than `sql` has no policy and no step: it
+# [races prompts](../docs/learners.md) instead.
 
 # %% tags=["nbval-ignore-output"]
+names = list(study.profile.tasks[task].rewards)
 live = LivePlot(names, f"{run}, profile {study.profile.name}")
-result = study.train(run, callback=live, overwrite=overwrite)
+result = study.train(run, step=step, callback=live, overwrite=overwrite)
 live.draw(result.history)
 
 # %% [markdown]
-# A policy's batch is one input, and inputs differ far more than prompts do, so read the running
+# Each dot is one step, on one input. Inputs differ far more than prompts do, so read the running
 # mean and the diamonds. The loss is not plotted: with standardised rewards it says little.
+#
+# This is what the last step saw: some of its prompts, each with one output and its rewards.
+
+# %%
+last = result.history.query("split == 'train'")["step"].max()
+batch = result.outputs_where(split="train", step=last).drop_duplicates("prompt").head(4)
+texts = batch.filter(["prompt", "input", "output"]).map(quote)
+Table(pd.concat([texts, 100 * batch[names]], axis=1), f"Step {last}. Rewards are on 0–100.")
+
+# %% [markdown]
+# These are the validations, each with the policy's greedy prompt at that step.
 
 # %%
 checks = result.history.query("split == 'validation'")
 rows = checks[["step"]].assign(prompt=checks["prompt"].map(quote), **100 * checks[names])
-caption = f"Validations, in {result.samples_used:,} outputs. Step {result.best_step} is kept."
+caption = f"The run drew {result.samples_used:,} outputs, and keeps step {result.best_step}."
 if len(names) > 1:
     rows["product"] = 1000 * checks["product"]
     caption += " The product is × 1000."

@@ -19,26 +19,38 @@
 # %% [markdown]
 # # 02. Are the learned prompts any good?
 #
-# This is the paper's Table 1, with baselines. It scores each run that
-# [01_train](01_train.ipynb) has finished, and says which of the grid's runs are missing.
-# Until you have a run of your own, it shows the published study.
+# This notebook scores each run that [01_train](01_train.ipynb) has finished, and makes the paper's
+# Table 1, with baselines. Until you have a run of your own, it shows the published study.
+# The cells below compute the tables that are saved, so changing a cell changes the report.
 
 # %%
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
 import pandas as pd
-from IPython.display import display
 
 from morl_lib.study import (
+    PAPER_OUTPUTS,
+    PAPER_TABLE,
+    RULES,
+    WEAKEST,
+    Comparison,
+    Finding,
+    ReportPart,
+    Table,
     check_parameters,
-    claims,
+    compare_rows,
     evaluate,
-    main_tables,
-    observations,
+    follows_paper,
+    format_estimates,
+    format_splits,
+    format_table1,
     open_study,
-    pairs,
-    questions,
-    show_table3,
-    show_table4,
-    write_tables,
+    ratio,
+    scale,
+    values_of,
 )
 
 # %% tags=["parameters"]
@@ -46,44 +58,42 @@ profile = "quick"  # quick, cpu, paper, or the path of a params file
 out = None  # the study's folder; by default outputs/<profile>
 overrides = []  # changes to the profile, as for `morl study --set`
 saved_only = False  # True shows the scores that the folder has, and loads no model
+rebuild = False  # True does the same, and also saves the tables again, as `morl report` does
 
 # %%
 check_parameters()
-study, may_write = open_study(profile, out, overrides, saved_only)
+study, may_write = open_study(profile, out, overrides, saved_only or rebuild)
 print(study.profile.note)
 
 # %% [markdown]
-# Each run's checkpoint was chosen on validation inputs. Its greedy prompt now meets test inputs of
-# every length, and so do the baselines, under the same sampling noise and reward models:
+# Each run's checkpoint was chosen on validation inputs. Its greedy prompt is now scored on test
+# inputs of every length. So are the baselines, under the same sampling noise and reward models:
 #
 # | baseline | what it tells us |
 # |---|---|
 # | no prompt | what the model does unasked |
 # | plain instruction | what a person would type first |
-# | untrained policy | what the shortlist gives without any learning |
+# | untrained policy | what the policy's starting tokens give without any learning |
 # | published prompts | what the paper reached with 12 million outputs (style only) |
 # | copy the input | what doing nothing scores (style only) |
 #
-# `search` and `compose` are [our own learners](../docs/learners.md), with no part in the paper's
-# claims. The scores are saved, and are not computed again unless the settings change. The tables
-# are written beside them, as `table1.csv` and so on.
+# The scores are saved, and are not computed again unless the settings change.
 
 # %% tags=["nbval-ignore-output"]
-if may_write and not saved_only:
+if may_write and not (saved_only or rebuild):
     evaluate(study)
-    write_tables(study)
+report = ReportPart(study, "02_evaluate", may_write and (rebuild or not saved_only))
+tasks = study.evaluated_tasks()
 
 # %% [markdown]
-# ## One row, by hand
+# ## Table 1
 #
-# Evaluation saves a line for each output $y$, with its rewards $r_1 \dots r_m$ on 0–1. These are
-# the first few for the first run.
+# Everything starts from one frame. It has a line for each output $y$, with its rewards
+# $r_1 \dots r_m$ on 0–1. `row` numbers the test inputs, and a reward that a task lacks is NaN.
 
 # %%
-runs = next(iter(study.groups(study.evaluated_tasks()[0]).values()))
-names = list(study.settings(runs[0]).rewards)
-print(runs[0])
-study.scores(runs[0], "test")[names].head().round(3)
+rewards = study.rewards("test")
+rewards.head().round(3)
 
 # %% [markdown]
 # A row of Table 1 has the mean of each reward, and two summaries over its $n$ outputs. Each is then
@@ -91,106 +101,213 @@ study.scores(runs[0], "test")[names].head().round(3)
 #
 # $$\text{product} = \frac{1000}{n}\sum_y \prod_j r_j(y) \qquad
 # \text{average} = \frac{100}{n}\sum_y \frac1m \sum_j r_j(y)$$
-
-
-# %%
-def table_row(run):
-    r = study.scores(run, "test")[names]
-    summaries = {"product": 1000 * r.prod(axis=1).mean(), "average": 100 * r.mean(axis=1).mean()}
-    return {**100 * r.mean(), **(summaries if len(names) > 1 else {})}
-
-
-seeds = pd.DataFrame({f"seed {run.seed}": table_row(run) for run in runs})
-seeds.assign(mean=seeds.mean(axis=1)).T.round(1)
-
-# %% [markdown]
-# That mean is the first row below, unless the task has splits: then the table is their mean.
 #
-# ## Table 1
+# Add a column to `outputs`, and Table 1 has it too.
 
 # %%
-display(*main_tables(study))
+outputs = 100 * rewards
+outputs["product"] = 1000 * rewards.prod(axis=1)
+outputs["average"] = 100 * rewards.mean(axis=1)
+
+
+def by(frame, *levels):
+    return frame.groupby(level=list(levels), sort=False)
+
+
+by_seed = by(outputs, "task", "method", "seed").mean().join(study.text_measures())
+seeds = by(by_seed, "task", "method")
+product_by_input = by(outputs["product"], "task", "method", "row").mean()
+columns = [
+    seeds.size().rename("seeds"),
+    seeds.mean(),
+    by(product_by_input, "task", "method").sem().rename("product_se"),
+    seeds.min().add_suffix("_min"),
+    seeds.max().add_suffix("_max"),
+]
+table1 = pd.concat(columns, axis=1)
+
+shown = {task: format_table1(study, task, table1.loc[task]) for task in tasks}
+report.table("table1", "Table 1: rewards on test inputs", shown)
 
 # %% [markdown]
-# - **The product** is high only when single outputs do well on every reward, which high means do
-#   not ensure.
+# - **The product** is high only when single outputs do well on every reward. High means do not
+#   ensure that.
 # - **Mind the standard error.** A few outputs make up most of the product, so it is noisy. Gaps
 #   between methods that are smaller than it, or than the range over seeds, rank nothing.
 # - **Copying is hard to beat**, since it keeps all the content. A prompt has transferred style
 #   only if its style column is high too.
+# - **Only the paper's four methods count toward its claims.** `search` and `compose` are
+#   [our own learners](../docs/learners.md), and a row marked `(edit …)` was trained with edited
+#   code.
 #
-# ## Is a gain more than the luck of the inputs?
-#
-# Much of the noise comes from which inputs were drawn, and all rows share those. So we compare
-# each row with the baseline to beat, input by input. An interval that holds 1 decides nothing.
-# These leave out the luck of the seeds, which the claims and questions below add.
+# Tasks named `<name>-1`, `<name>-2` and so on are splits of one data set, and get a table of their
+# means too.
 
 # %%
-for task in study.evaluated_tasks():
-    display(show_table3(study, task))
+families = {name: splits for name, splits in study.families().items() if len(splits) > 1}
+over_splits = {}
+for name, splits in families.items():
+    means = by(seeds.mean().loc[splits], "method")
+    ranges = [means.min().add_suffix("_min"), means.max().add_suffix("_max")]
+    over_splits[name] = pd.concat([means.size().rename("splits"), means.mean(), *ranges], axis=1)
+    shown[name] = format_splits(study, name, over_splits[name])
+report.show("Means over the splits", *(shown[name] for name in families))
 
 # %% [markdown]
-# ## Are the rewards being gamed?
+# Beside the paper's own Table 1, compare the order of the rows, and not their values.
+
+# %%
+WHY_VALUES_DIFFER = (
+    "Values depend on the classifiers, which may be stand-ins here, and on the budget. The paper "
+    "names no test split, size of GPT-2 or kind of BLEU, so those are our choices. That its "
+    "product is 1000 × the expected product is our inference."
+)
+beside_paper = []
+for task in [task for task in tasks if task in PAPER_TABLE and follows_paper(study)]:
+    settings = study.profile.tasks[task]
+    names = [*settings.rewards, "product", "average"]
+    paper = pd.DataFrame(PAPER_TABLE[task], index=names).T.map("{:.1f}".format)
+    ours = table1.loc[task][names].map("{:.1f}".format).reindex(paper.index, fill_value="not run")
+    cells = (ours + " / " + paper).rename(columns=settings.label).reset_index(names="method")
+    caption = f"{study.title(task)}. Each cell is ours / the paper's. {WHY_VALUES_DIFFER}"
+    beside_paper.append(Table(cells, caption))
+report.show("Beside the paper's Table 1", *beside_paper)
+
+# %% [markdown]
+# ## The headline
+#
+# All rows share their inputs, so two rows are compared input by input. `compare` gives their
+# difference with a 95% interval over both seeds and inputs. The *baseline to beat* is the best of
+# the paper's prompts, or else the plain instruction, or else no prompt.
+
+# %%
+by_input = outputs.groupby(level=["task", "method", "seed", "row"]).mean()
+by_input[WEAKEST] = by_input[rewards.columns].min(axis=1)
+compare = partial(compare_rows, by_input)
+learned = {task: list(dict.fromkeys(r.label for r in study.evaluated_runs(task))) for task in tasks}
+
+
+# %%
+def headline(name, splits):
+    task = splits[0]
+    measure = study.headline(task)  # the product, or else the task's only reward
+    means = (over_splits[name] if name in families else table1.loc[task])[measure]
+    is_learned = means.index.isin([label for split in splits for label in learned[split]])
+    leader = means[is_learned].idxmax()
+    sentence = f"On {name}, the best learned row is “{leader}”, whose “{measure}” score is "
+    if name in families:
+        rival = means[~is_learned].idxmax()
+        sentence += f"{means[leader]:.1f} over {len(splits)} splits."
+        return f"{sentence} The best baseline, “{rival}”, has {means[rival]:.1f}."
+    rival = study.rival(task).label
+    gap = compare(task, measure, leader, rival).gap
+    sentence += f"{means[leader]:.1f}. The baseline to beat, “{rival}”, has {means[rival]:.1f}."
+    if round(gap.value, 1):
+        doubt = "" if gap.low > 0 or gap.high < 0 else ", which may be luck"
+        sentence += f" The difference is {gap.text('+.1f', ' to ')}{doubt}."
+    if means.get("copy the input", 0) > means[leader]:
+        sentence += f" Merely copying the input scores {means['copy the input']:.1f}."
+    return sentence
+
+
+for name, splits in study.families().items():
+    report.headline(name, headline(name, splits), shown[name])
+
+# %% [markdown]
+# ## Do the paper's claims hold?
+#
+# Each claim comes down to a few comparisons, which `RULES` lists. It is *supported* if the first
+# method is higher in all of them. It is *contradicted* if the first is lower in one, after
+# Bonferroni's correction. A study with one seed has no intervals, and so decides nothing. A study
+# of other tasks or methods judges none of the claims.
+
+# %%
+claims = [rule.judged_by(compare) for rule in RULES if follows_paper(study)]
+budget = max((study.profile.budget(e) for e in study.profile.runs if e.has_policy), default=1)
+limit = (
+    f"One of the paper's runs draws {PAPER_OUTPUTS // budget:,} times as many outputs as one of "
+    "these, so this study cannot refute what happens at the paper's budget."
+)
+limits = [Table(pd.DataFrame(), limit)] if claims and PAPER_OUTPUTS // budget > 1 else []
+report.show("The paper's claims, on the trained runs", *limits, *claims)
+
+# %% [markdown]
+# ## Table 3: is a gain more than the luck of the inputs?
+#
+# This is each row's product as a multiple of that of the baseline to beat. An interval that holds 1
+# decides nothing. The ratio is given again under any *second opinion*: another model for one of the
+# rewards, which training never saw.
+
+
+# %%
+def table3(task):
+    settings = study.profile.tasks[task]
+    r = study.rewards("test", task)
+    variants = {"ratio": r}
+    for name in settings.second_opinions:
+        second = study.audits(task)[f"second {name}"].to_numpy()
+        variants[f"ratio with second {name}"] = r.assign(**{name: second})
+    if settings.guards():
+        variants["ratio without guards"] = r[settings.objectives()]
+
+    rival = study.rival(task).label
+    ratios = pd.DataFrame(index=table1.loc[task].index)
+    for column, variant in variants.items():
+        products = by(variant.prod(axis=1), "method", "row").mean().unstack("method").sort_index()
+        ratios[column] = [ratio(products[m].values, products[rival].values) for m in ratios.index]
+    caption = (
+        f"{study.title(task)}. The “{study.headline(task)}” score, averaged over seeds, as a "
+        f"multiple of that of “{rival}”. Brackets give a 95% paired bootstrap interval over test "
+        "inputs, which leaves out the variance over seeds."
+    )
+    return format_estimates(ratios, caption, number=3)
+
+
+report.table("table3", "Table 3: gain over the baseline to beat", {t: table3(t) for t in tasks})
+
+# %% [markdown]
+# ## Table 4: are the rewards being gamed?
 #
 # A prompt can please a classifier with a stock phrase or a stutter, or keep the content by
 # copying. Such outputs show below, as does a style score that a second classifier does not share.
 # Repetition lowers perplexity, so read the two together.
 
-# %%
-for task in study.evaluated_tasks():
-    display(show_table4(study, task))
-
-# %% [markdown]
-# ## Do the paper's claims hold?
-#
-# Each claim comes down to a few comparisons. A difference has a 95% interval over both seeds and
-# inputs, unless its caption says otherwise, so a study with one seed decides almost nothing. A
-# claim is supported if the first is higher in all of its comparisons, and contradicted if it is
-# clearly lower in one. Either verdict is about this profile's budget, and cannot refute what
-# happens at the paper's. A study of other tasks or methods judges none of them.
 
 # %%
-judged = claims(study)
+def table4(task):
+    settings = study.profile.tasks[task]
+    audits = by(study.audits(task), "method", "seed")
+    shares = 100 * audits.mean()
+    table = shares[["blank", "copy", "repeats", "same"]]
+    table["perplexity"] = np.exp(audits["nats"].sum() / audits["tokens"].sum().replace(0, np.nan))
+    table = table.join(shares.filter(like="second "))
+    caption = (
+        f"{study.title(task)}. The percentage of test outputs that are blank, copy their input, "
+        "repeat themselves or are the same as another input's, and their perplexity under "
+        f"{Path(study.profile.evaluation.fluency.name).name}, where lower is more fluent."
+    )
+    if settings.second_opinions:
+        caption += " A second score, on 0–100, is from a model that training never saw."
+    if settings.guards():
+        table = table.join(shares[["keeps", "echo", "opening"]]).join(without_guards(task))
+        caption += (
+            " Then come the outputs that keep every word of their input, echo the prompt, or have "
+            "the commonest opening word that their inputs lack. The bare product has no guards."
+        )
+    in_order = table.loc[table1.loc[task].index]
+    return Table(in_order.reset_index(), caption, number=4)
 
-# %% [markdown]
-# The paper's headline is that training on the product gives the highest product.
 
-# %%
-display(*judged[:1])
+def without_guards(task):
+    """A guard is a reward of 0 or 1 that rules out one way of gaming the others."""
+    objectives = study.rewards("test", task)[study.profile.tasks[task].objectives()]
+    bare = by(1000 * objectives.prod(axis=1), "method", "seed").mean()
+    summaries = map(study.evaluation_summary, study.rows(task))
+    tokens = [summary.get("prompt_tokens", np.nan) for summary in summaries]
+    return pd.DataFrame({"bare product": bare, "prompt tokens": tokens})
 
-# %% [markdown]
-# In its Table 1, `average` wins its own measure on style, with the most style and least content.
 
-# %%
-display(*judged[1:2])
-
-# %% [markdown]
-# It finds both measures of volume better than mixing gradients.
-
-# %%
-display(*judged[2:3])
-
-# %% [markdown]
-# It reads balance from the product, which one reward near 0 is enough to spoil.
-
-# %%
-display(*judged[3:4])
-
-# %% [markdown]
-# By the same measure it puts `mgda` slightly ahead of `average`. A slight lead takes many seeds to
-# show, so read how large a difference the intervals rule out.
-
-# %%
-display(*judged[4:])
-
-# %% [markdown]
-# ## Two remarks
-#
-# The paper also says that one outlying output can carry a hypervolume, and that the learned prompts
-# share tokens. It tests neither, so these are figures and not verdicts.
-
-# %%
-display(*observations(study))
+report.table("table4", "Table 4: are the rewards being gamed?", {t: table4(t) for t in tasks})
 
 # %% [markdown]
 # ## What does the paper not ask?
@@ -199,15 +316,79 @@ display(*observations(study))
 # running.
 
 # %%
-display(*questions(study))
+ABOUT = "Differences are on the scale of Table 1, with 95% intervals over seeds and test inputs."
+plain_rivals = [
+    compare(task, study.headline(task), method, rival)
+    for task in tasks
+    for rival in ("plain instruction", "copy the input")
+    if rival in table1.loc[task].index
+    for method in learned[task]
+]
+title = "Do learned prompts beat a plain instruction, and copying the input?"
+questions = [Finding(title, ABOUT, plain_rivals)]
+
+# %%
+gains = []
+for task in [task for task in tasks if "untrained policy" in table1.loc[task].index]:
+    measure = study.headline(task)
+    gains.append(compare(task, measure, "untrained policy", "no prompt"))
+    entries = {run.label: run.entry for run in study.evaluated_runs(task)}
+    for method, entry in entries.items():
+        # A variant with other options may start from another policy.
+        if entry.has_policy and study.profile.learner(entry) == study.profile.sql:
+            gains.append(compare(task, measure, method, "untrained policy"))
+caption = (
+    f"{ABOUT} The untrained policy writes random prompts from the shortlist, if there is one. A "
+    "method's gain over it is what training and the choice of a checkpoint add."
+)
+title = "How much of the gain is the shortlist's, and how much is learning?"
+questions.append(Finding(title, caption, gains))
+
+# %%
+transfers = []
+for task in tasks:
+    measure = study.headline(task)
+    scores = {
+        row.label: scale(measure) * study.scores(row, "test")[measure].groupby("row").mean().values
+        for row in filter(study.is_evaluated, study.transfers(task))
+    }
+    for label in [label for label in scores if label != "no prompt" and "no prompt" in scores]:
+        model = study.profile.tasks[task].transfer_model
+        on_model = f"{measure} on {getattr(model, 'path', None) or Path(model.name).name}"
+        comparison = Comparison(task, on_model, label, "no prompt")
+        transfers.append(comparison.of(scores[label], scores["no prompt"]))
+caption = (
+    "A learner's best prompt is that of its run with the highest validation score. Each is one "
+    "prompt (for a conditioned policy, its most frequent), so the 95% intervals are over inputs."
+)
+questions.append(Finding("Does a prompt transfer to another model?", caption, transfers))
+report.show("Further questions", *questions)
 
 # %% [markdown]
 # ## Which rows differ?
 #
 # Every row against every other one, whatever its method or learner.
 
+
 # %%
-display(*pairs(study))
+def all_pairs(task):
+    measure = study.headline(task)
+    methods = list(table1.loc[task].index)
+    # A row with only one seed is compared as a fixed prompt is, over inputs alone.
+    values = {method: values_of(by_input, task, measure, method) for method in methods}
+    values = {method: v[0] if v.shape[:-1] == (1,) else v for method, v in values.items()}
+    pairs = [
+        Comparison(task, measure, first, second).of(values[first], values[second])
+        for first, second in combinations(methods, 2)
+    ]
+    caption = (
+        f"{ABOUT} For a row with one seed they are over inputs alone. They are not corrected for "
+        "their number, so about one in twenty misses."
+    )
+    return Finding(f"Each row against each other one, on {task}", caption, pairs)
+
+
+report.show("Every pair of rows", *map(all_pairs, tasks))
 
 # %% [markdown]
 # [03_pairwise_plots](03_pairwise_plots.ipynb) shows the trade-offs behind these means.

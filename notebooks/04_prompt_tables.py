@@ -19,23 +19,31 @@
 # %% [markdown]
 # # 04. What do the prompts and their outputs look like?
 #
-# The paper's Table 2, from the examples that [02_evaluate](02_evaluate.ipynb) saved. No model is
-# loaded. Until you have a run of your own, it shows the published study.
+# The paper's Table 2, from the examples that [02_evaluate](02_evaluate.ipynb) saved, and then the
+# report. No model is loaded. Until you have a run of your own, it shows the published study.
 
 # %%
+import re
+from collections import Counter
+from itertools import combinations
 from os.path import relpath
 
+import numpy as np
 import pandas as pd
 from IPython.display import display
 
+from morl_lib.methods import METHODS
 from morl_lib.study import (
+    Comparison,
+    Estimate,
+    Finding,
+    ReportPart,
     Table,
     check_parameters,
+    follows_paper,
     open_study,
     quote,
     scale,
-    scored_prompts,
-    show_table2,
     write_report,
 )
 
@@ -47,57 +55,181 @@ overrides = []  # changes to the profile, as for `morl study --set`
 # %%
 check_parameters()
 study, may_write = open_study(profile, out, overrides)
+report = ReportPart(study, "04_prompt_tables", may_write)
+tasks = study.evaluated_tasks()
 print(study.profile.note)
-
-# %% [markdown]
-# ## The prompts
-#
-# Nothing asks a prompt to be grammatical. It is shown in quotes because a leading space changes
-# its tokens; `load_run(folder).best_prompt` gives the exact string.
-
-# %%
-for task in study.evaluated_tasks():
-    prompts = scored_prompts(study, task)
-    texts = pd.DataFrame([{"from": each.label, "prompt": quote(each.text)} for each in prompts])
-    scores = pd.DataFrame([each.scores for each in prompts])
-    scores = scores.rename(columns=study.profile.tasks[task].label)
-    caption = f"{task.capitalize()}. Means on test inputs, with the best first."
-    display(Table(pd.concat([texts, scores], axis=1), caption))
-    for each in prompts:
-        if each.words:
-            words = [(label, ", ".join(own)) for label, own in each.words.items()]
-            caption = f"The label words of {each.label}, the strongest first."
-            display(Table(pd.DataFrame(words, columns=["label", "words"]), caption))
-
-# %% [markdown]
-# ## Is the best output typical?
-#
-# A row's product is a mean over outputs, and a few of them may make up most of it. Here it stands
-# beside the median output's, and the share that comes from the best tenth of the outputs.
-
-# %%
-rows = {}
-for task in study.evaluated_tasks():
-    for label, seeds in study.groups(task).items():
-        measure = study.headline(task)  # the product, or else the only reward
-        values = scale(measure) * pd.concat(study.scores(seed, "test")[measure] for seed in seeds)
-        best = values.nlargest(max(len(values) // 10, 1))
-        rows[task, label] = {
-            "mean": values.mean(),
-            "median": values.median(),
-            "% from the best tenth": 100 * best.sum() / (values.sum() or 1),
-        }
-pd.DataFrame(rows).T.round(1)
 
 # %% [markdown]
 # ## Table 2: the best outputs, and typical ones
 #
 # The paper shows outputs picked for their high scores. Beside each of those we put the output
-# with the median product, which is nearer to what a user of the prompt would get.
+# with the median product, which is nearer to what a user of the prompt would get. Texts are shown
+# in quotes, because a leading space changes a prompt's tokens.
+
 
 # %%
-for task in study.evaluated_tasks():
-    display(show_table2(study, task))
+def table2(task):
+    settings = study.profile.tasks[task]
+    first_seeds = {}
+    for run in study.evaluated_runs(task):
+        first_seeds.setdefault(run.label, run)
+    examples = [study.saved(run, "examples").assign(method=m) for m, run in first_seeds.items()]
+    rows = pd.concat(examples, ignore_index=True)
+    texts = rows.filter(["prompt", "input", "reference", "output"]).map(quote)
+    scores = 100 * rows[list(settings.rewards)]
+    table = pd.concat([rows[["method", "example"]], texts, scores], axis=1)
+    caption = (
+        f"{study.title(task)}. For the first seed of each method, the test output with the highest "
+        f"“{study.headline(task)}” score (best) and the median one (typical)."
+    )
+    return Table(table.rename(columns=settings.label), caption, number=2, numbers=table)
+
+
+report.table("table2", "Table 2: best and typical outputs", {task: table2(task) for task in tasks})
+
+# %% [markdown]
+# A row's product is a mean over outputs, and a few of them may make up most of it. Here it stands
+# beside the median output's, and the share that comes from the best tenth of the outputs.
+
+# %%
+rows = {}
+products = study.rewards("test").prod(axis=1)
+for (task, method), values in products.groupby(level=["task", "method"], sort=False):
+    values = scale(study.headline(task)) * values
+    best = values.nlargest(max(len(values) // 10, 1))
+    rows[task, method] = {
+        "mean": values.mean(),
+        "median": values.median(),
+        "% from the best tenth": 100 * best.sum() / (values.sum() or 1),
+    }
+pd.DataFrame(rows).T.round(1)
+
+# %% [markdown]
+# ## The prompts
+#
+# These are each run's best prompt on validation inputs, and the fixed baselines. Nothing asks a
+# prompt to be grammatical. `load_run(folder).best_prompt` gives the exact string.
+
+
+# %%
+def caveats(run):
+    prompt = study.best_prompt(run)
+    applies = {
+        "It writes a prompt for each input, and this is only its most frequent.": (
+            study.scores(run, "test", by="prompt").index.nunique() > 1
+        ),
+        "The model reads it as chat turns: `load_run(folder).export()` gives those.": (
+            prompt.parts.layout == "turns"
+        ),
+        "It missed its floors on validation inputs.": not study.summary(run)["floors_met"],
+    }
+    return " ".join(sentence for sentence, is_so in applies.items() if is_so)
+
+
+def scored_prompts(task):
+    """A line for each prompt, with the highest test score first."""
+    settings = study.profile.tasks[task]
+    measure = study.headline(task)
+    names = list(dict.fromkeys([measure, *settings.rewards]))
+
+    def line(row, name, prompt, note, is_offered):
+        means = study.scores(row, "test")[names].mean() * list(map(scale, names))
+        return {"from": name, "prompt": prompt, "note": note, "is offered": is_offered}, means
+
+    # Only each learner's best run on validation inputs is offered, so the test chooses no seed.
+    chosen = study.best_runs(task).values()
+    baselines = filter(study.is_evaluated, study.baselines(task))
+    lines = [line(b, b.label, b.prompt, "", True) for b in baselines if b.prompt is not None]
+    for run in study.evaluated_runs(task):
+        name = f"{run.label}, seed {run.seed}"
+        lines.append(line(run, name, study.best_prompt(run), caveats(run), run in chosen))
+    lines.sort(key=lambda each: -each[1][measure])
+    about, means = zip(*lines, strict=True)
+    return pd.DataFrame(about, dtype=object), pd.DataFrame(means).rename(columns=settings.label)
+
+
+# %%
+tables = []
+for task in tasks:
+    about, means = scored_prompts(task)
+    texts = about[["from"]].assign(prompt=about["prompt"].map(quote))
+    notes = about[["note"]] if about["note"].any() else None
+    caption = f"{study.title(task)}. Means on test inputs, on the scales of Table 1."
+    tables.append(Table(pd.concat([texts, means, notes], axis=1), caption, to_copy=about["prompt"]))
+
+    best = about[about["is offered"].astype(bool)].iloc[0]
+    sentence = (
+        f"On {task}, this prompt from “{best['from']}” has the highest test score "
+        f"({means.iloc[best.name, 0]:.1f}) among the fixed prompts and each learner's best on "
+        f"validation. Taking the highest flatters it a little. {best['note']}"
+    )
+    if study.profile.tasks[task].model.model_dump().get("labels") == "learn":
+        sentence += " It classifies only with label words: `load_run(folder).export()` has a run's."
+    report.offer_prompt(task, best["prompt"], sentence)
+
+    words = [
+        (name, label, ", ".join(w.strip() for w, weight in own["words"].items() if weight > 0))
+        for name, prompt in zip(about["from"], about["prompt"], strict=True)
+        for label, own in (getattr(prompt, "words", None) or {}).items()
+    ]
+    if words:
+        caption = f"{study.title(task)}. Each label's learned words, the strongest first."
+        tables.append(Table(pd.DataFrame(words, columns=["from", "label", "words"]), caption))
+report.show("Every prompt, with its scores", *tables)
+
+# %% [markdown]
+# The paper remarks that its methods' prompts share tokens, but does not test that. Untrained
+# policies share some too, so we compare with those.
+
+# %%
+CHANCE_DRAWS = 2000  # sets of untrained prompts, which leaves 50 beyond each end of the interval
+
+
+def words_of(prompt):
+    """In lower case. Tokens may meet with no space, as in `whereinWhereas`."""
+    found = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\WA-Za-z]+", prompt)
+    return {word.lower() for word in found}
+
+
+def against_chance(task, runs):
+    pairs = [
+        (i, j)
+        for (i, one), (j, other) in combinations(enumerate(runs), 2)
+        if one.label != other.label and one.seed != other.seed
+    ]
+    untrained = [row for row in study.rows(task) if row.label == "untrained policy"]
+    comparison = Comparison(task, "% of pairs", "learned", "chance")
+    if not pairs or not untrained:
+        return comparison
+
+    def sharing(prompts):
+        return 100 * np.mean([bool(prompts[i] & prompts[j]) for i, j in pairs])
+
+    learned = sharing([words_of(study.best_prompt(run)) for run in runs])
+    drawn = [words_of(p) for row in untrained for p in study.scores(row, "test", by="prompt").index]
+    draws = np.random.default_rng(0).integers(len(drawn), size=(CHANCE_DRAWS, len(runs)))
+    chance = np.array([sharing([drawn[i] for i in draw]) for draw in draws])
+    low, high = learned - np.quantile(chance, [0.975, 0.025])
+    gap = Estimate(learned - chance.mean(), low, high)
+    return comparison._replace(first_value=learned, second_value=chance.mean(), gap=gap)
+
+
+# %%
+comparisons = []
+caption = (
+    "Of the pairs of best prompts that differ in both method and seed, the percentage with a word "
+    "in common, whatever its case. Chance is the same for prompts of the untrained policy, and the "
+    f"interval is from {CHANCE_DRAWS:,} such draws. Tokens that join in lower case count as one "
+    "word, so some sharing is missed."
+)
+for task in tasks if follows_paper(study) else []:
+    runs = [run for run in study.evaluated_runs(task) if run.label in METHODS]
+    comparisons.append(against_chance(task, runs))
+    counts = Counter(word for run in runs for word in sorted(words_of(study.best_prompt(run))))
+    shared = [f"{count} hold {quote(word)}" for word, count in counts.most_common(4) if count > 1]
+    caption += f" Of {len(runs)} prompts on {task}, {', '.join(shared) or 'no two share a word'}."
+finding = Finding("Do the methods' best prompts share tokens?", caption, comparisons)
+report.show("The paper's remark on shared tokens", finding)
 
 # %% [markdown]
 # ## The best of several outputs
@@ -118,11 +250,50 @@ else:
     print("This study has no such scores.")
 
 # %% [markdown]
-# ## The report
+# ## Runs and models
 #
-# One page gathers every table and figure, and the tables are saved as CSV and LaTeX beside it.
-# It keeps the figures that notebook 03 drew. `morl report DIR` rebuilds it all from a terminal.
+# Two rows compare fairly only under the same budget, and scores only under the same models.
+
 
 # %% tags=["nbval-ignore-output"]
-report = write_report(study, redraw=False) if may_write else study.folder / "report.html"
-print(relpath(report))
+def run_line(run):
+    models = study.evaluation_summary(run)["provenance"]["models"].values()
+    return {
+        "run": str(run),
+        "outputs drawn": study.summary(run)["samples_used"],
+        "chosen at step": study.summary(run)["best_step"],
+        "floors": ", ".join(f"{name} {floor}" for name, floor in run.entry.floors.items()),
+        "trained on": "training rewards" if run.entry.training_rewards else "reported rewards",
+        "scored in": " and ".join(sorted({model["precision"] for model in models})),
+    }
+
+
+def model_lines(task):
+    settings = study.profile.tasks[task]
+    parts = {"frozen model": settings.model, **settings.rewards}
+    parts |= {f"{name}, in training": part for name, part in settings.training_rewards.items()}
+    parts |= {f"second {name}": part for name, part in settings.second_opinions.items()}
+    for role, part in parts.items():
+        options = part.model_dump()
+        source = options.get("name") or options.get("model") or options.get("path") or ""
+        source = source.get("name") or source.get("path") if isinstance(source, dict) else source
+        yield {"task": task, "role": role, "kind": options.get("kind", ""), "source": source}
+
+
+runs = [run_line(run) for task in tasks for run in study.evaluated_runs(task)]
+models = [line for splits in study.families().values() for line in model_lines(splits[0])]
+report.show(
+    "Runs and models",
+    Table(pd.DataFrame(runs), "A training reward is the reported one, unless it is listed below."),
+    Table(pd.DataFrame(models), "A stand-in is a classifier that the study fine-tuned itself."),
+)
+
+# %% [markdown]
+# ## The report
+#
+# One page collects what notebooks 02 to 04 have shown. `morl report DIR` runs the three of them
+# again from a terminal, on the saved scores.
+
+# %% tags=["nbval-ignore-output"]
+page = write_report(study) if may_write else study.folder / "report.html"
+print(relpath(page))

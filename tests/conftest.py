@@ -1,4 +1,5 @@
 import gc
+import linecache
 from pathlib import Path
 
 import pytest
@@ -38,3 +39,24 @@ def serve(monkeypatch):
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+def run_script(name, change=("", ""), **parameters):
+    """Run a notebook's script in this process, with one `change` to its text. Gives its names."""
+    source = (ROOT / "notebooks" / f"{name}.py").read_text(encoding="utf-8")
+    assert change[0] in source
+    given = "".join(f"\n{name} = {value!r}" for name, value in parameters.items())
+    source = source.replace(*change).replace("\ncheck_parameters()", given)
+    file = f"<{name} {hash(source)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), names := {"__name__": "__main__"})
+    return names
+
+
+def rebuild_report(folder):
+    """What `morl report` does, without a kernel. It gives the names of notebooks 02, 03 and 04."""
+    return [
+        run_script("02_evaluate", out=str(folder), rebuild=True),
+        run_script("03_pairwise_plots", out=str(folder)),
+        run_script("04_prompt_tables", out=str(folder)),
+    ]

@@ -15,6 +15,8 @@ COPIES = {  # in the order in which nbval runs them
     "04_prompt_tables": {},
 }
 COPIES = {name: {"profile": "tiny", **parameters} for name, parameters in COPIES.items()}
+# The tiny study has one run, so a study of several methods and seeds is drawn too.
+COPIES["03_pairwise_plots_published"] = {"overrides": ["name=never-run"]}
 COPIES["05_explore"] = {"out": "../../outputs/tiny/style"}
 COPIES["06_your_own_task"] = {
     "model": "../../outputs/tiny-models/seq2seq",
@@ -33,7 +35,7 @@ COPIES["08_classification"] = {
 
 
 def store(name, parameters):
-    source = ROOT / "notebooks" / f"{name}.ipynb"
+    source = ROOT / "notebooks" / f"{name.removesuffix('_published')}.ipynb"
     notebook = papermill.execute_notebook(source, None, parameters, cwd=FOLDER)  # as under nbval
     # Keep only what nbval compares, so that a copy changes only when a result does.
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}

@@ -19,7 +19,6 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
     pytest.mark.full,
     pytest.mark.skipif(not CHROMIUM, reason="needs Chromium"),
-    pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
 PATIENCE = 180_000  # milliseconds, for a kernel to import torch on a busy machine
 STARTS = ["you you you you you", "the the the the the", "you you the the the"]

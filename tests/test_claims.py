@@ -1,18 +1,15 @@
 """Verdicts on studies whose scores are planted."""
 
-import json
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import ROOT, run_script
 
+from morl_lib.rewards.guards import SIGNS
 from morl_lib.runs.intervals import Estimate
-from morl_lib.study.checks import table3
+from morl_lib.runs.saving.storage import write_json
 from morl_lib.study.findings import Claim, Comparison
-from morl_lib.study.observations import observations, shift, words
-from morl_lib.study.paper import beside_paper, claims
-from morl_lib.study.questions import questions
+from morl_lib.study.paper import claims
 from morl_lib.study.study import Run, Study
 
 BALANCED, LOPSIDED, POOR = (0.5, 0.5, 0.5), (0.95, 0.95, 0.05), (0.3, 0.3, 0.3)
@@ -21,7 +18,8 @@ BASELINES = {"no prompt": (0.1,) * 3, "untrained policy": (0.2,) * 3, "plain ins
 
 
 def plant(folder, means, prompt=lambda run: " thou", seeds=(0, 1, 2), luck=0.0, outlier=0.9):
-    study = Study.open("tiny", folder, [f"seeds={list(seeds)}", "evaluation.volume_samples=16"])
+    changes = [f"seeds={list(seeds)}", "evaluation.volume_samples=16"]
+    study = Study.open("tiny", folder, [*changes, "tasks.translation.transfer_model=null"])
     rng = np.random.default_rng(0)
     for task, settings in study.profile.tasks.items():
         for row in [run for run in study.grid() if run.task == task] + study.baselines(task):
@@ -36,10 +34,34 @@ def plant(folder, means, prompt=lambda run: " thou", seeds=(0, 1, 2), luck=0.0, 
             (path := study.evaluation_path(row)).mkdir(parents=True)
             scores.to_parquet(path / "scores.parquet")
             (path / "evaluation.json").write_text("{}")
+            # One column has the name of a reward.
+            signs = dict.fromkeys([*SIGNS, "tokens", "nats", "second style", "content"], 1.0)
+            pd.DataFrame({"row": range(40), **signs}).to_parquet(path / "audit.parquet")
             if isinstance(row, Run):
-                (path.parent / "result.json").write_text(json.dumps({"best_prompt": prompt(row)}))
-    study.profile.tasks["translation"] = settings.model_copy(update={"transfer_model": None})
+                result = {"format_version": 1, "best_prompt": prompt(row)}
+                write_json(path.parent / "result.json", result)
+    write_json(folder / "profile.json", study.profile.describe())
     return study
+
+
+def cells(name, study, first, last):
+    """Run a notebook's opening cells, and those from the text `first` up to the text `last`."""
+    source = (ROOT / "notebooks" / f"{name}.py").read_text(encoding="utf-8")
+    opening = source.index("\n# %% [markdown]", source.index("\ncheck_parameters()"))
+    wanted = source[source.index(first) : source.index(last, source.index(first))]
+    return run_script(name, (source[opening:], f"\n{wanted}"), out=str(study.folder))
+
+
+def evaluation(study):
+    return run_script("02_evaluate", out=str(study.folder), saved_only=True)
+
+
+def outliers(study):
+    return cells("03_pairwise_plots", study, "GROUP_SIZES = ", "# %% [markdown]")
+
+
+def shared_words(study):
+    return cells("04_prompt_tables", study, "CHANCE_DRAWS = ", "# %% [markdown]")
 
 
 def verdicts(study):
@@ -49,8 +71,21 @@ def verdicts(study):
 def test_a_study_that_goes_as_the_paper_says_supports_it(tmp_path):
     study = plant(tmp_path, AS_CLAIMED)
     assert verdicts(study) == ["supported"] * 5
-    assert "Of 12 prompts on style, 12 hold “thou”." in observations(study)[1].caption
-    assert beside_paper(study, "style").rows.set_index("method")["style"]["hvi"] == "45.0 / 67.9"
+    assert "Of 12 prompts on style, 12 hold “thou”." in shared_words(study)["finding"].caption
+    notebook = evaluation(study)
+    assert notebook["beside_paper"][0].rows.set_index("method")["style"]["hvi"] == "45.0 / 67.9"
+    for ours, theirs in zip(notebook["claims"], claims(study), strict=True):
+        pd.testing.assert_frame_equal(ours.values(), theirs.values())
+
+
+def test_a_run_of_an_edited_step_takes_no_part_in_the_claims(tmp_path):
+    study = plant(tmp_path, AS_CLAIMED)
+    for folder in tmp_path.glob("*/sql-product/seed*"):
+        write_json(folder / "params.json", {"edits": {"step": {"checksum": "1"}}})
+    notebook = evaluation(study)
+    assert notebook["table1"].loc["style"].index[1].startswith("product (edit ")
+    assert {each.result for each in notebook["claims"][0].comparisons} == {"not measured"}
+    assert verdicts(study) == ["undecided"] * 4 + ["supported"]
 
 
 def test_a_study_that_goes_the_other_way_contradicts_it(tmp_path):
@@ -66,9 +101,9 @@ def test_balance_is_judged_by_the_product_and_not_by_the_weakest_objective(tmp_p
 
 
 def test_the_remarks_get_figures_and_no_verdict(tmp_path):
-    outliers, _ = observations(plant(tmp_path, AS_CLAIMED))
-    assert set(outliers.values()["result"]) == {"higher"}
-    assert "verdict" not in outliers.values()
+    values = outliers(plant(tmp_path, AS_CLAIMED))["finding"].values()
+    assert set(values["result"]) == {"higher"}
+    assert "verdict" not in values
 
 
 def test_an_undecided_claim_says_what_is_ruled_out():
@@ -92,14 +127,13 @@ def test_a_method_that_has_not_run_leaves_its_claims_undecided(tmp_path):
 
 def test_prompts_that_share_only_with_their_own_seed_share_nothing(tmp_path):
     study = plant(tmp_path, AS_CLAIMED, prompt=lambda run: f" {run.seed}")
-    assert [each.first_value for each in observations(study)[1].comparisons] == [0, 0]
+    assert [each.first_value for each in shared_words(study)["comparisons"]] == [0, 0]
 
 
 def test_the_gain_is_split_between_the_shortlist_and_learning(tmp_path):
-    rivals, gains = questions(plant(tmp_path, AS_CLAIMED | {"mgda": POOR}))
-    assert re.sub(r" \(.*?\)", "", rivals.answer()).startswith(
-        "On style, against plain instruction: higher for average, product, hvi; undecided for mgda."
-    )
+    rivals, gains, _ = evaluation(plant(tmp_path, AS_CLAIMED | {"mgda": POOR}))["questions"]
+    results = rivals.values().query("task == 'style'").set_index("first")["result"]
+    assert results.to_dict() == dict.fromkeys(AS_CLAIMED, "higher") | {"mgda": "undecided"}
     style = gains.values().query("task == 'style'").set_index("first")["difference"]
     assert style["untrained policy"] == pytest.approx(8 - 1, abs=0.2)
     assert style["product"] == pytest.approx(125 - 8, abs=0.5)
@@ -109,9 +143,10 @@ def test_the_gain_is_split_between_the_shortlist_and_learning(tmp_path):
     ("method", "percent"),
     [("hvi", 75), ("product", 100 * (1 - 0.25 / 0.4375)), ("average", 20), ("mgda", 20)],
 )
-def test_leaving_out_the_best_output_moves_each_reward_by_a_known_share(method, percent):
+def test_leaving_out_the_best_output_moves_each_reward_by_a_known_share(method, percent, tmp_path):
     group = [[0.5, 0.5], [1, 1], [0.5, 0.5], [0.5, 0.5]]
-    assert shift(np.array(group * 2), method, 4) == pytest.approx(percent)
+    percent_moved = outliers(plant(tmp_path, AS_CLAIMED, seeds=[0]))["percent_moved"]
+    assert percent_moved(np.array(group * 2), method, 4) == pytest.approx(percent)
 
 
 def test_the_luck_of_runs_cancels_between_two_measures_of_them():
@@ -122,15 +157,13 @@ def test_the_luck_of_runs_cancels_between_two_measures_of_them():
 
 
 def test_a_reward_may_have_the_name_of_a_column_of_the_audit(tmp_path):
-    study = plant(tmp_path, AS_CLAIMED)
-    audit = pd.DataFrame({"row": range(40), "content": 1.0})
-    for scores in tmp_path.rglob("scores.parquet"):
-        audit.to_parquet(scores.with_name("audit.parquet"))
-    ratios = table3(study, "translation").set_index("method")["ratio"]
+    table3 = evaluation(plant(tmp_path, AS_CLAIMED))["table3"]("translation")
+    ratios = table3.numbers.set_index("method")["ratio"]
     assert ratios["product"] == pytest.approx(0.5**3 / 0.3**3, rel=0.02)
 
 
-def test_words_are_found_where_tokens_meet_with_no_space():
+def test_words_are_found_where_tokens_meet_with_no_space(tmp_path):
+    words = shared_words(plant(tmp_path, AS_CLAIMED, seeds=[0]))["words_of"]
     assert words(" whereinWhereasWhereas whereinYe") == {"wherein", "whereas", "ye"}
     assert words("LikewiseēTherefore SHALLYet") == {"likewise", "ē", "therefore", "shall", "yet"}
 

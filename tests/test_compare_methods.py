@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, run_script
 
 from morl_lib import methods
 from morl_lib.runs.saving.storage import read_table, write_table
@@ -41,10 +41,8 @@ def notebook(tmp_path_factory):
     for task in MEANS:
         write_table(folder / f"pool/{task}.parquet", planted(task, range(24), rng))
         write_table(folder / f"confirmation/{task}.parquet", planted(task, range(24, 99), rng))
-    source = (ROOT / "notebooks/07_compare_methods.py").read_text(encoding="utf-8")
-    given = f"pool = {str(folder / 'pool')!r}; seeds = {SEEDS}; steps = 500; save = True"
-    exec(source.replace("\ncheck_parameters()", f"\n{given}"), names := {})
-    return names
+    parameters = {"pool": str(folder / "pool"), "seeds": SEEDS, "steps": 500, "save": True}
+    return run_script("07_compare_methods", **parameters)
 
 
 def test_each_method_settles_on_the_prompt_that_it_should_want(notebook):

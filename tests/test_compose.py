@@ -12,8 +12,6 @@ from morl_lib.data import as_table
 from morl_lib.runs.prompt import example_form
 from morl_lib.runs.rows import split
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 TEMPLATE = "{prompt}\nInput: {input}\nOutput:"
 ROWS = [
     {"input": f"{kind}{i}", "reference": f"{kind.upper()}{i}"}

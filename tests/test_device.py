@@ -12,7 +12,6 @@ from morl_lib.runs.models import Request
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 INPUTS = [f"the {a} is in the {b}" for a in ("dog", "king", "boy") for b in ("house", "sea", "war")]
 REAL = torch.cuda.is_available()
 

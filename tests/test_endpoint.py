@@ -16,7 +16,6 @@ from morl_lib import SQL, Compose, Endpoint, Search, compare, load_run, optimize
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KEY = "sk-only-for-this-test"
 PRICE = (5, 50)  # so that every reply costs $0.001
 ROWS = [{"input": f"word{i}", "plan": "ab"[i % 2], "reference": f"WORD{i}"} for i in range(40)]

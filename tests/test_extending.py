@@ -18,7 +18,6 @@ from morl_lib import SQL, HFModel, Search, by_gradients, load_run, methods, opti
 from morl_lib.study.cli import main
 from morl_lib.study.explorer import Explorer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REWARDS = {"you": share_of("you"), "noisy": noisy}
 
 
@@ -116,7 +115,9 @@ def test_a_combiner_gets_the_objectives_that_vary_and_sets_the_step(learner):
     rows, rewards = set(), {"flat": has(otherwise=0.5), "noisy": noisy}
     ours = learn(learner=learner, rewards=rewards, method=by_gradients(combine))
     assert (rows, ours.params["choose_by"]) == ({1}, "product")
-    assert_same(ours, learn(learner=learner, rewards=rewards, method="mgda"))
+    mgda = learn(learner=learner, rewards=rewards, method="mgda")
+    assert set(mgda.history.pop("weight of noisy").dropna()) == {1}
+    assert_same(ours, mgda)
     still = learn(learner=learner, method=by_gradients(lambda g: 0 * g[0]))
     assert torch.equal(still.checkpoint["0.weight"], learner.new_policy(0).mlp[0].weight)
     with pytest.raises(ValueError, match=r"method '<lambda>' must return the shape \[\d+\]"):

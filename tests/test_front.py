@@ -12,7 +12,6 @@ from morl_lib import Compose, Trials, compare, load_run, optimize, rewards
 from morl_lib.optimizer.nearest import nearest_among
 from morl_lib.study.explorer import Explorer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = [
     {"input": f"{k * 3}{i}", "reference": f"{k * 3}{i}".upper()}
     for k in "abcdef"

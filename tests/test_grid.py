@@ -93,7 +93,7 @@ def test_ctrl_c_stops_every_job_and_the_study_goes_on_later(gated, tmp_path, cap
             shares(2)[0]["OMP_NUM_THREADS"]
         }
         study.send_signal(signal.SIGINT)
-        assert study.communicate(timeout=60)[1].endswith("The same command goes on from here.\n")
+        assert study.communicate(timeout=60)[1].endswith("Run the same command to resume.\n")
     assert not any(kernel.is_running() for kernel in kernels)
     main([*gated, "--dry-run"])
     assert capsys.readouterr().out.count("partial") == 2

@@ -17,8 +17,6 @@ from morl_lib.runs.identity.describe import changes, describe
 from morl_lib.runs.imports import Function
 from morl_lib.study import stand_in
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 class Hub:
     """A repository in an offline cache of the hub."""

@@ -13,7 +13,6 @@ from morl_lib.optimizer.label_words import balanced_shifts
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.prompt import Parts, Prompt
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 THINGS = {
     "food": "soup bread cheese rice pasta cake salad beef apple pie butter honey",
     "animal": "dog horse tiger rabbit eagle whale goat snake wolf bear mouse fox",

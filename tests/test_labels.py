@@ -67,7 +67,6 @@ def test_a_bad_task_is_refused_before_the_weights_load(changes, message, monkeyp
         score([""], **task | changes, rewards={"p": rewards.label_probability()})
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ["sql", "search", "compose"])
 def test_every_learner_runs_and_a_label_that_is_never_predicted_is_named(tiny, name):
     learner = {
@@ -82,7 +81,6 @@ def test_every_learner_runs_and_a_label_that_is_never_predicted_is_named(tiny, n
     assert compare([result.best_prompt], ROWS, **task).accuracy.to_numpy().tolist() == [[1, 0]]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_compose_edits_a_masked_models_instruction_and_counts_every_pass(monkeypatch):
     passes, logits_at = [], engine.logits_at
     monkeypatch.setattr(engine, "logits_at", lambda *a: passes.extend(a[1]) or logits_at(*a))

@@ -1,5 +1,6 @@
 """Tasks whose best prompt is known, solved by `sql` with its defaults."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from morl_lib import SQL, Shortlist, score
 from morl_lib.losses import shape_reward, soft_q_loss
 from morl_lib.methods import min_norm_weights
 from morl_lib.sql import Updater
+from morl_lib.study.profile import load_profile
 
 # The planted words are rarer than those that so small a budget would ask the rewards about.
 WORDS = Shortlist(words=12_000)
@@ -131,3 +133,27 @@ def test_mgda_skips_the_update_when_every_objective_is_constant(step):
     before = parameters_to_vector(updater.parameters).clone()
     assert np.isnan(updater.update(rollout, torch.full((8, 3), 0.5)))
     assert parameters_to_vector(updater.parameters).equal(before)
+
+
+@pytest.mark.parametrize("method", ["average", "product", "hvi", "mgda"])
+def test_the_papers_own_settings_learn(method, tiny):
+    """The policy's frozen model is tiny, and an echo needs only one sample."""
+    changes = [f"sql.policy={tiny('causal')}", "sql.samples=1"]
+    learner = load_profile("paper", [*changes, "sql.validations=1", "sql.validation_samples=1"]).sql
+    assert (learner.shortlist, learner.replay, learner.rescale_states) == (None, 0, False)
+
+    def per_word(value):
+        def reward(outputs, inputs, references):
+            words = [re.findall(" ([a-z]+)", text.rpartition("|")[0]) for text in outputs]
+            return [sum(map(value, each)) / 5 for each in words]
+
+        return reward
+
+    rewards = {"long": per_word(lambda word: min(len(word) / 5, 1))}
+    rewards["starts with s"] = per_word(lambda word: word.startswith("s"))
+    task = {"model": echo, "rewards": rewards, "template": "{prompt}|{input}"}
+    for seed in range(3):
+        options = {"learner": learner, "method": method, "seed": seed, "max_samples": 8 * 100 + 3}
+        products = optimize(INPUTS, **task, **options).history["product"]
+        assert products[0] < 0.2  # of the untrained policy's prompts
+        assert products.iloc[-1] >= 0.6  # of the last greedy ones, on validation inputs

@@ -27,7 +27,6 @@ def address():
         yield address
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_manuals_job(address, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = [

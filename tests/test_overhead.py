@@ -20,8 +20,6 @@ from morl_lib.optimizer.search import effects
 from morl_lib.runs import log, training
 from morl_lib.runs.saving import outputs
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 @pytest.fixture
 def learn(tiny, monkeypatch):

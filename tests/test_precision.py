@@ -1,7 +1,8 @@
 import pytest
 import torch
+from toys import INPUTS
 
-from morl_lib import HFModel
+from morl_lib import SQL, HFModel, optimize, rewards
 from morl_lib.engine import pretrained
 from morl_lib.runs.identity.provenance import provenance
 from morl_lib.study import stand_in
@@ -65,3 +66,17 @@ def test_training_precision_is_recorded_and_leaves_reported_scores_alone():
 @pytest.mark.parametrize("asked", ["int8", "int7"])
 def test_an_integer_precision_means_auto(tiny, asked):
     assert HFModel(tiny("causal"), precision=asked) == HFModel(tiny("causal"))
+
+
+def test_a_run_that_was_saved_in_int8_is_the_same_run(tiny, tmp_path):
+    def run():
+        model = HFModel(tiny("causal"), precision="int8", max_new_tokens=2)
+        learner = SQL(policy=tiny("causal"), hidden_size=8, prompts=2, shortlist=None)
+        task = {"model": model, "rewards": {"short": rewards.length(most=3)}}
+        return optimize(INPUTS, **task, learner=learner, max_samples=40, out=tmp_path)
+
+    first = run()
+    path = tmp_path / "params.json"
+    path.write_text(path.read_text().replace('"precision": "auto"', '"precision": "int8"'))
+    assert "int8" in path.read_text()
+    assert run().seconds == first.seconds

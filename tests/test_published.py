@@ -6,20 +6,18 @@ import re
 import shutil
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, rebuild_report, run_script
 
-from morl_lib.runs.saving.storage import write_json
-from morl_lib.study import RULES, claims, report
+from morl_lib.runs.saving.storage import read_json, write_json
+from morl_lib.study import RULES, plots, write_report
 from morl_lib.study.notebook import open_study
 from morl_lib.study.pool import load_pool, saved_verdicts
 from morl_lib.study.profile import load_profile
 from morl_lib.study.project import init
-from morl_lib.study.report import precisions, write_findings, write_report, write_tables
 from morl_lib.study.study import Study
-from morl_lib.study.summary import summarise, without_counts
-from morl_lib.study.tables import printed_table1
 
 PUBLISHED = ROOT / "outputs" / "published"
 STUDIES = {"cpu": PUBLISHED, "ablation": PUBLISHED / "ablation", "compose": PUBLISHED / "compose"}
@@ -28,13 +26,16 @@ TABLES = ["table[1-4].csv", "table[1-4].tex", "findings.csv"]
 NOT_COMMITTED = ["texts.parquet", "*.safetensors", "resume"]
 
 
+def without_images(page):
+    return re.sub("<img .*?>", "", page)
+
+
 @pytest.mark.parametrize("name", STUDIES)
 def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
     left_out = shutil.ignore_patterns(*TABLES, *NOT_COMMITTED)
     copy = shutil.copytree(STUDIES[name], tmp_path / name, ignore=left_out)
     study = Study.evaluated(copy)
-    write_tables(study)
-    write_findings(study)
+    rebuild_report(copy)
     rebuilt = [path for pattern in TABLES for path in copy.glob(pattern)]
     assert len(rebuilt) == sum(len(list(STUDIES[name].glob(table))) for table in TABLES) >= 8
     for path in rebuilt:
@@ -43,6 +44,8 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
     page = (STUDIES[name] / "report.html").read_text(encoding="utf-8")
     copied = {json.loads(html.unescape(text)) for text in re.findall('data-text="(.*?)"', page)}
     assert {study.summary(run)["best_prompt"] for run in study.grid()} - {""} < copied
+    rebuilt_page = (copy / "report.html").read_text(encoding="utf-8")
+    assert without_images(rebuilt_page) == without_images(page)
     assert set(re.findall('href="#(.*?)"', page)) == set(re.findall('<h2 id="(.*?)"', page))
 
 
@@ -77,53 +80,69 @@ def test_every_chosen_prompt_has_fresh_outputs_on_inputs_outside_the_pool(task, 
     assert not scores["row"].isin(pool["row"]).any()
 
 
-def test_the_pools_verdicts_are_current():
+def test_the_published_verdicts_follow_from_the_committed_scores(tmp_path):
+    """Notebook 07 trains its policies again, and must choose the same prompts and say the same."""
+    for name in ("pool", "confirmation"):
+        left_out = shutil.ignore_patterns("verdicts.json", "choices.parquet")
+        shutil.copytree(PUBLISHED / name, tmp_path / name, ignore=left_out)
+    notebook = run_script("07_compare_methods", pool=str(tmp_path / "pool"), save=True)
+    for name in ("pool/verdicts.json", "confirmation/verdicts.json"):
+        assert read_json(tmp_path / name) == read_json(PUBLISHED / name)
     assert list(saved_verdicts(PUBLISHED / "pool")["claims"]) == [rule.title for rule in RULES]
 
+    manual = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
+    rows = [line.split("|")[2:-1] for line in manual.splitlines() if re.match(r"\| \d\. ", line)]
+    verdicts = notebook["verdicts"].set_index(["claim", "task"])
+    assert len(rows) == len(RULES)
+    for rule, row in zip(RULES, rows, strict=True):
+        on_translation = verdicts["verdict"].get((rule.title, "translation"), "")
+        assert list(map(str.strip, row)) == [*verdicts.loc[rule.title, "style"], on_translation]
 
-def test_the_report_leads_with_the_confirmation_or_else_shows_the_pool(tmp_path, monkeypatch):
-    copy = shutil.copytree(PUBLISHED, tmp_path / "copy", ignore=shutil.ignore_patterns("confirm*"))
+
+def test_the_report_shows_the_confirmation_or_else_the_pool(tmp_path):
+    left_out = shutil.ignore_patterns("confirm*", "report-parts")
+    copy = shutil.copytree(PUBLISHED, tmp_path / "copy", ignore=left_out)
     study = Study.evaluated(copy)
-    # Only the page is made again.
-    monkeypatch.setattr(report, "write_figures", lambda *_: {"products": {}})
-    monkeypatch.setattr(report, "write_tables", lambda _: {})
-    findings = {"claims": claims(study)}
-    monkeypatch.setattr(report, "write_findings", lambda _: findings)
-    on_pool = [claim["answer"] for claim in saved_verdicts(copy / "pool")["claims"].values()]
-
     page = html.unescape(write_report(study).read_text(encoding="utf-8"))
-    assert all(without_counts(answer) in page for answer in on_pool)
-    assert not re.search(r"\(\d+ undecided", page)
+    for title, claim in saved_verdicts(copy / "pool")["claims"].items():
+        assert f"{title}</b> {claim['verdict'].capitalize()}." in page
 
     row = {"claim": "<i>1</i>", "task": "style", "verdict": "supported"}
     verdicts = {"about": "<b>About</b>", "sentences": ["<u>It holds.</u>"], "table": [row]}
     write_json(copy / "confirmation" / "verdicts.json", verdicts)
     page = write_report(study).read_text(encoding="utf-8")
-    parts = ["supports 1 and contradicts none", "<i>1</i>", "<b>About", "<u>It holds."]
-    parts += ["These runs leave", "The best prompt is"]
-    places = [page.index(html.escape(part)) for part in parts]
-    assert places == sorted(places)
+    assert all(html.escape(part) in page for part in ["<i>1</i>", "<b>About", "<u>It holds."])
     assert "on the pool" not in page
 
 
-def test_the_report_names_the_rows_that_were_scored_in_another_precision():
-    common, odd = precisions(Study.evaluated(PUBLISHED)).items()
-    assert common[0] == "bfloat16"
-    assert odd == ("float32", ["translation/sql-average/seed2", "translation/sql-product/seed1"])
+@pytest.fixture(scope="module")
+def shown():
+    """The names of notebooks 02 and 04, when they show the published study."""
+    names = ("02_evaluate", "04_prompt_tables")
+    return [run_script(name, overrides=["name=never-run"]) for name in names]
 
 
-def test_the_summary_names_the_best_prompt_and_the_doubt():
-    study = Study.evaluated(PUBLISHED)
-    style, translation = (summarise(study, task) for task in ("style", "translation"))
-    assert (style.best.label, translation.best.text) == ("published: hvi", "translate to English:")
-    assert "behind “published: hvi” (66.6), but that may be luck" in style.sentences[2]
-    assert "behind “plain instruction” (66.9) by more than luck" in translation.sentences[2]
-    offered = [each.label for each in style.prompts if each.is_offered and "seed" in each.label]
-    assert offered == [f"{r.label}, seed {r.seed}" for r in study.best_runs("style").values()][::-1]
+def test_the_report_names_the_runs_that_were_scored_in_another_precision(shown):
+    odd = {line["run"] for line in shown[1]["runs"] if line["scored in"] != "bfloat16"}
+    assert odd == {"translation/sql-average/seed2", "translation/sql-product/seed1"}
 
 
-def test_a_copy_is_never_the_bold_best():
-    table = printed_table1(Study.evaluated(PUBLISHED), "style")
+def test_the_headlines_name_the_best_prompt_and_the_doubt(shown):
+    evaluation, prompts = (notebook["report"].content for notebook in shown)
+    style, translation = (each["sentence"] for each in evaluation["headlines"].values())
+    assert "“published: hvi”, has 66.6. The difference is -9.0 (-19.2 to +1.1), which may" in style
+    assert translation.endswith("has 66.9. The difference is -9.0 (-17.2 to -0.8).")
+    offered = [each["text"] for each in prompts["prompts"].values()]
+    assert offered == [" thou WhereasYe WhereasOY", "translate to English:"]
+
+    about, _ = shown[1]["scored_prompts"]("style")
+    runs = about["from"][about["is offered"].astype(bool) & about["from"].str.contains("seed")]
+    best = Study.evaluated(PUBLISHED).best_runs("style").values()
+    assert set(runs) == {f"{run.label}, seed {run.seed}" for run in best}
+
+
+def test_a_copy_is_never_the_bold_best(shown):
+    table = shown[0]["shown"]["style"].printed
     bold = {table.rows.columns[column]: table.rows["method"][row] for row, column in table.bold}
     assert (bold["content"], bold["product"]) == ("published: hvi", "published: hvi")
 
@@ -161,3 +180,27 @@ def test_a_study_whose_runs_have_lost_their_scores_is_scored_again(tiny, tmp_pat
     shutil.copy(PUBLISHED / "profile.json", tmp_path)
     study, may_write = open_study("tiny", str(tmp_path), [], saved_only=False)
     assert (study.profile.name, may_write) == ("tiny", True)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ("by_input, x=x, y=y", "by_input, x=y, y=x"),
+        ('study.rewards("figure", task)', 'study.rewards("volume", task)'),
+        ('"row"], sort=False).mean()', '"row"], sort=False).max()'),
+    ],
+    ids=["axes", "split", "statistic"],
+)
+def test_the_text_that_nbval_compares_would_show_a_wrong_figure_5(mistake):
+    source = (ROOT / "notebooks/03_pairwise_plots.py").read_text(encoding="utf-8")
+    first_cells = source[: source.index("NAMES = ")]
+    stored = nbformat.read(ROOT / "tests/notebooks/03_pairwise_plots_published.ipynb", 4)
+    outputs = [output for cell in stored.cells for output in cell.get("outputs", [])]
+    compared = [output.get("data", {}).get("text/plain") for output in outputs]
+
+    def text_of(cells):
+        names = run_script("03_pairwise_plots", (source, cells), overrides=["name=never-run"])
+        return plots.plotted_numbers(names["pairwise_figure"]("style")).to_string()
+
+    assert text_of(first_cells) in compared
+    assert text_of(first_cells.replace(*mistake)) not in compared

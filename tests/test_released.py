@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from contextlib import nullcontext
 
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, full
 
 from morl_lib import load_run
 from morl_lib.study.cli import main
@@ -18,7 +19,7 @@ from morl_lib.study.evaluation import evaluate
 from morl_lib.study.kernel import Kernel
 from morl_lib.study.study import Study
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+FORMATS = {"d50ee6f": 1, "dbeac01": 1, "d5b8fab": 2}
 
 # Both versions run this.
 PROGRAM = """
@@ -72,7 +73,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture(scope="module", params=["dbeac01", pytest.param("d50ee6f", marks=pytest.mark.full)])
+@pytest.fixture(scope="module", params=["d5b8fab", "dbeac01", *full("d50ee6f")])
 def released(request, tiny, tmp_path_factory):
     """A released project, with what `PROGRAM` saved under its library."""
     command = ["git", "archive", request.param, "morl_lib", "notebooks", "params"]
@@ -88,7 +89,7 @@ def released(request, tiny, tmp_path_factory):
     command = [sys.executable, "program.py", tiny("causal")]
     done = subprocess.run(command, cwd=folder, env=os.environ, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert load_run(folder / "whole-sql").params["format_version"] == 1
+    assert load_run(folder / "whole-sql").params["format_version"] == FORMATS[request.param]
     shutil.rmtree(folder / "morl_lib")
     return folder
 
@@ -101,15 +102,18 @@ def program(released):
 def assert_same_numbers(ours, theirs):
     assert (ours.best_prompt, ours.best_step) == (theirs.best_prompt, theirs.best_step)
     pd.testing.assert_frame_equal(ours.outputs, theirs.outputs, check_like=True)
-    histories = (result.history.drop(columns="seconds") for result in (ours, theirs))
+    columns = theirs.history.columns.drop("seconds")
+    histories = (result.history[columns] for result in (ours, theirs))
     pd.testing.assert_frame_equal(*histories, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Interrupted", "ignore:Using the run")
 @pytest.mark.parametrize("name", ["sql", "function", "search", "compose", "spellings"])
 def test_its_runs_open_and_go_on(released, program, tiny, name):
     if not (released / f"whole-{name}").exists():
         pytest.skip("this version had no such learner")
-    with pytest.warns(UserWarning, match="by name alone"):
+    is_format_1 = load_run(released / f"whole-{name}").params["format_version"] == 1
+    with pytest.warns(UserWarning, match="by name alone") if is_format_1 else nullcontext():
         whole, drawn = program["learn"](name, tiny("causal"), released / f"whole-{name}")
     assert drawn == 0
     assert whole.choose() == whole.best_prompt
@@ -120,7 +124,7 @@ def test_its_runs_open_and_go_on(released, program, tiny, name):
     result, drawn = program["learn"](name, tiny("causal"), folder, stop_at=3)
     result, more = program["learn"](name, tiny("causal"), folder)
     assert 0 < drawn + more == result.samples_used - before.samples_used
-    if name in ("sql", "function"):
+    if name in ("sql", "function") or not is_format_1:
         assert_same_numbers(result, whole)
         return
     # It cannot be replayed, so it keeps its outputs and goes on from its best prompts.
@@ -153,12 +157,13 @@ def test_its_study_is_finished_and_is_not_scored_again(released, program):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("released", ["dbeac01"], indirect=True)
+@pytest.mark.parametrize("released", ["d5b8fab"], indirect=True)
 def test_its_notebooks_run(released, tiny, tmp_path):
-    """Of d50ee6f only what it stored is kept working, and not its programs."""
+    """Its notebooks 02 to 04 must be upgraded. The others run as they are."""
     shared = {"profile": str(released / "params/tiny.yaml"), "out": str(tmp_path / "study")}
     shared["overrides"] = ["runs=[{method: mgda}]"]
     own = {"model": tiny("seq2seq"), "classifier": tiny("sentiment"), "max_samples": 300}
+    main(["init", "--upgrade", str(released)])
     with Kernel(released / "notebooks", directory=released) as kernel:
         kernel.execute("00_prepare", tmp_path, shared)
         kernel.execute("01_train", tmp_path, shared | {"method": "mgda"})
@@ -172,3 +177,19 @@ def test_its_notebooks_run(released, tiny, tmp_path):
         kernel.execute("08_classification", tmp_path, {"max_samples": 120})
     assert (tmp_path / "study/report.html").exists()
     assert (tmp_path / "own/prompt.py").exists()
+
+
+def test_its_project_is_told_to_upgrade_and_loses_nothing_by_that(released, tmp_path):
+    for part in ("notebooks", "params"):
+        shutil.copytree(released / part, tmp_path / part)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/*.*")}
+    with pytest.raises(SystemExit, match=r"02_evaluate\.ipynb is from.*morl init --upgrade"):
+        main(["study", str(tmp_path / "params/quick.yaml")])
+    assert not (tmp_path / "outputs").exists()
+
+    main(["init", "--upgrade", str(tmp_path)])
+    for path, content in before.items():
+        if path.name.startswith(("02", "03", "04")):
+            assert path.read_bytes() == (ROOT / "notebooks" / path.name).read_bytes()
+            path = path.parent / "backup-1" / path.name
+        assert path.read_bytes() == content

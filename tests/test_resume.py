@@ -1,6 +1,7 @@
 """Runs that stop, fail, are killed or change, and the files that they leave."""
 
 import errno
+import itertools
 import json
 import shutil
 import subprocess
@@ -69,15 +70,16 @@ def test_a_run_goes_on_after_an_error(learn, alone, tmp_path):
 
 @pytest.mark.parametrize("learn", ["sql"], indirect=True)
 def test_an_interrupt_among_the_updates_loses_only_its_batch(learn, alone, tmp_path, monkeypatch):
-    update = sql.Updater.update
+    descend = sql.Updater.descend
+    updates = itertools.count()
 
-    def interrupted(self, *args):
-        if self.updates == 10:
+    def interrupted(self):
+        if next(updates) == 10:
             raise KeyboardInterrupt
-        return update(self, *args)
+        descend(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(sql.Updater, "update", interrupted)
+        patch.setattr(sql.Updater, "descend", interrupted)
         stopped = learn(model=(first := Counting()), out=tmp_path)
     assert stopped.stop_reason == "interrupted"
     assert_same(learn(model=(second := Counting()), out=tmp_path), alone)
@@ -286,3 +288,15 @@ def test_a_newer_format_is_not_continued(learn, tmp_path):
     (tmp_path / "params.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="is in format 3, and this version reads 1 to 2"):
         learn(out=tmp_path)
+
+
+@pytest.mark.parametrize("learn", ["sql"], indirect=True)
+def test_an_unfinished_run_in_int8_is_carried_over(learn, tmp_path):
+    stopped = learn(model=Counting(5), out=tmp_path)
+    path = tmp_path / "resume/progress.json"
+    path.write_text(path.read_text().replace("float32", "int8"))
+    result = learn(out=tmp_path)
+    assert result.outputs[: len(stopped.outputs)].equals(stopped.outputs)
+    later = result.history[len(stopped.history) :].query("split == 'validation' and step == 0")
+    assert stopped.best_prompt in set(later["prompt"])
+    assert result.stop_reason == "max_samples"

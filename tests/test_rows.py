@@ -10,7 +10,6 @@ from morl_lib import Compose, compare, optimize, rewards, score
 from morl_lib.data import as_table
 from morl_lib.runs.rows import split
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EXACT = {"right": rewards.exact()}
 
 

@@ -11,13 +11,13 @@ from toys import INPUTS, echo, has, share_of
 
 from morl_lib import HFModel, Search, load_run, optimize, tchebycheff
 from morl_lib.engine.pretrained import device
+from morl_lib.lm import Output
 from morl_lib.optimizer.api import default_learner
 from morl_lib.optimizer.search.archive import Archive
 from morl_lib.optimizer.search.effects import TokenSet
 from morl_lib.optimizer.search.screening import Embeddings, Likelihood
 from morl_lib.optimizer.search.words import Words
 from morl_lib.runs.goal import Goal
-from morl_lib.runs.models import Reply
 from morl_lib.runs.task import Task
 
 EIGHT_ROUNDS = {"candidates": 64, "rounds": 8}
@@ -197,7 +197,9 @@ def test_fitted_prompts_enter_the_race(search, tiny, monkeypatch):
 
 
 def test_a_model_that_writes_nothing_does_not_stop_a_search(search, tiny, monkeypatch):
-    monkeypatch.setattr(HFModel, "generate", lambda _, texts, *__: [Reply("")] * len(texts))
+    monkeypatch.setattr(
+        HFModel, "generate", lambda _, texts, *__: [Output("", 0, False)] * len(texts)
+    )
     assert search(model=tiny("causal")).hypervolume == 0
 
 

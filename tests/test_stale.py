@@ -18,8 +18,6 @@ from morl_lib.study.evaluation import evaluate
 from morl_lib.study.pool import build_pool, load_pool
 from morl_lib.study.study import Study
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 def defined(source):
     """As in a notebook's cell."""

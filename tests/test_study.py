@@ -12,23 +12,24 @@ import pandas as pd
 import papermill
 import pytest
 import safetensors.torch
-from conftest import ROOT
+from conftest import ROOT, rebuild_report, run_script
 
 from morl_lib import load_run
-from morl_lib.engine import pretrained
 from morl_lib.runs.saving.outputs import SavedOutputs
-from morl_lib.study import confirmation, plots
-from morl_lib.study.checks import table3
+from morl_lib.study import confirmation, write_report
 from morl_lib.study.cli import main, show
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.kernel import Kernel, NotebookError
 from morl_lib.study.pool import farthest, load_pool
-from morl_lib.study.report import prompts_table, write_figures, write_report
+from morl_lib.study.project import init
 from morl_lib.study.study import Study
-from morl_lib.study.tables import main_tables, printed_table1, show_table1, table1
 
 SMALL = ["--set", "runs=[{method: product}]", "--set", "seeds=[0, 1]"]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def notebook_02(folder):
+    return run_script("02_evaluate", out=str(folder), saved_only=True)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,8 @@ def test_tables_3_and_4_follow_from_the_saved_outputs(finished):
     copying = judged_again("baselines/copy-the-input") / judged_again("baselines/published-hvi")
     shown = gains.loc["style"].loc["copy the input"]
     assert shown["ratio with second style"] == pytest.approx(copying, abs=0.005)
-    exact = table3(Study.evaluated(folder), "style").set_index("method").loc["copy the input"]
+    table3 = notebook_02(folder)["table3"]("style")
+    exact = table3.numbers.set_index("method").loc["copy the input"]
     assert exact["ratio with second style"] == pytest.approx(copying) != exact["ratio"]
     copying = audits.loc["style"].loc["copy the input"]
     assert copying[["blank", "copy", "repeats", "same"]].tolist() == [0, 100, 0, 0]
@@ -150,11 +152,17 @@ def test_a_stand_in_with_other_weights_has_its_rows_scored_again(finished, tmp_p
     weights = safetensors.torch.load_file(other / "model.safetensors")
     changed = {name: 2 * tensor for name, tensor in weights.items()}
     safetensors.torch.save_file(changed, other / "model.safetensors", {"format": "pt"})
-    before = {task: table1(study, task) for task in study.profile.tasks}
+    before = notebook_02(study.folder)["table1"]
     monkeypatch.setattr("morl_lib.study.stand_in.trained", lambda *_: other)
     evaluate(study)
-    assert (table1(study, "style")["style"] != before["style"]["style"]).all()
-    assert table1(study, "translation").equals(before["translation"])
+    after = notebook_02(study.folder)["table1"]
+    assert (after.loc["style"]["style"] != before.loc["style"]["style"]).all()
+    assert after.loc["translation"].equals(before.loc["translation"])
+
+    # The parts of the report that were made from the old scores are left out.
+    page = write_report(study).read_text(encoding="utf-8")
+    assert "lacks the tables and figures of 02_evaluate and 03_pairwise_plots" in page
+    assert "<table" not in page
 
 
 def test_all_rows_share_test_inputs_that_training_never_saw(finished):
@@ -178,12 +186,10 @@ def test_report_rebuilds_everything_from_scores_with_no_model(finished, tmp_path
         "products.*",
         "findings.csv",
     ]
-    left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors")
+    left_out = shutil.ignore_patterns(*made, "texts.parquet", "*.safetensors", "report-parts")
     shutil.copytree(folder, tmp_path / "copy", ignore=left_out)
-    for cached in (pretrained.load_config, pretrained.load_tokenizer, pretrained.load_once):
-        cached.cache_clear()
-    for loader in ("AutoConfig", "AutoTokenizer"):
-        monkeypatch.setattr(f"transformers.{loader}.from_pretrained", pytest.fail)
+    (tmp_path / "transformers.py").write_text("raise SystemError('A model was asked for.')")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT)]))
     main(["report", str(tmp_path / "copy")])
     files = [path for pattern in made for path in folder.glob(pattern)]
     assert len(files) == 20
@@ -205,7 +211,7 @@ def test_notebook_02_shows_saved_scores_without_the_studys_params(finished, kern
     shown = jupytext.read(tmp_path / "02_evaluate.ipynb")
     outputs = [output for cell in shown.cells for output in cell.get("outputs", [])]
     pages = [output.get("data", {}).get("text/html") for output in outputs]
-    assert show_table1(Study.evaluated(copy), "style")._repr_html_() in pages
+    assert notebook_02(copy)["shown"]["style"]._repr_html_() in pages
     assert {path: path.stat().st_mtime_ns for path in copy.rglob("*")} == before
 
 
@@ -284,8 +290,9 @@ def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_pa
     for run in study.grid():
         assert study.train(run).samples_used == 2 * 8 * 128 + 2 * 128
     evaluate(study)
-    assert "profile paper" in show_table1(study, "translation").caption
-    assert 0 < table1(study, "style").loc["mgda", "product"] < 1000
+    notebook = notebook_02(tmp_path)
+    assert "profile paper" in notebook["shown"]["translation"].caption
+    assert 0 < notebook["table1"].loc["style"].loc["mgda", "product"] < 1000
 
 
 def test_the_report_names_a_search_that_missed_its_floors(tiny, tmp_path):
@@ -295,20 +302,23 @@ def test_the_report_names_a_search_that_missed_its_floors(tiny, tmp_path):
     assert style.params["method"] == {"weights": {"content": 2, "style": 1, "sentiment": 1}}
     assert (style.floors_met, translation.floors_met) == (False, True)
     evaluate(study)
-    assert "No prompt met the floors in style/search-tchebycheff/seed0." in str(
-        prompts_table(study)
-    )
+    caveats = run_script("04_prompt_tables", out=str(tmp_path))["caveats"]
+    assert list(map(caveats, study.grid())) == ["It missed its floors on validation inputs.", ""]
 
 
-def test_the_report_keeps_only_figures_that_were_drawn_since_the_evaluation(finished, tmp_path):
+def test_a_readers_own_notebooks_change_the_tables_and_the_report(finished, tmp_path):
     copy = shutil.copytree(finished[0], tmp_path / "copy")
-    evaluated_at = (copy / "profile.json").stat().st_mtime_ns
-    os.utime(copy / "products.png", ns=(evaluated_at - 1, evaluated_at - 1))
-    before = {path: path.stat().st_mtime_ns for path in copy.glob("*.png")}
-    write_figures(Study.evaluated(copy), redraw=False)
-    assert [path.name for path in before if path.stat().st_mtime_ns != before[path]] == [
-        "products.png"
-    ]
+    init(tmp_path)
+    path = tmp_path / "notebooks/02_evaluate.ipynb"
+    notebook = jupytext.read(path)
+    for cell in notebook.cells:
+        added = 'outputs = 100 * rewards\noutputs["lowest"] = 100 * rewards.min(axis=1)\n'
+        cell.source = cell.source.replace("outputs = 100 * rewards\n", added)
+    jupytext.write(notebook, path)
+    main(["report", str(copy), "--notebooks", str(path.parent)])
+    table = pd.read_csv(copy / "table1.csv").query("task == 'style'")
+    assert (table["lowest"] <= table[["content", "style", "sentiment"]].min(axis=1)).all()
+    assert "<th>lowest</th>" in (copy / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -332,45 +342,46 @@ def splits(tiny, tmp_path_factory):
     for run in study.grid():
         study.train(run)
     evaluate(study)
-    return study, write_report(study).read_text(encoding="utf-8")
+    notebooks = rebuild_report(study.folder)
+    return study, (study.folder / "report.html").read_text(encoding="utf-8"), notebooks
 
 
 def test_splits_give_their_mean_first_with_the_worst_label(splits, capsys):
-    study, page = splits
+    study, page, (evaluation, figures, _) = splits
     accuracies = []
     worst = []
     for run in study.grid():
         test = SavedOutputs(study.evaluation_path(run)).read().query("split == 'test'")
         accuracies.append(100 * test["right"].mean())
         worst.append(100 * test.groupby("reference")["right"].mean().min())
-    [table] = main_tables(study)
+    table = evaluation["shown"]["mood"]
     assert list(table.rows) == ["method", "right", "worst label"]
     assert table.rows.iloc[0].tolist()[1:] == [
         f"{sum(values) / 2:.1f} ({min(values):.1f}–{max(values):.1f})"
         for values in (accuracies, worst)
     ]
-    assert page.index(table._repr_html_()) < page.index("mood-0")
-    assert "is the classifier's accuracy" in html.unescape(page)
-    assert [axis.get_title() for axis in plots.products(study).axes] == ["mood"]
+    assert page.index(f"is {sum(accuracies) / 2:.1f} over 2 splits") < page.index("mood-0")
+    assert [axis.get_title() for axis in figures["bars"]().axes] == ["mood"]
     show(study)
-    assert capsys.readouterr().out.startswith(f"\n{table}\n\nThe report is")
+    assert capsys.readouterr().out.startswith(f"\n{table}\n\nOn mood, ")
 
 
 def test_one_reward_is_shown_once_by_its_name(splits):
-    study, page = splits
+    study, page, (evaluation, *_) = splits
+    table = evaluation["shown"]["mood-0"]
     columns = ["method", "right", "worst label", "s.e. of right"]
-    assert list(printed_table1(study, "mood-0").rows) == columns
+    assert list(table.printed.rows) == columns
     by_input = 100 * study.scores(study.grid()[0], "test")["right"]
-    assert show_table1(study, "mood-0").rows["s.e. of right"][0] == f"{by_input.sem():.1f}"
+    assert table.rows["s.e. of right"][0] == f"{by_input.sem():.1f}"
     text = re.sub(r"<img .*?>|<li><b>product</b>.*|compose-product", "", page)
     assert re.findall(r".{30}(?:product|1000).{30}", text) == []
     assert 'data-text="&#34;&#34;"' not in page  # a button that would copy nothing
 
 
 def test_a_prompt_is_shown_with_the_words_that_speak_for_its_labels(splits):
-    study, page = splits
+    study, page, _ = splits
     weights = study.best_prompt(study.grid()[0]).words["<yes>"]["words"]
-    shown = re.findall("<dt>&lt;yes&gt;</dt><dd>(.*?)</dd>", page)
+    shown = re.findall("<td>&lt;yes&gt;</td><td>(.*?)</td>", page)
     positive = [word.strip() for word, weight in weights.items() if weight > 0]
     assert ", ".join(positive) in map(html.unescape, shown)
 

@@ -15,7 +15,6 @@ from morl_lib.runs.models import Request
 from morl_lib.runs.task import Task
 
 GPT2 = "distilbert/distilgpt2"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def outputs(model, texts, **task):

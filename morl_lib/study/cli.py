@@ -44,6 +44,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="rebuild tables and figures from saved scores")
     report.add_argument("folder", metavar="DIR", help="a study's output folder")
+    report.add_argument(
+        "--notebooks", metavar="DIR", type=Path, help="use your own notebooks 02 to 04, from here"
+    )
     pool = commands.add_parser("pool", help="score many of a study's prompts on the same inputs")
     pool.add_argument("folder", metavar="DIR", help="a study's output folder; it gains pool/")
     pool.add_argument("task", help="one of the study's tasks")
@@ -54,7 +57,10 @@ def make_parser() -> argparse.ArgumentParser:
     fresh.add_argument("task", help="one of the study's tasks")
     fresh.add_argument("--outputs", type=int, default=20_000, help="the fewest; default: 20000")
     new = commands.add_parser("init", help="copy the notebooks, params and manual into a folder")
-    new.add_argument("folder", metavar="DIR", type=Path)
+    new.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path())
+    new.add_argument(
+        "--upgrade", action="store_true", help="replace notebooks 02 to 04, and keep backups"
+    )
     return parser
 
 
@@ -72,39 +78,41 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (ValueError, OSError) as error:
         sys.exit(f"morl: {error}")
     except KeyboardInterrupt:
-        sys.exit("morl: interrupted. The same command goes on from here.")
+        sys.exit("morl: interrupted. Run the same command to resume.")
 
 
 def study(args: argparse.Namespace) -> None:
     with lazy.uncollected():
         from morl_lib.engine.settings import check_integer
+        from morl_lib.study.project import find_project
         from morl_lib.study.study import Study
         from morl_lib.study.survey import forecast, select, survey
 
     jobs = check_integer("--jobs", args.jobs, 1)
     opened = Study.open(args.profile, args.out, args.set)
     if args.dry_run:
-        statuses, changes = survey(opened, select(opened, args.only))
+        from morl_lib.study.step_cell import step_of
+
+        notebook = find_project(args.profile) / "notebooks" / "01_train.ipynb"
+        given = {"profile": args.profile, "out": str(opened.folder), "overrides": args.set}
+        statuses, changes = survey(opened, select(opened, args.only), step_of(notebook, given))
         print(forecast(opened, statuses, jobs), *changes, sep="\n\n")
         return
 
     from morl_lib.study.grid import run_study
-    from morl_lib.study.kernel import NotebookError
 
     options = {"only": args.only, "overwrite": args.overwrite, "scheduler": args.scheduler}
-    try:
-        run_study(args.profile, args.out, args.set, jobs=jobs, **options)
-    except NotebookError as error:
-        sys.exit(f"morl: {error}")
+    run_study(args.profile, args.out, args.set, jobs=jobs, **options)
     show(Study.evaluated(opened.folder))
 
 
 def report(args: argparse.Namespace) -> None:
-    from morl_lib.study.report import write_report
+    from morl_lib.study.grid import rebuild_report
+    from morl_lib.study.project import own_project
     from morl_lib.study.study import Study
 
     evaluated = Study.evaluated(args.folder)
-    write_report(evaluated)
+    rebuild_report(evaluated, (args.notebooks or own_project() / "notebooks").expanduser())
     show(evaluated)
 
 
@@ -128,13 +136,14 @@ def confirm(args: argparse.Namespace) -> None:
 def new_project(args: argparse.Namespace) -> None:
     from morl_lib.study.project import init
 
-    init(args.folder)
+    for backup in init(args.folder, args.upgrade):
+        print(f"Replaced {backup.name}. Yours is now {backup}.")
     print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
 
 
 def show(study: "Study") -> None:
-    from morl_lib.study.tables import main_tables
+    from morl_lib.study.report import collected, saved_parts
 
-    for table in main_tables(study):
-        print(f"\n{table}")
+    for headline in collected(saved_parts(study), "headlines").values():
+        print(f"\n{headline['table']}\n\n{headline['sentence']}")
     print(f"\nThe report is {study.folder / 'report.html'}")

@@ -41,7 +41,7 @@ FILES = ["scores.parquet", "audit.parquet", "examples.parquet"]
 
 def evaluate(study: Study) -> None:
     """Score whatever is not yet scored under the study's settings."""
-    statuses, changed = survey(study, study.grid())
+    statuses, changed = survey(study, study.grid(), any_edit=True)
     finished = [run for run, status in statuses.items() if status == "finished"]
     if changed and not finished:
         raise FileExistsError(changed[0])

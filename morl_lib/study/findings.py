@@ -1,4 +1,4 @@
-"""A finding is a claim or a question, and the comparisons that settle it."""
+"""A finding is a claim or a question, with the comparisons between rows that bear on it."""
 
 import html
 from dataclasses import dataclass
@@ -9,12 +9,9 @@ import pandas as pd
 
 from morl_lib.runs.intervals import Estimate, difference
 from morl_lib.runs.show.text import NO_MATHS, Table
-from morl_lib.study.study import Baseline, Run, Study
-from morl_lib.study.tables import input_means
 
 WEAKEST = "weakest objective"
 ALPHA = 0.025  # one-sided, as at one end of a 95% interval
-PRODUCT = "1000 × the expected product, on inputs that training never saw."
 
 
 class Comparison(NamedTuple):
@@ -38,7 +35,7 @@ class Comparison(NamedTuple):
     def of(self, first: np.ndarray, second: np.ndarray, *, paired: bool = False) -> "Comparison":
         """Fill in the figures, from values in the shapes that `difference` takes.
 
-        They are `paired` if both are measures of the same runs, whose luck then cancels.
+        `paired` means that both sides come from the same runs, so the runs' variance cancels.
         """
         if not (first.size and second.size):
             return self
@@ -46,23 +43,22 @@ class Comparison(NamedTuple):
         return self._replace(first_value=first.mean(), second_value=second.mean(), gap=gap)
 
 
-def compare(study: Study, task: str, measure: str, first: str, second: str) -> Comparison:
-    """Compare two rows of Table 1, by their labels."""
-    groups = study.groups(task)
-    sides = (measured(study, groups.get(label, []), measure) for label in (first, second))
+def compare_rows(
+    by_input: pd.DataFrame, task: str, measure: str, first: str, second: str
+) -> Comparison:
+    """Compare two rows of Table 1, given each measure by task, method, seed and input."""
+    sides = (values_of(by_input, task, measure, method) for method in (first, second))
     return Comparison(task, measure, first, second).of(*sides)
 
 
-def measured(study: Study, seeds: list[Run | Baseline], measure: str) -> np.ndarray:
-    """A measure on the scale of Table 1: `[seeds, inputs]`, or `[inputs]` for a fixed prompt."""
-
-    def values(row: Run | Baseline) -> pd.Series:
-        means = input_means(study, row)
-        rewards = means[list(study.profile.tasks[row.task].rewards)]
-        return rewards.min(axis=1) if measure == WEAKEST else means[measure]
-
-    table = np.array(list(map(values, seeds)))
-    return table[0] if seeds and seeds[0].seed is None else table
+def values_of(by_input: pd.DataFrame, task: str, measure: str, method: str) -> np.ndarray:
+    """One row's measure as `[seeds, inputs]`, or as `[inputs]` for a baseline that has no seed."""
+    keys = by_input.index
+    is_wanted = keys.isin([task], level="task") & keys.isin([method], level="method")
+    if not is_wanted.any():
+        return np.empty(0)
+    values = by_input.loc[is_wanted, measure].unstack("row")
+    return values.to_numpy()[0] if "" in values.index.unique("seed") else values.to_numpy()
 
 
 @dataclass(frozen=True)
@@ -72,14 +68,8 @@ class Finding:
     comparisons: list[Comparison]
 
     def answer(self) -> str:
-        """The comparisons in words."""
-        sentences = []
-        for (task, second), rows in self.values().groupby(["task", "second"], sort=False):
-            firsts = rows["first"] + rows["difference"].map(" ({:+.1f})".format)
-            results = firsts.groupby(rows["result"]).agg(", ".join)
-            parts = "; ".join(f"{result} for {names}" for result, names in results.items())
-            sentences.append(f"On {task}, against {second}: {parts}.")
-        return " ".join(sentences)
+        """A claim's verdict. A question has none."""
+        return ""
 
     def values(self) -> pd.DataFrame:
         rows = pd.DataFrame(self.comparisons).drop(columns="gap")
@@ -108,7 +98,7 @@ class Finding:
         return Table(pd.DataFrame(rows, columns=columns), self.caption)
 
     def __repr__(self) -> str:
-        return f"{self.title}\n{self.answer()}\n{self.table()}"
+        return "\n".join(filter(None, [self.title, self.answer(), repr(self.table())]))
 
     def heading(self) -> str:
         title, answer = html.escape(self.title), html.escape(self.answer())
@@ -143,13 +133,3 @@ class Claim(Finding):
 
     def values(self) -> pd.DataFrame:
         return super().values().assign(verdict=self.verdict())
-
-
-class Observation(Finding):
-    """Figures with no verdict."""
-
-    def verdict(self) -> str:
-        return "not judged"
-
-    def answer(self) -> str:
-        return "This is a remark of the paper, and no result of it, so it gets no verdict."

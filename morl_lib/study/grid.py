@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -11,9 +12,11 @@ from morl_lib.engine.settings import check_flag
 from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.saving.folder import is_finished
 from morl_lib.runs.saving.storage import locked
-from morl_lib.study.kernel import Call, Cluster, Machine, NotebookError
-from morl_lib.study.project import find_project
-from morl_lib.study.study import Baseline, Run, Study
+from morl_lib.study.kernel import Call, Cluster, Kernel, Machine, NotebookError
+from morl_lib.study.project import REPORT_NOTEBOOKS, check_notebooks, find_project
+from morl_lib.study.report import PARTS
+from morl_lib.study.step_cell import step_of
+from morl_lib.study.study import Baseline, Run, Step, Study
 from morl_lib.study.survey import select, survey
 
 BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left"
@@ -34,7 +37,10 @@ def run_study(
     """Train what is not finished, then evaluate and report. A failed run does not stop the rest."""
     study = Study.open(profile, out, overrides)
     shared = {"profile": str(profile), "out": str(study.folder), "overrides": list(overrides)}
-    statuses, changes = survey(study, select(study, only))
+    notebooks = find_project(profile) / "notebooks"
+    check_notebooks(notebooks)
+    step = step_of(notebooks / "01_train.ipynb", shared)
+    statuses, changes = survey(study, select(study, only), step)
     if not check_flag("overwrite", overwrite) and changes:
         message = changes[0]
         if len(changes) > 1:
@@ -44,7 +50,6 @@ def run_study(
     total = len(statuses)
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
 
-    notebooks = find_project(profile) / "notebooks"
     failures = []
     workers = Cluster(notebooks, scheduler) if scheduler else Machine(notebooks, jobs)
     with closing(workers):
@@ -52,7 +57,7 @@ def run_study(
             print("Preparing data, models and shortlists. The first time, this takes minutes.")
             with locked(study.folder, wait=-1):  # another command may have other runs of this study
                 workers.submit([Call("00_prepare", study.folder, shared)])[0].result()
-            clear_changed(study, [run for run in pending if statuses[run] == "changed"])
+            clear_changed(study, [run for run in pending if statuses[run] == "changed"], step)
             failures = train_all(workers, study, pending, shared)
         try:
             if len(failures) < total:
@@ -65,13 +70,13 @@ def run_study(
     return study
 
 
-def clear_changed(study: Study, changed: list[Run]) -> None:
+def clear_changed(study: Study, changed: list[Run], step: Step) -> None:
     """Clear each changed run, unless another command has replaced it since the survey."""
     for task in {run.task for run in changed}:  # its reward may be what has changed
         run_folder.clear(study.folder / str(Baseline(task, "untrained policy")))
     for run in changed:
         with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
-            statuses, _ = survey(study, [run])
+            statuses, _ = survey(study, [run], step)
             if statuses[run] == "changed":
                 run_folder.clear(study.path(run))
 
@@ -110,11 +115,23 @@ def train_all(
 def evaluate_all(workers: Workers, study: Study, shared: dict[str, Any]) -> None:
     rows: list[Run | Baseline] = [run for run in study.grid() if is_finished(study.path(run))]
     rows += [baseline for task in {run.task for run in rows} for baseline in study.baselines(task)]
-    futures = workers.submit([Call("02_evaluate", study.folder, shared)])
+    evaluation, *others = REPORT_NOTEBOOKS
+    futures = workers.submit([Call(evaluation, study.folder, shared)])
     follow("evaluating", futures, lambda: list(map(study.is_evaluated, rows)))
     futures[0].result()
-    for notebook in ("03_pairwise_plots", "04_prompt_tables"):
+    for notebook in others:
         workers.submit([Call(notebook, study.folder, shared)])[0].result()
+
+
+def rebuild_report(study: Study, notebooks: Path) -> None:
+    """Run notebooks 02 to 04 on a study's saved scores."""
+    check_notebooks(notebooks)
+    evaluation, *others = REPORT_NOTEBOOKS
+    parameters: dict[str, Any] = {"out": str(study.folder)}
+    with locked(study.folder, wait=-1), Kernel(notebooks) as kernel:
+        kernel.execute(evaluation, study.folder / PARTS, parameters | {"rebuild": True})
+        for notebook in others:
+            kernel.execute(notebook, study.folder / PARTS, parameters)
 
 
 def follow(name: str, futures: list[Future[None]], shares: Callable[[], list[float]]) -> None:
@@ -126,5 +143,5 @@ def follow(name: str, futures: list[Future[None]], shares: Callable[[], list[flo
             done, waiting = wait(waiting, timeout=REFRESH_SECONDS)
             for future in done:
                 if waiting and future.exception():
-                    bar.write(f"{future.exception()}\nThe other runs go on.")
+                    bar.write(f"{future.exception()}\nThe other runs continue.")
             bar.update(sum(shares()) - bar.n)

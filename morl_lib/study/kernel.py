@@ -30,7 +30,7 @@ CONNECT_SECONDS = 10  # for a scheduler to answer, so that a wrong address soon 
 RETRIES = 2  # of a notebook on a cluster, since a kernel may die before its worker does
 
 
-class NotebookError(RuntimeError):
+class NotebookError(ChildProcessError):
     """A notebook stopped early. The message names it and the cause."""
 
 

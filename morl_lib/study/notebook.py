@@ -11,7 +11,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from morl_lib.engine.settings import check_choice, check_flag
-from morl_lib.runs.saving.storage import DamagedFile
+from morl_lib.runs.saving.storage import DamagedFile, as_path
 from morl_lib.runs.show.figures import learning_curves
 from morl_lib.study.project import find_project
 from morl_lib.study.study import Study
@@ -49,6 +49,8 @@ def open_study(
 
     The published study stands in for one that has not been run. `saved_only` needs its scores.
     """
+    if out and saved_only:  # this reads no params file, and imports nothing that the study names
+        return Study.evaluated(as_path(str(out)).resolve()), True
     study = Study.open(profile, out, overrides)
     saved_runs = {path.parent for path in study.folder.glob("*/*/seed*/result.json")}
     if not (out or saved_runs):
@@ -80,7 +82,7 @@ def published_folder(profile: str = "") -> Path:
 
 
 def has_finished_run(study: Study) -> bool:
-    statuses, _ = survey(study, study.grid())
+    statuses, _ = survey(study, study.grid(), any_edit=True)
     return "finished" in statuses.values()
 
 

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import pandas as pd
-
 from morl_lib.methods import METHODS
-from morl_lib.runs.show.text import Table
-from morl_lib.study.findings import PRODUCT, WEAKEST, Claim, Comparison, compare
+from morl_lib.runs.task import objectives
+from morl_lib.study.findings import WEAKEST, Claim, Comparison, compare_rows
 from morl_lib.study.study import Study
-from morl_lib.study.tables import table1
+from morl_lib.study.tables import scale
 
 PAPER_OUTPUTS = 12_000 * 8 * 128  # for one run: steps, prompts in a step, outputs for a prompt
 PAPER_TABLE = {  # its three rewards, product and average
@@ -29,7 +27,8 @@ PAPER_TABLE = {  # its three rewards, product and average
 }
 TASKS = list(PAPER_TABLE)
 
-Judge = Callable[[str, str, str, str], Comparison]  # of a task, a measure and two methods
+PRODUCT = "1000 × the expected product, on inputs that training never saw."
+Comparer = Callable[[str, str, str, str], Comparison]  # of a task, a measure and two methods
 BALANCE = f"The paper measures balance by the product, which is {PRODUCT}"
 OURS = (
     "The weakest objective is our own measure, and decides nothing (*): the lowest of an input's "
@@ -44,21 +43,6 @@ def follows_paper(study: Study) -> bool:
     return has_tasks and {entry.label for entry in study.profile.runs} >= set(METHODS)
 
 
-def budget(study: Study) -> int:
-    """The most outputs that a run of the paper's methods draws."""
-    return max(study.profile.budget(e) for e in study.profile.runs if e.label in METHODS)
-
-
-def beside_paper(study: Study, task: str) -> Table:
-    names = [*study.profile.tasks[task].rewards, "product", "average"]
-    paper = pd.DataFrame(PAPER_TABLE[task], index=names).T.map("{:.1f}".format)
-    ours = table1(study, task)[names].map("{:.1f}".format)
-    cells = ours.reindex(paper.index, fill_value="not run") + " / " + paper
-    caption = f"{task.capitalize()}. Each cell is profile {study.profile.name} / the paper."
-    cells = cells.rename(columns=study.profile.tasks[task].label)
-    return Table(cells.reset_index(names="method"), caption)
-
-
 def others(method: str) -> list[str]:
     return [other for other in METHODS if other != method]
 
@@ -69,8 +53,8 @@ class Rule(NamedTuple):
     comparisons: list[tuple[str, str, str, str]]
     """Each is a task, a measure, the method that should be higher, and the other."""
 
-    def judged_by(self, judge: Judge) -> Claim:
-        made = [judge(*each) for each in self.comparisons]
+    def judged_by(self, compare: Comparer) -> Claim:
+        made = [compare(*each) for each in self.comparisons]
         marked = [each._replace(decisive=each.measure != WEAKEST) for each in made]
         return Claim(self.title, self.caption, marked)
 
@@ -114,6 +98,11 @@ RULES = [
 
 
 def claims(study: Study) -> list[Claim]:
-    """The paper's claims, as the study's trained runs judge them."""
-    judge = partial(compare, study)
-    return [rule.judged_by(judge) for rule in RULES] if follows_paper(study) else []
+    """The paper's claims, on the study's trained runs. Runs of edited code take no part."""
+    if not follows_paper(study):
+        return []
+    rewards = study.rewards("test")
+    summaries = objectives(rewards, list(rewards))
+    by_input = summaries.mul(list(map(scale, summaries))).groupby(level=rewards.index.names).mean()
+    by_input[WEAKEST] = by_input[rewards.columns].min(axis=1)
+    return [rule.judged_by(partial(compare_rows, by_input)) for rule in RULES]

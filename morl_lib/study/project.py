@@ -1,12 +1,14 @@
 """A project is a folder with `notebooks` and `params`: the checkout, or a copy from `morl init`."""
 
+import itertools
 import shutil
 from pathlib import Path
 
-from morl_lib.runs.saving.storage import as_path
+from morl_lib.runs.saving.storage import as_path, read_json
 
 PACKAGE = Path(__file__).parents[1]
 PARTS = ["notebooks", "params", "docs"]
+REPORT_NOTEBOOKS = ["02_evaluate", "03_pairwise_plots", "04_prompt_tables"]
 
 
 def find_project(params_file: str | Path = "") -> Path:
@@ -22,17 +24,59 @@ def find_project(params_file: str | Path = "") -> Path:
     )
 
 
-def init(folder: str | Path) -> None:
-    """Copy the notebooks, params and manual into `folder`. It overwrites nothing."""
-    source = PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parent
+def own_project() -> Path:
+    """The package's own notebooks, params and manual: in the wheel, or else in the checkout."""
+    return PACKAGE / "project" if (PACKAGE / "project").is_dir() else PACKAGE.parent
+
+
+def init(folder: str | Path, upgrade: bool = False) -> list[Path]:
+    """Copy the notebooks, params and manual into `folder`, and return any backups that it made.
+
+    It replaces nothing, except with `upgrade`: then notebooks 02 to 04, after backing them up.
+    """
+    source = own_project()
     files = [file for part in PARTS for file in (source / part).glob("[!.]*.*")]
     files.remove(source / "params" / "tiny.yaml")  # only the tests have its models
     copies = {as_path(folder) / file.relative_to(source): file for file in files}
-    for copy, file in copies.items():
-        is_needed = file.parent.name != "docs"
-        if is_needed and copy.exists() and copy.read_bytes() != file.read_bytes():
-            raise FileExistsError(f"{copy} has been changed. Move it, or choose another folder.")
+    differing = [
+        copy
+        for copy, file in copies.items()
+        if copy.exists() and copy.read_bytes() != file.read_bytes() and file.parent.name != "docs"
+    ]
+    if differing and not upgrade:
+        raise FileExistsError(
+            f"{differing[0]} has been changed, or is from another version. Choose another folder, "
+            "or pass --upgrade, which replaces notebooks 02 to 04 and keeps all else."
+        )
+    backups = [back_up(copy) for copy in differing if copy.stem in REPORT_NOTEBOOKS]
     for copy, file in copies.items():
         if not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+    return backups
+
+
+def back_up(file: Path) -> Path:
+    """Move a file to the first folder `backup-<number>` beside it that lacks one of its name."""
+    places = (file.parent / f"backup-{number}" / file.name for number in itertools.count(1))
+    backup = next(place for place in places if not place.exists())
+    backup.parent.mkdir(exist_ok=True)
+    return file.rename(backup)
+
+
+def code_cells(notebook: Path) -> list[str]:
+    cells = read_json(notebook)["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+def check_notebooks(folder: Path) -> None:
+    """Raise unless a folder has notebooks 02 to 04 in a form that this version can run."""
+    for path in (folder / f"{name}.ipynb" for name in REPORT_NOTEBOOKS):
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is missing. `morl init --upgrade` adds it.")
+        if not any("ReportPart" in cell for cell in code_cells(path)):
+            raise ValueError(
+                f"{path} is from version 0.2 or earlier, which kept its tables and figures in the "
+                f"library. Run `morl init --upgrade {folder.parent}`: it replaces notebooks 02 to "
+                "04, and keeps yours as backups."
+            )

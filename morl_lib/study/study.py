@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import pandas as pd
 from morl_lib.engine.settings import check_choice, check_flag, check_integer
 from morl_lib.policy import Policy
 from morl_lib.runs.goal import NAMED
+from morl_lib.runs.identity import edits
 from morl_lib.runs.imports import imported, is_path
 from morl_lib.runs.job import Job, Learner, build_job
 from morl_lib.runs.learners import LEARNERS
@@ -21,7 +23,7 @@ from morl_lib.runs.result import Result
 from morl_lib.runs.resume import Status
 from morl_lib.runs.rows import checksum
 from morl_lib.runs.saving import upgrade
-from morl_lib.runs.saving.storage import as_path, read_json, read_table
+from morl_lib.runs.saving.storage import DamagedFile, as_path, read_json, read_table
 from morl_lib.runs.task import Task, objectives
 from morl_lib.runs.training import Callback, Training
 from morl_lib.study.params_file import lineage, profile_path
@@ -29,6 +31,9 @@ from morl_lib.study.profile import Entry, Profile, load_profile
 from morl_lib.study.project import find_project
 from morl_lib.study.tasks import TaskSettings
 
+Step = Callable[..., Any] | None
+
+INDEX = ["task", "method", "seed", "row"]  # of a study's frames; `row` numbers the inputs
 KEPT_TABLES = 64  # in memory, since a report reads each row's scores dozens of times
 
 
@@ -36,10 +41,13 @@ class Run(NamedTuple):
     task: str
     entry: Entry
     seed: int
+    edit: str = ""
+    """Of an evaluated run that was trained with edited code: a short name for that edit."""
 
     @property
     def label(self) -> str:
-        return self.entry.label
+        """Its row in Table 1. An edit gets a row of its own."""
+        return f"{self.entry.label} (edit {self.edit})" if self.edit else self.entry.label
 
     def __hash__(self) -> int:
         return hash(str(self))
@@ -176,10 +184,14 @@ class Study:
         """A row's task as it is reported."""
         return self.settings(row).task().for_data(*self.splits(row.task).values())
 
-    def learner(self, run: Run) -> Learner:
+    def learner(self, run: Run, step: Step = None) -> Learner:
+        """A run's learner. If that trains a policy, it takes `step` in place of the library's."""
         settings = self.profile.tasks[run.task]
         goal = run.entry.goal(list(settings.rewards))
-        return self.profile.learner(run.entry).for_goal(goal, settings.instructions())
+        learner = self.profile.learner(run.entry).for_goal(goal, settings.instructions())
+        if step and run.entry.has_policy:
+            return learner.model_copy(update={"step": step})
+        return learner
 
     def job(self, run: Run) -> Job:
         settings = self.profile.tasks[run.task]
@@ -214,12 +226,23 @@ class Study:
         train = settings.short(splits["train"])
         return {"train": checksum(train), "validation": checksum(splits["validation"])}
 
-    def status(self, run: Run) -> Status:
-        """How far a run has got. Raises `FileExistsError` if its folder has other settings."""
-        return Training(self.job(run), self.learner(run)).stored().status
+    def status(self, run: Run, step: Step = None, any_edit: bool = False) -> Status:
+        """How far a run has got. Raises `FileExistsError` if its folder has other settings.
 
-    def train(self, run: Run, callback: Callback | None = None, overwrite: bool = False) -> Result:
-        """Train a run from where it stopped, or return it if it is finished."""
+        With `any_edit`, a run of any code will do, as for scoring its prompts.
+        """
+        training = Training(self.job(run), self.learner(run, step))
+        if any_edit:
+            training.params["edits"] = self.edits(run)
+        return training.stored().status
+
+    def train(
+        self, run: Run, callback: Callback | None = None, overwrite: bool = False, step: Step = None
+    ) -> Result:
+        """Train a run from where it stopped, or return it if it is finished.
+
+        `step` is your version of `morl_lib.sql.step`. A run of any other version is refused.
+        """
         callbacks = [callback, imported(self.profile.callback) if self.profile.callback else None]
 
         def call_each(history: pd.DataFrame) -> None:
@@ -228,7 +251,7 @@ class Study:
 
         overwrite = check_flag("overwrite", overwrite)
         callback = call_each if any(callbacks) else None
-        training = Training(self.job(run), self.learner(run))
+        training = Training(self.job(run), self.learner(run, step))
         return training.run(self.profile.checkpoint_seconds, callback, overwrite)
 
     def untrained_policy(self, task: str, seed: int) -> Policy:
@@ -247,6 +270,12 @@ class Study:
     def summary(self, run: Run) -> dict[str, Any]:
         return dict(read_json(self.path(run) / "result.json"))
 
+    def edits(self, run: Run) -> dict[str, Any]:
+        """The edited code that a run was trained with, by name."""
+        with suppress(FileNotFoundError, DamagedFile):
+            return dict(read_json(self.path(run) / "params.json").get("edits", {}))
+        return {}
+
     def best_prompt(self, run: Run) -> Prompt:
         return Prompt.restored(upgrade.read(self.path(run) / "result.json")["best"])
 
@@ -262,10 +291,16 @@ class Study:
         return dict(read_json(self.evaluation_path(row) / "evaluation.json"))
 
     def evaluated_runs(self, task: str) -> list[Run]:
-        return [run for run in self.grid() if run.task == task and self.is_evaluated(run)]
+        runs = [run for run in self.grid() if run.task == task and self.is_evaluated(run)]
+        return [run._replace(edit=edits.tag(self.edits(run))) for run in runs]
 
     def evaluated_tasks(self) -> list[str]:
-        return [task for task in self.profile.tasks if self.evaluated_runs(task)]
+        evaluated = {run.task for run in self.grid() if self.is_evaluated(run)}
+        return [task for task in self.profile.tasks if task in evaluated]
+
+    def title(self, task: str) -> str:
+        """How a caption opens."""
+        return f"{task.capitalize()}, profile {self.profile.name}"
 
     def families(self) -> dict[str, list[str]]:
         """The evaluated tasks, with the splits `<name>-<number>` of one task under that name."""
@@ -287,19 +322,51 @@ class Study:
     def missing_runs(self) -> list[Run]:
         return [run for run in self.grid() if not self.is_evaluated(run)]
 
-    def missing(self, task: str) -> str:
-        """A sentence on the runs that a task's tables lack, and on tasks that have no tables."""
-        others = set(self.evaluated_tasks()) - {task}
+    def missing(self, name: str) -> str:
+        """A sentence on the missing runs of a task or family, and of tasks with no tables."""
+        others = set(self.evaluated_tasks()) - {name, *self.families().get(name, [])}
         runs = [str(run) for run in self.missing_runs() if run.task not in others]
         return f" Missing runs: {', '.join(runs)}." if runs else ""
 
-    def groups(self, task: str) -> dict[str, list[Run | Baseline]]:
-        """The evaluated seeds of each row of Table 1."""
-        groups: dict[str, list[Run | Baseline]] = {}
-        rows: list[Run | Baseline] = [*self.evaluated_runs(task), *self.baselines(task)]
-        for row in filter(self.is_evaluated, rows):
-            groups.setdefault(row.label, []).append(row)
-        return groups
+    def rows(self, task: str) -> list[Run | Baseline]:
+        """A task's evaluated runs and baselines."""
+        return [*self.evaluated_runs(task), *filter(self.is_evaluated, self.baselines(task))]
+
+    def frame(self, read: Callable[[Any], pd.DataFrame], task: str | None = None) -> pd.DataFrame:
+        """What `read` gives for each run and baseline, under an index of task, method and seed."""
+        tasks = [task] if task else self.evaluated_tasks()
+        parts = {
+            (row.task, row.label, "" if row.seed is None else str(row.seed)): read(row)
+            for each in tasks
+            for row in self.rows(each)
+        }
+        return pd.concat(parts, names=INDEX)[interleaved(parts.values())]
+
+    def rewards(self, split: str, task: str | None = None) -> pd.DataFrame:
+        """A line for each output, with a column for each reward, on 0-1. It is indexed by `INDEX`.
+
+        A reward that a task lacks is NaN. Only runs have splits other than "test".
+        """
+
+        def read(row: Run | Baseline) -> pd.DataFrame:
+            return self.scores(row, split)[list(self.settings(row).rewards)]
+
+        return self.frame(read, task)
+
+    def audits(self, task: str) -> pd.DataFrame:
+        """The signs of gaming and any second opinions, line for line with the test `rewards`."""
+        return self.frame(lambda row: self.saved(row, "audit").set_index("row"), task)
+
+    def text_measures(self) -> pd.DataFrame:
+        """What was measured on each seed's texts: corpus BLEU, or the worst label's recall."""
+
+        def read(row: Run | Baseline) -> pd.DataFrame:
+            summary = self.evaluation_summary(row)
+            recalls = [100 * recall for recall in summary.get("recalls", {}).values()]
+            worst = min(recalls, default=None)
+            return pd.DataFrame({"corpus BLEU": [summary.get("corpus_bleu")], "worst label": worst})
+
+        return self.frame(read).droplevel("row").astype(float).dropna(axis=1, how="all")
 
     def rival(self, task: str) -> Baseline:
         """The baseline to beat: the best published prompt, or else the instruction, or none."""
@@ -310,10 +377,6 @@ class Study:
             published or plain or fixed[:1],
             key=lambda baseline: self.scores(baseline, "test")["product"].mean(),
         )
-
-    def audit(self, row: Run | Baseline) -> pd.DataFrame:
-        """The audit of each test output, row for row with its scores."""
-        return self.saved(row, "audit").set_index("row")
 
     def scores(self, row: Run | Baseline, split: str, by: str = "row") -> pd.DataFrame:
         """The saved rewards of each output, with their product and average, indexed by `by`."""
@@ -345,3 +408,15 @@ class Study:
 def read_version(path: Path, version: tuple[int, ...]) -> pd.DataFrame:
     """A table, which is read again only if its `version` is new."""
     return read_table(path)
+
+
+def interleaved(orders: Iterable[Iterable[str]]) -> list[str]:
+    """Every name once, each after the names that come before it in its own order."""
+    merged: list[str] = []
+    for order in orders:
+        place = 0
+        for name in order:
+            if name not in merged:
+                merged.insert(place, name)
+            place = merged.index(name) + 1
+    return merged

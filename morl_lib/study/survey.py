@@ -7,7 +7,7 @@ import pandas as pd
 from morl_lib.engine.settings import check_choice
 from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.show.text import Table
-from morl_lib.study.study import Run, Study
+from morl_lib.study.study import Run, Step, Study
 
 GUESSED_RATE = 20  # outputs a second: about that of the `cpu` profile on two cores
 MOST_MINUTES = 90  # a longer time is given in hours
@@ -48,13 +48,15 @@ def select(study: Study, only: Sequence[str]) -> list[Run]:
     return chosen
 
 
-def survey(study: Study, chosen: list[Run]) -> tuple[dict[Run, str], list[str]]:
+def survey(
+    study: Study, chosen: list[Run], step: Step = None, any_edit: bool = False
+) -> tuple[dict[Run, str], list[str]]:
     """Each run's status, and the differences of those that are "changed"."""
     statuses = {}
     changes = []
     for run in chosen:
         try:
-            statuses[run] = str(study.status(run))
+            statuses[run] = str(study.status(run, step, any_edit))
         except FileExistsError as error:
             statuses[run] = "changed"
             changes.append(str(error))

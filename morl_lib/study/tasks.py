@@ -120,6 +120,10 @@ class TaskSettings(Settings):
     def guards(self) -> list[str]:
         return [name for name, r in self.rewards.items() if getattr(r, "is_guard", False)]
 
+    def objectives(self) -> list[str]:
+        """The rewards that are traded against each other, which guards are not."""
+        return [name for name in self.rewards if name not in self.guards()]
+
     def reported(self) -> list[Settings]:
         """The models and rewards whose scores the tables report."""
         models = [self.model, self.transferred().model]

@@ -34,7 +34,7 @@ MOST_NAMED = 8  # points whose labels say what they are made of
 styled = cast(ContextDecorator, plt.rc_context(STYLE))
 
 
-def grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure, Any]:
+def panel_grid(rows: int, columns: int, title: str, size: float = 2.8) -> tuple[Figure, Any]:
     """A figure and its axes, `[rows, columns]`."""
     shape = (max(size * columns, LEAST_WIDTH), size * rows + TITLE_HEIGHT)
     figure, axes = plt.subplots(rows, columns, figsize=shape, layout="constrained", squeeze=False)
@@ -48,7 +48,7 @@ def panels(
 ) -> tuple[Figure, Any]:
     """A figure with `count` panels, in rows of equal length."""
     rows = math.ceil(count / most_in_a_row)
-    figure, axes = grid(rows, math.ceil(count / rows), title, size)
+    figure, axes = panel_grid(rows, math.ceil(count / rows), title, size)
     for spare in axes.flat[count:]:
         spare.remove()
     return figure, axes.flat[:count]
@@ -89,7 +89,7 @@ def plot_front(
     points: pd.DataFrame, x: str, y: str, cost: str, is_chosen: pd.Series, baselines: pd.DataFrame
 ) -> Figure:
     """`Result.plot`'s figure. `points` are as `Result.numbered` gives them."""
-    figure, [[axis]] = grid(1, 1, "", size=4)
+    figure, [[axis]] = panel_grid(1, 1, "", size=4)
     figure.set_figwidth(6.8)
     draw_front(axis, points, points["#"] > 0, x, y, cost)
     mark_starts(axis, points[points["is start"]], x, y)

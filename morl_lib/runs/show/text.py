@@ -3,7 +3,7 @@
 import html
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -44,6 +44,8 @@ class Table:
     decimals: int = 1
     numbers: pd.DataFrame | None = None  # what the rows were written from, if they are text
     bold: Collection[tuple[int, int]] = ()  # in LaTeX, by the positions of row and column
+    printed: "Table | None" = None  # a narrower form, for LaTeX
+    to_copy: Sequence[str] = ()  # for each row, the exact text that the report's button copies
 
     def title(self) -> str:
         return f"Table {self.number}. {self.caption}" if self.number else self.caption

@@ -1,0 +1,54 @@
+"""Reads notebook 01's step, so that `morl study` can tell which runs were trained with it."""
+
+import ast
+import linecache
+from pathlib import Path
+from typing import Any
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+from morl_lib.runs.identity.edits import global_names, reachable
+from morl_lib.study.project import code_cells
+
+
+def step_of(notebook: Path, parameters: dict[str, Any]) -> Any:
+    """The function that the notebook passes as `train(…, step=…)`, or None if it passes none.
+
+    Only the statements that the step depends on are run, under these `parameters`.
+    """
+    source = "\n".join(map(TransformerManager().transform_cell, code_cells(notebook)))
+    name = f"<{notebook}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    try:
+        return run_for_step(ast.parse(source, name).body, name, parameters)
+    except Exception as error:
+        raise ValueError(f"Cannot read the step that {notebook} defines: {error!r}") from error
+
+
+def run_for_step(statements: list[ast.stmt], file: str, parameters: dict[str, Any]) -> Any:
+    passed = list(map(step_argument, statements))
+    argument = next(filter(None, passed), None)
+    if argument is None:
+        return None
+    earlier = statements[: passed.index(argument)]
+    names = list(map(global_names, earlier))
+    reads: dict[str, set[str]] = {}
+    for read, assigned in names:
+        for name in assigned - parameters.keys():
+            reads.setdefault(name, set()).update(read)
+    wanted = {node.id for node in ast.walk(argument) if isinstance(node, ast.Name)}
+    needed = reachable(wanted, reads)
+
+    namespace = {"__name__": "__main__", **parameters}
+    for statement, (_, assigned) in zip(earlier, names, strict=True):
+        if assigned & needed:  # each is compiled by itself, as in a kernel, for the same bytecode
+            exec(compile(ast.Module([statement], []), file, "exec"), namespace)
+    return eval(compile(ast.Expression(argument), file, "eval"), namespace)
+
+
+def step_argument(statement: ast.stmt) -> ast.expr | None:
+    """What a statement passes as `step` to a method `train`, if it does."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "train":
+            return next((given.value for given in node.keywords if given.arg == "step"), None)
+    return None
