@@ -109,7 +109,7 @@ def test_long_json_is_refused_before_it_is_parsed(name, monkeypatch):
     with pytest.raises(ValueError, match="limit of 50 characters for JSON"):
         as_table(name)
     monkeypatch.setattr(data_file, "MOST_AT_ONCE", 50)
-    with pytest.raises(ValueError, match="line 2 passes the limit of 50"):
+    with pytest.raises(ValueError, match="line 2 exceeds the limit of 50"):
         as_table(write("a.txt", "a\n" + "b" * 60))
 
 

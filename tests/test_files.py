@@ -220,7 +220,7 @@ def test_columns_go_by_the_names_given(tmp_path):
 def test_sizes_beyond_the_limits_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="row 1 has 100,001 characters; the limit is 100,000"):
         as_table(["a", "b" * 100_001])
-    with pytest.raises(ValueError, match="9 rewards pass the limit of 8"):
+    with pytest.raises(ValueError, match="9 rewards exceed the limit of 8"):
         score([""], ["a"], model=echo, rewards={str(i): has() for i in range(9)})
     monkeypatch.setattr(limits, "ROWS", 10)
     with pytest.raises(ValueError, match="the limit is 10"):

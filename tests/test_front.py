@@ -158,7 +158,7 @@ def test_a_prompt_that_trailed_in_training_must_make_that_up(deficit, rows, best
     """The lucky one leads by a row in eight."""
     result = validate({"lucky": deficit}, rows, tmp_path)
     assert result.choose() == result.best_prompt == best
-    assert ("the best is #2." in str(result)) == (best != "lucky")
+    assert ("Best on validation: #2." in str(result)) == (best != "lucky")
 
 
 def test_a_starting_prompt_loses_to_one_that_beats_it_however_that_trailed(tmp_path):

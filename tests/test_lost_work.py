@@ -101,7 +101,7 @@ def cut_short(path):
 def test_a_damaged_result_is_rebuilt_with_nothing_drawn(learn, tmp_path, name):
     first = learn(out=tmp_path)
     cut_short(tmp_path / name)
-    with pytest.raises(ValueError, match=rf"(?s){name} is damaged.*run what made it again"):
+    with pytest.raises(ValueError, match=rf"(?s){name} is damaged.*repeat the call"):
         load_run(tmp_path)
     assert_same(learn(model=(model := Counting()), out=tmp_path), first)
     assert model.drawn == 0

@@ -211,7 +211,7 @@ def test_every_path_may_start_with_a_tilde(tiny, tmp_path, monkeypatch):
 def test_a_params_file_that_repeats_a_key_names_its_line(tmp_path):
     lines = ["tasks:", " t:", "  rewards:", "   length: {}", "   length: {}"]
     (tmp_path / "p.yaml").write_text("\n".join(lines))
-    with pytest.raises(ValueError, match=r"(?s)'length' of line 4 comes again.*line 5"):
+    with pytest.raises(ValueError, match=r"(?s)'length' of line 4 is repeated.*line 5"):
         load_profile(tmp_path / "p.yaml")
 
 

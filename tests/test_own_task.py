@@ -304,7 +304,7 @@ def test_a_params_files_splits_are_disjoint(params, tmp_path):
         ({"rewards": {"b": {"kind": "bleu"}}}, "'b' needs a `reference`"),
         ({"template": "{prompt}"}, "has no {input}"),
         ({"input_column": "input"}, "no header with a column 'input'"),
-        ({"data": None}, "either a built-in `corpus`, or files"),
+        ({"data": None}, "either a built-in `corpus` or your own files"),
         ({"test": "rows.csv"}, "Every train input is also a test input"),
     ],
 )

@@ -165,7 +165,7 @@ def flip_a_bit(path):
 def test_a_damaged_checkpoint_falls_back_on_the_one_before(learn, alone, tmp_path, suffix):
     learn(model=Counting(6), out=tmp_path, checkpoint_seconds=0)
     flip_a_bit(newest := max(tmp_path.glob(f"resume/*.{suffix}")))
-    with pytest.warns(UserWarning, match=f"{newest.name} is damaged. Going on from the previous"):
+    with pytest.warns(UserWarning, match=f"{newest.name} is damaged. Resuming from the previous"):
         assert_same(learn(out=tmp_path), alone)
 
 
@@ -173,7 +173,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched(learn, tmp_path):
     learn(model=Counting(6), out=tmp_path, checkpoint_seconds=0)
     min(tmp_path.glob("resume/*.parquet")).unlink()
     before = files(tmp_path)
-    with pytest.raises(ValueError, match=r"parquet is missing\. No earlier checkpoint is whole"):
+    with pytest.raises(ValueError, match=r"parquet is missing\. No earlier checkpoint is intact"):
         learn(out=tmp_path)
     assert files(tmp_path) == before
 

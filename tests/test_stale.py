@@ -193,7 +193,7 @@ def test_a_run_that_stopped_on_an_error_goes_on_once_it_is_mended(tmp_path):
     with pytest.raises(ZeroDivisionError):
         learn(tmp_path, defined(source.replace("RESULT", "(3 - len(n)) / (3 - len(n))")))
     mended = defined(source.replace("RESULT", "1"))
-    with pytest.warns(UserWarning, match="'f' has changed.*goes on"):
+    with pytest.warns(UserWarning, match="'f' has changed.*resumes"):
         result = learn(tmp_path, mended)
     assert result.history["samples_used"].tolist()[:3] == [8, 16, 24]
     assert learn(tmp_path, mended).seconds == result.seconds

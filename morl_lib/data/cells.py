@@ -63,7 +63,7 @@ def check_count(count: int, source: object) -> None:
 
 
 def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
-    """A column's cells as text. Only inputs may not be lists. A reference's dict becomes JSON."""
+    """A column's cells as text. Any but an input may be a list. A reference's dict becomes JSON."""
     if column.dtype.kind == "M":  # pandas leaves out the times if all are midnight
         column = column.astype(str).where(column.notna())
     # As a Python float, a float32 of 0.1 would gain digits.

@@ -115,7 +115,7 @@ class DataFile(Settings):
                 for number, line in enumerate(iter(lambda: text.readline(MOST_AT_ONCE), ""), 1):
                     if len(line) == MOST_AT_ONCE:
                         raise ValueError(
-                            f"line {number} passes the limit of {len(line):,} characters."
+                            f"line {number} exceeds the limit of {len(line):,} characters."
                         )
                     yield line.removeprefix("\ufeff") if number == 1 else line
         except (UnicodeError, LookupError) as error:

@@ -91,7 +91,7 @@ def side_by_side(files: list[DataFile]) -> pd.DataFrame:
     count = min(map(len, columns))
     if any(any(lines[count:]) for lines in columns):
         sizes = [f"{f.path} has {len(lines):,}" for f, lines in zip(files, columns, strict=True)]
-        raise ValueError(f"Parallel files must have as many lines, but {' and '.join(sizes)}.")
+        raise ValueError(f"Parallel files need as many lines each, but {' and '.join(sizes)}.")
     rows = enumerate(zip(*columns, strict=False), 1)
     kept = {f"line {number}": row for number, row in rows if any(row)}
     return pd.DataFrame(list(kept.values()), list(kept), range(len(files)), dtype=object)
@@ -136,7 +136,7 @@ def read_json(file: DataFile, column: str, reference: str) -> pd.DataFrame:
         )
     if is_chat(inputs[0]) or not isinstance(inputs[0], list | dict):
         return from_rows([data], column, file.path)
-    # Other values, such as a version, are no columns.
+    # Other values, such as a version, are not columns.
     columns = {key: cells for key, cells in data.items() if type(cells) is type(inputs[0])}
     return from_columns(columns, file.path)
 
@@ -149,7 +149,7 @@ def load_json(file: DataFile, column: str) -> Any:
         size += len(line)
         if size > MOST_AT_ONCE:
             raise ValueError(
-                f"{file.path} passes the limit of {MOST_AT_ONCE:,} characters for JSON. "
+                f"{file.path} exceeds the limit of {MOST_AT_ONCE:,} characters for JSON. "
                 "Give a sample of its rows, or save them as JSON Lines."
             )
     text = "".join(lines)

@@ -1,4 +1,4 @@
-"""Rows, columns and Arrow tables as a frame whose index says where each row stands."""
+"""Rows, columns and Arrow tables as a frame whose index names each row for messages."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice

@@ -47,7 +47,7 @@ def as_table(
     """Read a file, a list of strings, or a DataFrame, Dataset or dict.
 
     Only the default `reference_column` may be absent, and None leaves the references out.
-    If a row has several, `reference` holds the first, and `REFERENCE_LIST` all of each row's.
+    If a row has several, `reference` holds the first, and the column `REFERENCE_LIST` all of them.
     `columns` names further columns to keep, as text, and `if_present` some that the data may lack.
     A row with no input or no reference is left out with a warning, and `row` counts those that
     remain; with `every_row` it is an error.
@@ -172,14 +172,14 @@ def find_column(frame: pd.DataFrame, name: str, source: str, remedy: str) -> pd.
 def further_columns(
     columns: Iterable[str], input_column: str, reference_column: str | None
 ) -> list[str]:
-    """The names in `columns`, less any that the table has anyway."""
+    """The names in `columns`, except any that the table has anyway."""
     roles = {"input": input_column, "reference": reference_column}
     given = [columns] if isinstance(columns, str) else columns
     further = [name for name in dict.fromkeys(given) if folded(name) != folded(roles.get(name, ""))]
     taken = [name for name in further if name in OWN_COLUMNS]
     if taken:
         raise ValueError(
-            f"A further column cannot be named {taken[0]!r}, as the table's own is. Rename it."
+            f"A further column cannot be named {taken[0]!r}, as that name is reserved. Rename it."
         )
     return further
 
@@ -202,7 +202,7 @@ def with_chats_opened(
     if "system" in turns and not system_wanted:
         places = listed(turns["system"].dropna().index.tolist())
         message = f"In {source}, the system turn in {places} is not part of the input."
-        warnings.warn(f"{message} It is the further column 'system'.", stacklevel=3)
+        warnings.warn(f"{message} It is in the column 'system': see `columns`.", stacklevel=3)
     return frame
 
 

@@ -24,7 +24,7 @@ LIMITS = {  # the share of outputs that is worth a warning, and what is wrong wi
 }
 MOST_ALIKE = 0.8  # the share of outputs that may be one text
 MOST_CUT_OFF = 0.2  # the share that may reach the limit of tokens
-FEWEST_ROWS = 6  # on fewer, winning every row happens by chance over one time in twenty
+FEWEST_ROWS = 6  # on fewer, the chance of winning every row by luck is above 5%
 
 
 def cautions(result: Result, job: Job) -> Iterator[str]:
@@ -34,10 +34,10 @@ def cautions(result: Result, job: Job) -> Iterator[str]:
         yield "Interrupted: this is the best prompt so far."
         return
     if result.validated.empty:
-        yield "The budget ended before any validation, so this is the leader on training inputs."
+        yield "The budget ended before any validation, so this prompt is the best in training."
         return
     if not result.floors_met:
-        yield f"No prompt met the floors {job.goal.floors}; this came nearest."
+        yield f"No prompt met the floors {job.goal.floors}; this prompt came nearest."
     entries = result.summary["validated"]
     keys = [(entry["step"], entry["text"]) for entry in entries]
     place = keys.index((result.best_step, result.best_prompt))
@@ -111,7 +111,7 @@ def unproven_gains(result: Result, job: Job, best: pd.DataFrame) -> Iterator[str
             yield (
                 f"The gain over {called(entry['text'])} is within noise: "
                 f"{gain.text('+.3f', ' to ')} on {len(rows)} validation inputs. "
-                "Check it with `compare` on new ones."
+                "Check it with `compare` on new inputs."
             )
 
 

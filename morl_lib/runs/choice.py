@@ -21,7 +21,7 @@ class Validated:
     prompt: Prompt
     step: int
     rewards: Tensor
-    """`[rows, samples, objectives]`, on the first so many validation rows."""
+    """`[rows, samples, objectives]`, on the first `rows` validation rows."""
     tokens: np.ndarray
     """The tokens that the model read for each output."""
     cut_off: np.ndarray
@@ -32,14 +32,14 @@ class Validated:
 
 
 class Choice:
-    """The validated prompts. Only those that have met as many rows as any other compete."""
+    """The validated prompts. Only those that were scored on the most rows compete."""
 
     def __init__(self, goal: Goal, labels: np.ndarray | None = None) -> None:
-        """`labels` are the validation rows', if the method is to balance them."""
+        """`labels` has each validation row's label, if the method balances labels."""
         self.goal = goal
         self.labels = labels
         self.candidates: dict[Key, Validated] = {}
-        self.deficits: dict[str, float] = {}  # how far a prompt trailed in training, in all
+        self.deficits: dict[str, float] = {}  # each prompt's total lag in training score
 
     def add(self, prompt: Prompt, step: int, scored: pd.DataFrame) -> Validated:
         """Add a prompt's outputs on its next validation rows."""
@@ -59,7 +59,7 @@ class Choice:
         return known.rows if known else 0
 
     def complete(self) -> list[Validated]:
-        """The candidates that have met the most rows."""
+        """The candidates that were scored on the most rows."""
         most = max((candidate.rows for candidate in self.candidates.values()), default=0)
         return [candidate for candidate in self.candidates.values() if candidate.rows == most]
 
@@ -82,8 +82,8 @@ class Choice:
     ) -> Validated | None:
         """The best of them. A tie goes to the later, unless the earlier is a starting prompt.
 
-        Each meets only the best so far. A user's method may value prompts against each other, and a
-        new prompt must not bring back one that has lost, whose policy is no longer kept.
+        Each is compared only with the best so far. A user's method may score prompts relative to
+        each other, and a new prompt must not revive a loser, whose policy is no longer kept.
         """
         best = None
         for candidate in candidates:

@@ -1,4 +1,4 @@
-"""What a run is after: a method that combines the rewards, and floors under their means."""
+"""A run's goal: a method that combines the rewards, and lower bounds (floors) on their means."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -42,7 +42,7 @@ class Tchebycheff(Settings):
 
 
 def tchebycheff(weights: Mapping[str, float] | Iterable[float]) -> Tchebycheff:
-    """The method that closes each output's widest weighted gap between a reward and 1.
+    """The method that minimises each output's largest weighted gap between a reward and 1.
 
     Give the weights by name, or in the order of the rewards. Only their ratios matter.
     """
@@ -61,7 +61,7 @@ NAMED: dict[str, Method] = {
 
 
 def resolve(method: Method, what: str = "method") -> Any:
-    """The method that a name stands for. A method that is no name is returned as it is."""
+    """The method that a name stands for. Any other method is returned as it is."""
     if callable(method) or isinstance(method, Tchebycheff | ByGradients):
         return method
     check_choice(what, method, NAMED)
@@ -109,7 +109,7 @@ def checked(function: Callable[..., Any], given: Tensor, size: int, **options: A
     if not values.isfinite().all():
         raise ValueError(
             f"The method {name!r} returned NaN or an infinity, for a shape of {list(given.shape)}. "
-            "It must allow for rewards of 0, and for one prompt or one sample."
+            "It must handle rewards of 0, a single prompt and a single sample."
         )
     return values
 
@@ -249,7 +249,7 @@ class Goal:
         return checked(function, rewards, len(rewards), best_of=best_of)
 
     def gaps(self, means: np.ndarray) -> np.ndarray:
-        """Each floor less its reward's mean, for means `[..., objectives]`."""
+        """Each floor minus its reward's mean, for means `[..., objectives]`."""
         return self.floor_values() - means
 
     def floor_values(self) -> np.ndarray:

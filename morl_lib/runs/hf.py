@@ -28,7 +28,7 @@ class HFModel(LM, Model):
     """
 
     room: NonNegativeInt | None = None
-    """Tokens that any output may have; by default enough for the longest reference."""
+    """The minimum limit on an output's tokens; by default enough for the longest reference."""
     chat: bool | None = None
     """Whether texts go through the chat template; by default, if the model has one."""
     system: str | None = None

@@ -1,4 +1,4 @@
-"""95% intervals for comparing two rows that were scored on the same inputs."""
+"""95% intervals for comparing two methods that were scored on the same inputs."""
 
 import warnings
 from typing import Any, NamedTuple

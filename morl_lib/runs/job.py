@@ -43,7 +43,7 @@ class Job:
     seed: int
     max_cost: float | None = None
     folder: Path | None = None
-    """Where the run is saved, which decides nothing."""
+    """Where the run is saved, which does not affect its result."""
     format_1_data: Callable[[], dict[str, str]] | None = None
     """Gives the checksums that format 1 stored of these rows, which it split in another way."""
 
@@ -59,7 +59,7 @@ class Job:
         }
 
     def describe_functions(self) -> dict[str, Any]:
-        """The part of `describe` in which a user's function may stand."""
+        """The part of `describe` that may contain a user's function."""
         return self.task.describe() | self.goal.describe()
 
     @cached_property
@@ -124,7 +124,7 @@ class Learner(Settings):
         return {"learner": self.name, self.name: self.model_dump(mode="json")}
 
     def for_goal(self, goal: Goal, instructions: list[str]) -> Self:
-        """The learner, set for this goal and these instructions. It may refuse them."""
+        """The learner, set for this goal and these instructions. It raises if they are unusable."""
         return self
 
     def own_starting_prompts(self, task: Task, instructions: list[str]) -> list[str]:

@@ -40,11 +40,11 @@ def prompt_text(
     if not texts:
         return instruction
     after = template.partition("{prompt}")[2]
-    breaks = after[: len(after) - len(after.lstrip("\n"))]  # the template's own part the examples
+    breaks = after[: len(after) - len(after.lstrip("\n"))]  # these also separate the examples
     gap = breaks or "\n"
     if parts["repeated"] and instruction:
         return gap.join([*(instruction + breaks + text for text in texts), instruction])
-    # Either way, the input then stands as those of the examples do.
+    # Either way, the input is then laid out like the examples' inputs.
     return gap.join(filter(None, [instruction, *texts])) + ("" if breaks else gap)
 
 
@@ -82,7 +82,7 @@ def as_messages(turns: Sequence[tuple[str, str]], system: str | None) -> list[di
 
 
 def with_nearest(fixed: list[Any], nearest: list[Any], count: int) -> list[Any]:
-    """The fixed examples and then the nearest. The best goes last, where it sways most."""
+    """The fixed examples and then the nearest. The best goes last, where it has most effect."""
     others = [example for example in nearest if example not in fixed]
     return [*fixed, *reversed(others[:count])]
 

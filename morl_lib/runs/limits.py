@@ -1,4 +1,4 @@
-"""The most that a run takes. Each is far above real use, and is checked before a model loads."""
+"""A run's size limits. Each is far above real use, and is checked before a model loads."""
 
 ROWS = 1_000_000
 CHARACTERS = 100_000  # in one input or reference

@@ -1,4 +1,4 @@
-"""A run's record: what its learner has drawn, which prompt is the best, and how to go on."""
+"""A run's record: what its learner has drawn, which prompt is the best, and how to resume."""
 
 import math
 import statistics
@@ -61,9 +61,9 @@ class Log:
         self.inherited_prompts: list[Prompt] = []
         self.phase: Phase = "learning"
         self.leader: Leader | None = None
-        self.leaders: dict[str, Any] = {}  # all that have led and have a layout, as they are saved
+        self.leaders: dict[str, Any] = {}  # each past leader that has a layout, in saved form
         self.best_policy: dict[str, Tensor] | None = None  # the weights of the best validated one
-        self.baselines: dict[str, list[list[float]]] = {}  # with no model: each row's rewards
+        self.baselines: dict[str, list[list[float]]] = {}  # model-free answers' rewards, by row
         self.resume_point: State | None = None
 
     @property
@@ -74,7 +74,7 @@ class Log:
 
     @property
     def first_step(self) -> int:
-        """The number that the learner's steps count on from."""
+        """The last inherited step, after which the learner's own steps are numbered."""
         return int(max((row["step"] for row in self.rows[: self.inherited]), default=0))
 
     def samples_used(self) -> int:
@@ -87,7 +87,7 @@ class Log:
         return time.monotonic() - self.started
 
     def numbers(self, split: str) -> list[int]:
-        """The places in `rows` of the learner's own batches of one split."""
+        """The indices in `rows` of the learner's own batches of one split."""
         own = range(self.inherited, len(self.rows))
         return [number for number in own if self.rows[number]["split"] == split]
 
@@ -107,7 +107,7 @@ class Log:
             yield self.batch(number).drop(columns=DETAILS, errors="ignore")
 
     def readable_outputs(self) -> pd.DataFrame:
-        """All the outputs, but for those whose file is lost."""
+        """All the outputs, except those whose file is lost."""
         batches = [pd.DataFrame()]
         for number in range(len(self.rows)):
             with suppress(OSError, ValueError):
@@ -207,7 +207,7 @@ class Log:
         return [prompt for prompt in fixed if prompt not in self.job.starting_prompts]
 
     def carry_over(self, phase: Phase) -> None:
-        """Set the batches so far aside, keep their best prompts, and go on in `phase`."""
+        """Mark the batches so far as inherited, keep their best prompts, and enter `phase`."""
         validated = [candidate.prompt for candidate in self.choice.ranked()]
         self.inherited_prompts = self.best_prompts(validated)[:MOST_INHERITED]
         if validated and not self.leader:  # the result, until something is validated again
@@ -224,13 +224,13 @@ class Log:
         self.save()
 
     def end(self) -> None:
-        """Leave nothing more to learn or to validate."""
+        """Mark the run as done: it will neither learn nor validate again."""
         self.phase = "done"
         self.mark()
         self.save()
 
     def mark(self) -> None:
-        """Note the point that the run can go on from, in one step, which no interrupt can split."""
+        """Record the point to resume from, in one assignment, so an interrupt cannot split it."""
         leader = self.leader
         self.resume_point = {
             "format_version": upgrade.FORMAT_VERSION,

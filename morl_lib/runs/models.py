@@ -43,7 +43,7 @@ class Reply(NamedTuple):
 
 
 class Model(Settings):
-    """A frozen model. It must `answer`; the rest has defaults."""
+    """A frozen model. A subclass must define `answer`; the rest has defaults."""
 
     def answer(self, requests: list[Request], stop: Stop | None) -> list[Reply]:
         """A reply to each request. What follows `stop` is not needed."""
@@ -73,7 +73,7 @@ class Model(Settings):
         return self
 
     def as_helper(self, tokens: int) -> Self:
-        """The model as a judge or a rewriter, which writes up to so many `tokens` of free text."""
+        """The model as a judge or a rewriter, which writes free text of up to `tokens` tokens."""
         return self
 
     def beside(self, model: "Model") -> Self:
@@ -88,7 +88,7 @@ class Model(Settings):
         return str
 
     def check_length(self, requests: list[Request], names: list[str]) -> None:
-        """Refuse the requests, known by their `names`, that leave no room for an output."""
+        """Refuse the requests, called `names` in the error, that leave no tokens for an output."""
 
     def load(self) -> Any:
         """Do whatever is slow or may fail, before the first reply."""

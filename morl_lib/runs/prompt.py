@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     repeated: bool = False
     """Whether the instruction stands before each example, and not only the first."""
     form: str = ""
-    """How an example is written, where it is no turn."""
+    """How an example is written, unless it is a chat turn."""
     words: dict[str, Any] | None = None
     """If they are learned, each label's weighted `words`, their `tokens`, and a `bias`."""
 
@@ -56,7 +56,7 @@ class Prompt(str):
     parts: Parts
     pool: ExamplePool | None
     params: dict[str, Any]
-    """Of the run that it came from."""
+    """The settings of the run that it came from."""
 
     def __new__(
         cls, text: str, parts: Parts | None = None, pool: ExamplePool | None = None
@@ -83,7 +83,7 @@ class Prompt(str):
 
     @classmethod
     def of(cls, parts: Parts, template: str, pool: ExamplePool | None = None) -> Self:
-        """Write the parts out. A run knows a prompt by its text, so other parts give other text."""
+        """Build the text from parts. A run tells prompts apart by text, so the text shows them."""
         examples = list(parts.examples)
         if parts.layout == "turns" and examples:
             *turns, _ = layout.conversation(parts._asdict(), template, examples, examples[0])
@@ -147,7 +147,7 @@ class Prompt(str):
         return layout.as_messages(turns, None if is_raw else self.params["model"].get("system"))
 
     def export(self, path: str | PathLike[str] | None = None) -> str:
-        """JSON messages if `path` ends in .json, and otherwise code that needs nothing of ours."""
+        """JSON messages if `path` ends in .json, and otherwise code that runs without morl_lib."""
         from morl_lib.optimizer import export
 
         pool = self.pool.rows if self.pool else []

@@ -33,10 +33,10 @@ class Result:
 
     Attributes:
         best_prompt: The best validated prompt of those with fixed examples, or a conditioned
-            policy's most frequent one. In a run that stopped early it may be the leader on
+            policy's most frequent one. In a run that stopped early it may be the best prompt on
             training inputs, not yet validated.
         best_step: 0 if a starting prompt won.
-        floors_met: If not, `best_prompt` is the one that came nearest to them.
+        floors_met: Whether `best_prompt` meets the floors. If none did, it came nearest.
         history: A row for each training step and each validation, with its mean rewards.
     """
 
@@ -108,7 +108,7 @@ class Result:
 
     @cached_property
     def validated(self) -> pd.DataFrame:
-        """Each prompt that met all the validation rows, the best first.
+        """Each prompt that was scored on all the validation rows, the best first.
 
         It has the mean of each reward with its standard error over rows, and the mean `tokens` that
         the model read. For a conditioned policy a row is a checkpoint, with its commonest prompt.
@@ -144,7 +144,7 @@ class Result:
 
     @property
     def hypervolume(self) -> float:
-        """The volume between 0 and the front's rewards."""
+        """The hypervolume of the front's rewards, with the origin as the reference point."""
         points = self.front[self.names].to_numpy(float)
         return hvi(torch.tensor(points)[None]).item() if len(points) else 0.0
 
@@ -154,10 +154,10 @@ class Result:
         floors: Mapping[str, float] | None = None,
         weights: Mapping[str, float] | None = None,
     ) -> Prompt:
-        """The best prompt on the front within the limits. It draws nothing.
+        """The best prompt on the front within the limits. It samples no new outputs.
 
         Args:
-            max_tokens: The most that the model may read for an input, on average.
+            max_tokens: The most tokens that the model may read for an input, on average.
             floors: The least acceptable mean of some rewards.
             weights: Choose by the mean of the product of each reward to the power of its weight,
                 on validation rows alone. A reward that is left out has the weight 1.
@@ -248,7 +248,7 @@ class Result:
         rows = self.checks[0]["row"].nunique()
         caption = f"The front: means and standard errors over {rows} validation rows."
         if points["#"][0] > 1:
-            caption += f" By all that the run chooses on, the best is #{points['#'][0]}."
+            caption += f" Best on validation: #{points['#'][0]}."
         return Table(cells, caption)
 
     @property
@@ -278,7 +278,7 @@ class Result:
         return policy
 
     def prompt_for(self, inputs: Any) -> list[str]:
-        """Each input's prompt: a policy's greedy one, or the best with its examples written in."""
+        """Each input's prompt: a policy's greedy one, or the best prompt with its examples."""
         from morl_lib.data import as_table
 
         columns = [name for name in self.pool.rows[0] if name != "output"][1:] if self.pool else []
@@ -303,7 +303,7 @@ class Result:
         return self.prompt_named(prompt).export(path)
 
     def prompt_named(self, text: str) -> Prompt:
-        """The prompt of this text, with its layout if it led in this run or was validated."""
+        """The prompt of this text, with its layout if the run validated it or it ever led."""
         if isinstance(text, Prompt):
             return text.from_run(self.params)
         entries = self.summary["leaders"] + self.summary["validated"]

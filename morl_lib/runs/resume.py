@@ -1,6 +1,6 @@
-"""Whether a stored run may go on under the settings that are now asked for, and how it does.
+"""Whether a stored run may resume under the requested settings, and how it resumes.
 
-As a rule its learner replays the log, and goes on exactly. If it cannot, the run is *carried over*:
+As a rule its learner replays the log, and resumes exactly. If it cannot, the run is *carried over*:
 it keeps its outputs, and the learner starts again with the best prompts as its starting prompts. If
 too little of the budget is left for that, the run *winds up* by validating those prompts.
 """
@@ -36,7 +36,7 @@ UNDO_HINT = " If the change does not affect what a function returns, undo it to 
 
 
 class DamagedRun(ValueError, FileExistsError):
-    """The run cannot go on, so like a run with other settings it can only be replaced."""
+    """The run cannot resume, so like a run with other settings it can only be replaced."""
 
 
 class StoredRun(NamedTuple):
@@ -45,13 +45,13 @@ class StoredRun(NamedTuple):
     status: Status
     params: Params | None = None
     replays: bool = True
-    """Whether its learner can go on exactly where it stopped."""
+    """Whether its learner can resume exactly where it stopped."""
     is_raised: bool = False
     """Whether `max_samples` or `max_cost` is now larger."""
     was_finished: bool = False
     """Whether it had spent the budget that it had."""
-    mended: tuple[tuple[str, str], ...] = ()
-    """The functions that have changed since it stopped on an error: each one's place, and how."""
+    edited_functions: tuple[tuple[str, str], ...] = ()
+    """The functions that have changed since it stopped on an error: each one's path and change."""
 
 
 def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
@@ -66,12 +66,12 @@ def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> Sto
 
 def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
     saved = upgrade.read(folder / "params.json")
-    mended = tuple(edited(saved, asked).items())
+    edits = tuple(edited(saved, asked).items())
     resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         # It stopped before its first save, but may have paid for replies.
         is_same = (folder / REPLIES).exists() and not setting_changes(saved, asked)
-        return StoredRun("new", saved, mended=mended) if is_same else StoredRun("new")
+        return StoredRun("new", saved, edited_functions=edits) if is_same else StoredRun("new")
 
     as_then = asked  # without the defaults that have changed since its format
     if saved["format_version"] == 1:
@@ -81,7 +81,7 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     refuse(folder, changed_models(saved_models, models))
     reason = stop_reason(folder)
     if reason != "error":
-        refuse(folder, [line for _, line in mended], UNDO_HINT)
+        refuse(folder, [line for _, line in edits], UNDO_HINT)
 
     has_more_money = max_cost(asked) > max_cost(saved)
     is_raised = asked["max_samples"] > saved["max_samples"] or has_more_money
@@ -91,10 +91,10 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     broken = damaged(folder) if was_finished else []
     if broken and not resumable:
         raise DamagedFile(broken[0], "it is cut short or missing")
-    # Going on from the last checkpoint writes damaged files again.
+    # Resuming from the last checkpoint writes damaged files again.
     status: Status = "finished" if was_finished and not (is_raised or broken) else "partial"
     replays = upgrade.replays(saved, saved_models) and as_then == asked and not has_more_money
-    return StoredRun(status, saved, replays, is_raised, was_finished, mended)
+    return StoredRun(status, saved, replays, is_raised, was_finished, edits)
 
 
 def max_cost(params: Params) -> float:
@@ -104,7 +104,7 @@ def max_cost(params: Params) -> float:
 def setting_changes(saved: Params, asked: Params) -> list[str]:
     """A line for each setting that differs. A larger budget is no change."""
     if "model" not in saved:
-        return ["it was cleared"]
+        return ["its saved settings were cleared"]
     now = asked | {"format_version": saved["format_version"]}
     now["max_samples"] = min(asked["max_samples"], saved["max_samples"])
     if max_cost(asked) > max_cost(saved):
@@ -117,7 +117,7 @@ def setting_changes(saved: Params, asked: Params) -> list[str]:
 
 
 def check_precision(folder: Path, provenance: dict[str, Any]) -> None:
-    """Refuse to go on in another precision, which `auto` may take on another machine."""
+    """Refuse to resume in another precision, which `auto` may take on another machine."""
     for name, saved in progress(folder)["provenance"]["models"].items():
         now = provenance["models"][name]["precision"]
         if saved["precision"] not in SAME_AS_AUTO:  # no machine has it now, so the run carries over
@@ -133,23 +133,23 @@ def refuse(folder: Path, changes: Iterable[str], hint: str = "") -> None:
         )
 
 
-def go_on(stored: StoredRun, log: Log, learner: Learner) -> None:
-    """Set a restored log up to go on: as it is, carried over, or wound up."""
-    for place, change in stored.mended:
+def prepare_log(stored: StoredRun, log: Log, learner: Learner) -> None:
+    """Prepare a restored log for resuming: as it is, carried over, or wound up."""
+    for place, change in stored.edited_functions:
         if log.rows:
-            warnings.warn(f"{change}. The run goes on, with its earlier scores.", stacklevel=1)
+            warnings.warn(f"{change}. The run resumes, and keeps its old scores.", stacklevel=1)
         if place.endswith(("model", "rewriter")):
             log.ledger.forget_functions()
-    if has_stale_validation(log, [place for place, _ in stored.mended]):
-        has_room = log.samples_left() > MOST_VALIDATION * log.job.max_samples
-        log.carry_over("learning" if has_room and can_start_again(log, learner) else "validating")
+    if has_stale_validation(log, [place for place, _ in stored.edited_functions]):
+        has_budget = log.samples_left() > MOST_VALIDATION * log.job.max_samples
+        log.carry_over("learning" if has_budget and can_start_again(log, learner) else "validating")
         return
     if stored.replays and (log.phase == "learning" or not stored.is_raised):
         return
     if stored.was_finished and not stored.is_raised:  # only its damaged files are written again
         log.end()
     elif stored.was_finished and is_raise_too_small(log, learner):
-        warnings.warn("The raised budget adds too few for another step.", stacklevel=1)
+        warnings.warn("The raised budget adds too few outputs for a step.", stacklevel=1)
         log.end()
     else:
         start_again(log, learner)
@@ -163,10 +163,10 @@ def is_raise_too_small(log: Log, learner: Learner) -> bool:
     return log.samples_left() <= validated or not has_outputs_for(log, learner)
 
 
-def has_stale_validation(log: Log, mended: list[str]) -> bool:
-    """Whether a mended reward gives other scores to the outputs that choose the result."""
+def has_stale_validation(log: Log, edited_paths: list[str]) -> bool:
+    """Whether an edited reward gives other scores to the outputs that choose the result."""
     task = log.job.task
-    names = [name for name in task.rewards if f"rewards.{name}" in mended]
+    names = [name for name in task.rewards if f"rewards.{name}" in edited_paths]
     names = [name for name in names if "probabilities" not in task.extras(name)]  # not saved
     if not names:
         return False
@@ -179,12 +179,12 @@ def has_stale_validation(log: Log, mended: list[str]) -> bool:
 
 
 def start_again(log: Log, learner: Learner) -> None:
-    """Carry the run over, or wind it up if too little is left to learn with."""
+    """Carry the run over, or wind it up if too little of the budget is left to learn."""
     if can_start_again(log, learner):
         log.carry_over("learning")
         return
     if is_out_of_money(log):
-        warnings.warn("`max_cost` leaves too little to learn and validate again.", stacklevel=1)
+        warnings.warn("`max_cost` leaves too little to keep learning. Raise it.", stacklevel=1)
     wind_up(log)
 
 

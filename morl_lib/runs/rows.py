@@ -39,8 +39,8 @@ def split(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Hold out a quarter of the distinct rows, the same for every seed, in a shuffled order.
 
-    If `balanced`, and the references are a few labels, that is a quarter of each label's. A row
-    takes its other spellings with it, but an exact copy is held out only once.
+    If `balanced`, and the references are a few labels, that is a quarter of each label's. Rows
+    that differ only in case or spacing stay together, and exact copies are held out only once.
     """
     table = table if table.index.is_unique else table.reset_index(drop=True)
     key = keys(table)
@@ -62,7 +62,7 @@ def split(
 
 
 def label_by_label(labels: pd.Series) -> pd.Index:
-    """A shuffled order in which each label has its share of any first so many rows."""
+    """A shuffled order in which each label has its share of the first n rows, for any n."""
     labels = labels.sample(frac=1, random_state=0)
     progress = pd.Series(0.0, labels.index)
     for _, rows in labels.groupby(labels):

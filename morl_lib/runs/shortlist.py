@@ -50,7 +50,7 @@ class Shortlist(Settings):
     common: PositiveInt = 48
     """How many of the training texts' commonest words to add."""
     growth: NonNegativeInt = 1
-    """How many other tokens the policy lets in at each step."""
+    """How many other tokens the policy adds to the shortlist at each step."""
 
     def build(
         self,
@@ -117,8 +117,8 @@ def built_in_scores(task: Task, name: str, train: pd.DataFrame, words: list[str]
     starts = tqdm(range(0, len(words), CHUNK), desc=f"shortlist: {name}", leave=False, delay=1)
     parts = [score(task, name, train, words, order[i : i + CHUNK]) for i in starts]
     scores = np.concatenate(parts)[order.argsort()]
-    with atomic(path) as draft:
-        np.save(draft, scores)
+    with atomic(path) as temporary:
+        np.save(temporary, scores)
     return scores
 
 
@@ -127,7 +127,7 @@ def own_scores(
 ) -> np.ndarray:
     """A user's reward's score for each word, saved as it comes, since it may cost money.
 
-    A word that fails is asked again by the next run, and is NaN if it fails then too.
+    A word on which the reward fails is retried by the next run, and is NaN if it fails then too.
     """
     path = (
         folder and folder / WORD_SCORES / f"{digest(name, checksum(train), words[:OWN_CHUNK])}.json"
@@ -183,11 +183,11 @@ def own_scores(
                 save()
                 saved_at = time.monotonic()
     except Exception as error:
-        saved["raised"] = True  # so its scores are kept, even if the reward is then mended
+        saved["raised"] = True  # so its scores are kept, even if the reward is then edited
         kept = (
-            f"A rerun goes on from {path.parent}." if path else "With `out`, a rerun would go on."
+            f"A rerun resumes from {path.parent}." if path else "With `out`, a rerun would resume."
         )
-        error.add_note(f"{kept} A learner with `shortlist=None` asks about no words.")
+        error.add_note(f"{kept} To skip the scoring of words, set `shortlist=None`.")
         raise
     finally:
         bar.close()

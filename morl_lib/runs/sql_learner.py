@@ -115,7 +115,7 @@ class SQL(Learner, sql.UpdateOptions):
             batch = Batch("validation", step, scored, checkpoint=policy.checkpoint())
             log.add(batch, state=agent.state)
 
-        if job.max_cost is None:  # with a cap they wait, or they might spend it before any step
+        if job.max_cost is None:  # under `max_cost` they wait, or they might use it all up
             validate_starting_prompts()
 
         done = max(log.steps("train"), default=log.first_step)
@@ -129,7 +129,7 @@ class SQL(Learner, sql.UpdateOptions):
             validate(step)
 
     def check_budget(self, max_samples: int, starting_prompts: int) -> None:
-        # The least validation is of one input, for each starting prompt and one checkpoint.
+        # The smallest validation is of one input, for each starting prompt and one checkpoint.
         validation = (1 + starting_prompts) * (self.validation_samples or VALIDATION_SAMPLES)
         least = max(self.prompts * self.samples + validation, int(validation / MOST_VALIDATION))
         if max_samples < least:
@@ -156,12 +156,12 @@ class SQL(Learner, sql.UpdateOptions):
         last = log.first_step
         due: set[int] = set()
         for total in [budget, *raised]:
-            if total != budget:  # its validations keep their size, so that their scores compare
+            if total != budget:  # its validations keep their size, so their scores are comparable
                 affordable = int(MOST_VALIDATION * (total - spent)) // check_outputs
                 checks = min(self.validations, max(affordable, 1))
             steps = max(total - spent - checks * check_outputs, 0) // step_outputs
             if not steps and total == log.budgets[-1]:
-                warnings.warn("The raised max_samples adds too few for another step.", stacklevel=1)
+                warnings.warn("The raised budget adds too few outputs for a step.", stacklevel=1)
             checks = min(checks, steps)
             due |= {last + steps * (number + 1) // checks for number in range(checks)}
             last += steps
@@ -295,7 +295,7 @@ class Agent:
 
 
 class LagrangeMultipliers:
-    """A multiplier for each floor. It rises while the mean is below it, and falls above.
+    """A multiplier for each floor. It rises while the mean is below the floor, and else falls.
 
     Rewards are `[prompts, samples, objectives]`. Without floors every multiplier stays at 0.
     """

@@ -45,7 +45,7 @@ class Task:
     template: str = "{prompt} {input}"
     stop: StopName = None
     columns: Sequence[str] = ()
-    """More of the data, for the rewards and the template."""
+    """Further columns of the data, for the rewards and the template."""
     warns_of_cuts: bool = True
     """Whether the user is told when many outputs reach their limit of tokens."""
 
@@ -54,7 +54,9 @@ class Task:
         if not isinstance(self.rewards, Mapping) or not self.rewards:
             raise ValueError("`rewards` must map at least one name to a function.")
         if len(self.rewards) > limits.OBJECTIVES:
-            raise ValueError(f"{len(self.rewards)} rewards pass the limit of {limits.OBJECTIVES}.")
+            raise ValueError(
+                f"{len(self.rewards)} rewards exceed the limit of {limits.OBJECTIVES}."
+            )
         for name, reward in self.rewards.items():
             if not isinstance(name, str) or name in RESERVED:
                 raise ValueError(f"A reward cannot be named {name!r}: avoid {sorted(RESERVED)}.")
@@ -83,12 +85,14 @@ class Task:
         return [name for name in dict.fromkeys(names) if name not in known]
 
     def for_data(self, *tables: pd.DataFrame) -> Self:
-        """The task with the columns that its template names, and room for these references."""
+        """The task with its template's columns, and an output limit that fits the references."""
         self.check_references(*tables)
         found = [name for name in self.unlisted_fields() if any(name in t for t in tables)]
         for name in found:
             if not all(name in table for table in tables):
-                raise ValueError(f"The template has {{{name}}}, but some of the data lacks it.")
+                raise ValueError(
+                    f"The template has {{{name}}}, but some of the data lacks that column."
+                )
         references = (right for table in tables for right in references_of(table) or [])
         texts = list(dict.fromkeys(text for right in references for text in each(right)))
         model = self.model.for_task(self.template, texts)
@@ -214,7 +218,7 @@ class Task:
         stop = self.stop_rule()
         replies = ledger.current().ask("model", self.model, self.requests(pairs, seeds), stop)
         outputs = [tidy_output(reply.output, stop and stop.kept) for reply in replies]
-        # An output that `stop` has shortened was whole, wherever the model's own text ended.
+        # An output that `stop` shortened is complete, even if the model later reached its limit.
         is_cut_off = [
             reply.cut_off and tidy_output(reply.output) == output
             for reply, output in zip(replies, outputs, strict=True)
@@ -239,7 +243,7 @@ class Task:
         escape = self.model.escape
         is_chat = self.model.is_chat()
         bare = self.template.replace(MASK, "")
-        has_controls = escape(bare) != bare  # then a prompt that was typed may have them too
+        has_controls = escape(bare) != bare  # then a typed prompt may have control tokens too
         names = ["input", *self.columns]
         rows = zip(*(pairs[name].tolist() for name in names), strict=True)
         requests = []
@@ -275,7 +279,7 @@ class Task:
     def judge(
         self, outputs: pd.DataFrame, probabilities: Any = None, feedback: bool = False
     ) -> pd.DataFrame:
-        """Add a column for each reward to a table of outputs, and drop what only rewards read."""
+        """Add a column for each reward to the outputs, and drop the columns only rewards read."""
         scores: dict[str, Any] = {}
         remarks: list[list[str]] = [[] for _ in range(len(outputs))]
         for name in self.rewards:
@@ -294,7 +298,7 @@ class Task:
     def scores_and_feedback(
         self, name: str, table: pd.DataFrame, probabilities: Any
     ) -> tuple[np.ndarray, dict[int, str]]:
-        """One reward's scores, and its feedback on some outputs, by their places."""
+        """One reward's scores, and its feedback on some outputs, by their index."""
         outputs = table["output"].tolist()
         more = {}
         for extra in self.extras(name):
@@ -331,7 +335,7 @@ def is_judge(reward: Any) -> TypeGuard[Any]:
 
 
 def without_feedback(values: Any) -> tuple[Any, dict[int, str]]:
-    """A reward's answer as plain numbers, and its feedback by the output's place."""
+    """A reward's answer as plain numbers, and its feedback by the output's index."""
     if not isinstance(values, list | tuple):
         return values.tolist() if isinstance(values, Tensor) else values, {}
     numbers = []

@@ -93,8 +93,8 @@ class Training:
         places = unverified(saved)
         if places:
             warnings.warn(
-                f"Using the run in {self.folder}. It knows {', '.join(places)} by name alone, so "
-                "pass overwrite=True if you have changed what they return.",
+                f"Using the run in {self.folder}. It knows {', '.join(places)} by name alone and "
+                "cannot detect edits. Pass overwrite=True if you have changed what they return.",
                 stacklevel=1,
             )
 
@@ -102,7 +102,7 @@ class Training:
         """Load the models and make the log, from the last checkpoint if there is one."""
         job = self.job
         folder = self.folder
-        self.is_mended = bool(stored.mended)
+        self.has_edited_functions = bool(stored.edited_functions)
         if folder and stored.status == "partial":
             resume.check_precision(folder, self.provenance)
             for path in run_folder.damaged(folder, needed=[]):
@@ -128,9 +128,9 @@ class Training:
             run_folder.clear(folder, word_scores_too=False)
             return
         self.warn_of_unverified(saved)
-        if not stored.mended and not unverified(saved):
+        if not stored.edited_functions and not unverified(saved):
             after_use(self.params, saved)
-        resume.go_on(stored, self.log, self.learner)
+        resume.prepare_log(stored, self.log, self.learner)
 
     def train(self, callback: Callback | None) -> Result:
         """Spend the budget under a progress bar. An interrupt or an error keeps the work so far."""
@@ -166,7 +166,7 @@ class Training:
             if log.phase == "learning":
                 self.learn()
         except Diverged:  # the replay differs from the log, as it may on another processor
-            if self.learner.is_users_own and not self.is_mended:
+            if self.learner.is_users_own and not self.has_edited_functions:
                 raise
             resume.start_again(log, self.learner)
             return self.spend()
@@ -177,7 +177,7 @@ class Training:
             resume.validate_inherited(log)
         if not log.rows:
             raise ValueError(
-                f"max_cost={self.job.max_cost} does not pay for a learner's first step."
+                f"max_cost={self.job.max_cost} does not pay for a learner's first step. Raise it."
             )
         return "max_cost" if is_out_of_money else "max_samples"
 
@@ -189,7 +189,7 @@ class Training:
             self.learner.learn(replace(self.job, starting_prompts=starts), log)
 
     def save_progress(self, folder: Path) -> None:
-        """Save what is spent, and the settings too if a function has changed a value of its own."""
+        """Save what is spent, and the settings too if a function has changed its own state."""
         if functions_in(self.params):
             before = repr(self.params)
             after_use(self.params, self.job.describe_functions() | self.learner.describe())
@@ -209,7 +209,7 @@ class Training:
             vars(error)["result"] = self.finish("error", save=False)
         else:
             if self.folder:
-                error.add_note(f"It is saved in {self.folder}, and a rerun goes on from it.")
+                error.add_note(f"It is saved in {self.folder}, and a rerun resumes from there.")
 
     def finish(self, stop_reason: str, save: bool = True) -> Result:
         """Make the result from the log, and save it in the folder."""

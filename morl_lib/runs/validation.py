@@ -14,7 +14,7 @@ from morl_lib.runs.rows import cross
 from morl_lib.runs.task import CHUNK
 
 MOST_SAMPLES = 16  # for one prompt and row
-FIRST_STAGE = 8  # rows that every prompt meets before any can be dropped
+FIRST_STAGE = 8  # rows that every prompt is scored on before any can be dropped
 DROP_MARGIN = 2  # standard errors by which a prompt must trail to be dropped
 
 
@@ -24,9 +24,9 @@ class Finalist(NamedTuple):
 
 
 class Validation:
-    """Every prompt meets the same rows in the same order, until its share of outputs is spent.
+    """Scores every prompt on the same rows in the same order, until its share of outputs is spent.
 
-    If it is a `race`, a prompt stops once it has plainly lost, and leaves its share to the others.
+    If it is a `race`, a prompt stops once it has clearly lost, and leaves its share to the others.
     What the log already holds is not drawn again.
     """
 
@@ -54,7 +54,7 @@ class Validation:
             fewest = 0 if rows_done else 1
             rows = min(self.most_rows - rows_done, max(affordable, fewest))
             if not rows:
-                self.most_rows = rows_done  # so that later prompts meet no more rows than these
+                self.most_rows = rows_done  # so that later prompts get no more rows than these
                 break
             if is_staged:
                 rows = min(rows, self.stage_rows(rows_done))
@@ -87,7 +87,7 @@ class Validation:
         return self.most_rows * self.samples
 
     def draw(self, finalists: list[Finalist], start: int, end: int) -> None:
-        """Score on the rows from `start` to `end` the finalists that have not met them yet."""
+        """Score the finalists on the rows from `start` to `end`, unless that is already done."""
         missing = [e for e in finalists if self.log.choice.rows(e.step, e.prompt) < end]
         if not missing:
             return
@@ -102,7 +102,7 @@ class Validation:
         self.log.add(*(Batch("validation", e.step, part, e.prompt) for e, part in batches))
 
     def contenders(self, finalists: list[Finalist], rows: int) -> list[Finalist]:
-        """The finalists that no prompt of as few tokens plainly beats, on the first `rows`."""
+        """The finalists not clearly beaten on the first `rows` by a prompt that is no longer."""
         if rows < FIRST_STAGE:
             return finalists
         candidates = [self.log.choice.candidates[e.step, str(e.prompt)] for e in finalists]

@@ -52,10 +52,10 @@ def make_parser() -> argparse.ArgumentParser:
     pool.add_argument("task", help="one of the study's tasks")
     for name, default in {"prompts": 64, "inputs": 48, "samples": 16}.items():
         pool.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    fresh = commands.add_parser("confirm", help="score the prompts chosen on a pool afresh")
+    fresh = commands.add_parser("confirm", help="rescore a pool's chosen prompts on new inputs")
     fresh.add_argument("folder", metavar="DIR", help="a study's folder; it gains confirmation/")
     fresh.add_argument("task", help="one of the study's tasks")
-    fresh.add_argument("--outputs", type=int, default=20_000, help="the fewest; default: 20000")
+    fresh.add_argument("--outputs", type=int, default=20_000, help="minimum; default: 20000")
     new = commands.add_parser("init", help="copy the notebooks, params and manual into a folder")
     new.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path())
     new.add_argument(

@@ -16,7 +16,7 @@ from morl_lib.runs.task import Task
 from morl_lib.study.pool import grow, pool_scores
 from morl_lib.study.study import Baseline, Study
 
-FOLDER = "confirmation"  # in a study's
+FOLDER = "confirmation"  # in a study's folder
 CHOICES = "choices.parquet"
 INPUTS_AT_A_TIME = 24  # about a minute's work, after which the scores are saved
 
@@ -80,7 +80,7 @@ def share_out(choices: pd.Series, outputs_per_input: float) -> dict[str, int]:
 
 
 def score(scorer: Task, draws: dict[str, int], rows: pd.DataFrame) -> pd.DataFrame:
-    """Score each prompt's draws on the rows. Draws of one number share their sampling noise."""
+    """Score each prompt's draws on the rows. Draws with the same index share their noise."""
     numbered = [(prompt, draw) for prompt, count in draws.items() for draw in range(count)]
     pairs = rows.merge(pd.DataFrame(numbered, columns=["prompt", "draw"]), how="cross")
     scorer.prepare(rows, prompts=list(draws))

@@ -75,7 +75,7 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     data = {name: checksum(study.splits(row.task)[name]) for name in ("validation", "test")}
     task = study.scorer(row)
     made_now = provenance(task.pretrained(), data)
-    # A stand-in is known by its recipe, and another machine trains that to other weights.
+    # A stand-in's recipe gives other weights on another machine, so record the weights too.
     made_now["stand_ins"] = list(map(weights.fingerprint, stand_ins_of(study, row)))
     recipe = recipe_of(study, row, task)
     if is_current(study, row, recipe, made_now, before):
@@ -132,7 +132,7 @@ def origin(study: Study, row: Row) -> dict[str, Any]:
 def is_current(
     study: Study, row: Row, recipe: dict[str, Any], made_now: dict[str, Any], before: Study | None
 ) -> bool:
-    """Whether a row's saved scores are whole, and come from these settings, data and weights."""
+    """Whether a row's saved scores are intact, and come from these settings, data and weights."""
     try:
         saved = study.evaluation_summary(row)
     except (FileNotFoundError, DamagedFile):
@@ -243,7 +243,7 @@ def score_run(study: Study, run: Run) -> pd.DataFrame:
 
 
 def score_curve(study: Study, run: Run, result: Result) -> pd.DataFrame:
-    """Score the prompts that led during a run, and its result, under the noise of Table 1."""
+    """Score a run's best prompts over time, and its result, under the noise of Table 1."""
     sizes = study.profile.evaluation
     leaders = leaders_of(result)
     picks = np.linspace(0, len(leaders) - 1, sizes.curve_points + 1)[1:].round().astype(int)

@@ -112,7 +112,7 @@ class Claim(Finding):
     """A claim holds if the first is higher in all of its decisive comparisons."""
 
     def verdict(self) -> str:
-        """Supported, undecided or contradicted. The last takes Bonferroni's correction."""
+        """Supported, undecided or contradicted. The last uses Bonferroni's correction."""
         decisive = [each for each in self.comparisons if each.decisive]
         if any(each.gap.p_lower < ALPHA / len(decisive) for each in decisive):
             return "contradicted"

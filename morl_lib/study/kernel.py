@@ -24,7 +24,7 @@ from nbclient.exceptions import DeadKernelError
 from morl_lib.runs.saving.storage import cache_folder, locked
 
 GRACE = 10  # seconds for an interrupted notebook to save its work
-WATCH_SECONDS = 0.5  # between looks for a halt, so that Ctrl-C seems immediate
+WATCH_SECONDS = 0.5  # between checks for a halt, so that Ctrl-C seems immediate
 RESET_SECONDS = 60  # for a kernel to drop its variables, which may hold models
 CONNECT_SECONDS = 10  # for a scheduler to answer, so that a wrong address soon shows
 RETRIES = 2  # of a notebook on a cluster, since a kernel may die before its worker does
@@ -51,7 +51,7 @@ class Manager(AsyncKernelManager):
 class Kernel:
     """One kernel for notebook after notebook, so that packages and models load once.
 
-    Each notebook starts with no variables, and after a failure in a new process.
+    Each notebook starts with no variables. After a failure, the next gets a new process.
     Once `halted()` is true, the notebook in progress is interrupted and no other starts.
     """
 
@@ -221,7 +221,7 @@ def free_gpu() -> Iterator[dict[str, str]]:
 
 
 class Cluster:
-    """A Dask cluster. If a worker dies, another goes on from its run's checkpoint."""
+    """A Dask cluster. If a worker dies, another resumes from its run's checkpoint."""
 
     def __init__(self, notebooks: Path, address: str) -> None:
         try:

@@ -47,7 +47,7 @@ def open_study(
 ) -> tuple[Study, bool]:
     """The study that a notebook shows, and whether the notebook may write in its folder.
 
-    The published study stands in for one that has not been run. `saved_only` needs its scores.
+    The published study stands in for one that has not been run. `saved_only` requires scores.
     """
     if out and saved_only:  # this reads no params file, and imports nothing that the study names
         return Study.evaluated(as_path(str(out)).resolve()), True

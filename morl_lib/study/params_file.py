@@ -81,7 +81,7 @@ class Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in lines:
-                    fault = f"the key {key.value!r} of line {lines[key.value]} comes again"
+                    fault = f"the key {key.value!r} of line {lines[key.value]} is repeated"
                     raise yaml.MarkedYAMLError(problem=fault, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
         return node

@@ -129,11 +129,12 @@ def grow(
         if lines:
             raise FileExistsError(
                 f"{path} was begun with other settings ({'; '.join(lines)}). "
-                "Give the same, or move it away to start again."
+                "Use those settings, or move the file away to start again."
             )
         places = unverified(then)
         if places:
-            warnings.warn(f"{path} knows {', '.join(places)} by name alone.", stacklevel=1)
+            message = f"{path} knows {', '.join(places)} by name alone and cannot detect edits."
+            warnings.warn(f"{message} If you edited them, move the file away.", stacklevel=1)
         rows = rows[~rows["row"].isin(saved["row"])]
     for start in tqdm(range(0, len(rows), at_a_time), desc=path.stem, unit="batch"):
         scored = score(rows[start : start + at_a_time])

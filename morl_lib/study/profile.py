@@ -53,7 +53,7 @@ class Entry(Settings):
     learner: Annotated[str, name_or_path("learner", LEARNERS)] = "sql"
     name: FolderName | None = None
     tasks: list[str] = Field(default_factory=list)
-    """Those that it runs on; by default all."""
+    """The tasks that it runs on; by default all."""
     max_samples: PositiveInt | None = None
     max_cost: PositiveFloat | None = None
     training_rewards: bool = True

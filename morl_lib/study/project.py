@@ -46,7 +46,7 @@ def init(folder: str | Path, upgrade: bool = False) -> list[Path]:
     if differing and not upgrade:
         raise FileExistsError(
             f"{differing[0]} has been changed, or is from another version. Choose another folder, "
-            "or pass --upgrade, which replaces notebooks 02 to 04 and keeps all else."
+            "or pass --upgrade, which replaces notebooks 02 to 04 and keeps the other files."
         )
     backups = [back_up(copy) for copy in differing if copy.stem in REPORT_NOTEBOOKS]
     for copy, file in copies.items():

@@ -1,4 +1,4 @@
-"""A style classifier fine-tuned on the spot, for profiles that do without the paper's."""
+"""A style classifier fine-tuned on first use, for profiles that do without the paper's."""
 
 import shutil
 from functools import cache
@@ -51,7 +51,7 @@ class StandIn(Classifier):
 
 @weights.record_of.register
 def record_of(stand_in: StandIn) -> dict[str, Any]:
-    """A stand-in is known by its recipe, since another machine trains that to other weights."""
+    """A stand-in is identified by its recipe, since its weights differ between machines."""
     name = folder_of(stand_in).name
     base_model = pretrained.Pretrained
     return weights.record_of.dispatch(base_model)(stand_in) | {"revision": name, "weights": name}
@@ -111,10 +111,10 @@ def trained(options: StandIn, folder: Path) -> Path:
         with torch.random.fork_rng(), torch.inference_mode(False), torch.enable_grad():
             torch.manual_seed(0)
             model = fine_tune(options, tokenizer, train)
-        with atomic(folder) as draft, pretrained.quietly():
-            model.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-            write_json(draft / "accuracy.json", measure(model, tokenizer, held_out))
+        with atomic(folder) as temporary, pretrained.quietly():
+            model.save_pretrained(temporary)
+            tokenizer.save_pretrained(temporary)
+            write_json(temporary / "accuracy.json", measure(model, tokenizer, held_out))
     return folder
 
 

@@ -67,7 +67,7 @@ class Baseline(NamedTuple):
     transfer: bool = False
     """Whether it is scored on the task's `transfer_model`."""
     prefix: str = ""
-    """What stands before a copy."""
+    """The text that precedes a copied input."""
 
     @property
     def is_copy(self) -> bool:
@@ -176,7 +176,7 @@ class Study:
         return self._splits[task]
 
     def is_balanced(self, task: str) -> bool:
-        """Whether the split goes label by label. The first entry decides, so more can be added."""
+        """Whether the split is stratified by label. Only the first entry decides that."""
         first = self.profile.entries(task)[:1]
         return any(self.profile.learner(entry).balances_labels for entry in first)
 
@@ -229,7 +229,7 @@ class Study:
     def status(self, run: Run, step: Step = None, any_edit: bool = False) -> Status:
         """How far a run has got. Raises `FileExistsError` if its folder has other settings.
 
-        With `any_edit`, a run of any code will do, as for scoring its prompts.
+        `any_edit` also accepts a run that was trained with edited code, as evaluation does.
         """
         training = Training(self.job(run), self.learner(run, step))
         if any_edit:
@@ -343,7 +343,7 @@ class Study:
         return pd.concat(parts, names=INDEX)[interleaved(parts.values())]
 
     def rewards(self, split: str, task: str | None = None) -> pd.DataFrame:
-        """A line for each output, with a column for each reward, on 0-1. It is indexed by `INDEX`.
+        """A row for each output, with a column for each reward, on 0-1. It is indexed by `INDEX`.
 
         A reward that a task lacks is NaN. Only runs have splits other than "test".
         """
@@ -354,7 +354,7 @@ class Study:
         return self.frame(read, task)
 
     def audits(self, task: str) -> pd.DataFrame:
-        """The signs of gaming and any second opinions, line for line with the test `rewards`."""
+        """The signs of gaming and any second opinions, row for row with the test `rewards`."""
         return self.frame(lambda row: self.saved(row, "audit").set_index("row"), task)
 
     def text_measures(self) -> pd.DataFrame:

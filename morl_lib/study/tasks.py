@@ -102,7 +102,7 @@ class TaskSettings(Settings):
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if bool(self.corpus) == bool(self.data) or (self.corpus and (self.validation or self.test)):
-            raise ValueError("Give either a built-in `corpus`, or files: `data` at least.")
+            raise ValueError("Give either a built-in `corpus` or your own files, including `data`.")
         if self.corpus and self.columns:
             raise ValueError("A built-in `corpus` has no further `columns`.")
         for group in ("training_rewards", "second_opinions"):
@@ -192,7 +192,7 @@ class TaskSettings(Settings):
         return Task(model, rewards, self.template, self.stop, self.columns, warns_of_cuts=False)
 
     def transferred(self) -> Self:
-        """The same task, on the model that prompts are carried over to."""
+        """The same task, with `transfer_model` as its model."""
         return self.model_copy(update={"model": self.transfer_model or self.model})
 
     def training_task(self, training_rewards: bool = True) -> Task:

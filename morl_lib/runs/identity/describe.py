@@ -8,7 +8,7 @@ from typing import Any
 from morl_lib.engine.settings import Settings
 from morl_lib.runs.identity import fingerprint
 
-# These may change: the weights are what counts, and not the commit or the key that fetched them.
+# These may change: the weights are compared, and not the commit or the key that fetched them.
 UNCOMPARED = ("revision", "policy_revision", "api_key_env")
 CODE = "code"  # in a function's description: the checksums of its code and its values
 
@@ -46,7 +46,7 @@ def is_function(saved: Any) -> bool:
 
 
 def functions_in(saved: Any, path: str = "") -> dict[str, dict[str, Any]]:
-    """The descriptions of users' functions, by their place in a larger description."""
+    """The descriptions of users' functions, by their dotted path in a larger description."""
     if is_function(saved):
         return {path: saved}
     found: dict[str, dict[str, Any]] = {}
@@ -69,7 +69,7 @@ def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
 
 
 def edited(saved: Any, given: Any) -> dict[str, str]:
-    """A line for each function whose code or values have changed, by its place."""
+    """A line for each function whose code or values have changed, by its dotted path."""
     lines = {}
     before = functions_in(saved)
     for path, now in functions_in(given).items():
@@ -101,7 +101,7 @@ def changes(saved: Any, given: Any) -> list[str]:
 
 
 def after_use(before: Any, after: Any) -> Any:
-    """Mark in `before` the values that its functions have changed by running, to ignore them."""
+    """Mark in `before` the values that a function changes as it runs, so they are not compared."""
     now = functions_in(after)
     for path, function in functions_in(before).items():
         if CODE in function and CODE in now.get(path, {}):

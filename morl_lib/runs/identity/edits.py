@@ -20,7 +20,7 @@ from morl_lib.runs.saving.storage import digest, read_json
 
 RELEASED_FILE = Path(__file__).with_name("released.json")
 RELEASED = read_json(RELEASED_FILE)
-NOT_CODE = ("annotation", "returns", "ctx")  # parts of a syntax tree that change nothing it does
+NOT_CODE = ("annotation", "returns", "ctx")  # parts of a syntax tree that do not affect behaviour
 TAG_LENGTH = 6  # characters of a checksum that tell two edits apart in a table
 
 
@@ -97,7 +97,7 @@ def definition_of(function: Any) -> ast.stmt | None:
 
 
 def is_released_step(step: Any) -> bool:
-    """Whether a function is a released `step`, in which each name still means the library's."""
+    """Whether a function is a released `step`, whose global names still refer to the library's."""
     if step is sql.step:
         return True
     definition = definition_of(step) if inspect.isfunction(step) else None

@@ -1,4 +1,4 @@
-"""A model is known by its weights and by how it reads text, and not by the commit that has them."""
+"""Identifies a model by its weights and its tokenizer, whichever commit holds them."""
 
 import hashlib
 from collections.abc import Iterator
@@ -97,7 +97,7 @@ def tensor_checksums(path: Path) -> Iterator[str]:
             tensors = torch.load(path, "cpu", weights_only=True)
     except (RuntimeError, EOFError, UnpicklingError, safetensors.SafetensorError) as error:
         raise OSError(
-            f"{path} is damaged: {error}. Put back a copy, or delete it to download it."
+            f"{path} is damaged: {error}. Restore a copy, or delete it to download it again."
         ) from None
     for tensor in tensors.values():
         as_bytes = tensor.contiguous().view(-1).view(torch.uint8)

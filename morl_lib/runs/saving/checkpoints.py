@@ -1,4 +1,4 @@
-"""What a run needs to go on, in its folder `resume`. `docs/runs.md` gives the format.
+"""What a run needs to resume, in its folder `resume`. `docs/runs.md` gives the format.
 
 Each save adds the new outputs to a chain of parts, so its cost does not grow with the history.
 """
@@ -55,7 +55,7 @@ class Checkpoints:
             self.kept.pop(0).unlink(missing_ok=True)
 
     def load(self) -> tuple[State, list[Row]] | None:
-        """The newest checkpoint that is whole and its history, or None if none was ever saved."""
+        """The newest intact checkpoint and its history, or None if none was ever saved."""
         faults = []
         for path in reversed(self.states()):
             try:
@@ -65,13 +65,13 @@ class Checkpoints:
                 faults.append(str(fault))
                 continue
             if faults:
-                warnings.warn(f"{faults[0]} Going on from the previous checkpoint.", stacklevel=2)
+                warnings.warn(f"{faults[0]} Resuming from the previous checkpoint.", stacklevel=2)
             self.number = number_of(path)
             self.drop_later()
             return state, rows
         if faults:
             raise ValueError(
-                f"{faults[0]} No earlier checkpoint is whole. Put the file back, or start the run "
+                f"{faults[0]} No earlier checkpoint is intact. Restore the file, or start the run "
                 f"again by deleting {self.folder.parent}."
             )
         return None

@@ -42,7 +42,7 @@ def load_run(folder: str | PathLike[str]) -> Result:
     folder = as_path(folder)
     if not (folder / "result.json").is_file():
         resumable = (folder / "resume").is_dir()
-        hint = " Run it again to go on from its checkpoint." if resumable else ""
+        hint = " Run it again to resume from its checkpoint." if resumable else ""
         raise FileNotFoundError(f"{folder} holds no finished run: it has no result.json.{hint}")
     summary = upgrade.read(folder / "result.json")
     with reading(folder / "checkpoint.safetensors") as path:
@@ -64,20 +64,20 @@ def save_run(
 ) -> None:
     """Write a result. All is written before anything is replaced, in case the disk is full.
 
-    `result.json` goes first and comes last: it marks the other files as one whole.
+    `result.json` is deleted first and moved in last: it marks the other files as complete.
     """
-    with scratch_beside(folder / "result.json") as drafts:
-        write_table(drafts / "history.parquet", history)
-        write_outputs(drafts, batches)
+    with scratch_beside(folder / "result.json") as scratch:
+        write_table(scratch / "history.parquet", history)
+        write_outputs(scratch, batches)
         if checkpoint:
-            write_bytes(drafts / "checkpoint.safetensors", safetensors.torch.save(checkpoint))
+            write_bytes(scratch / "checkpoint.safetensors", safetensors.torch.save(checkpoint))
         if pool:
-            write_json(drafts / "pool.json", {"rows": pool})
-        write_json(drafts / "result.json", summary)
+            write_json(scratch / "pool.json", {"rows": pool})
+        write_json(scratch / "result.json", summary)
         (folder / "result.json").unlink(missing_ok=True)
         for name in [*DATA_FILES, "result.json"]:
-            if (drafts / name).exists():
-                (drafts / name).replace(folder / name)
+            if (scratch / name).exists():
+                (scratch / name).replace(folder / name)
             else:
                 (folder / name).unlink(missing_ok=True)
 
@@ -100,7 +100,7 @@ def stop_reason(folder: Path) -> str | None:
     except DamagedFile:
         if not (folder / "resume").is_dir():
             raise
-        return None  # going on from the last checkpoint writes it again
+        return None  # resuming from the last checkpoint writes it again
     params = read_json(folder / "params.json")
     budget = summary["provenance"].get("budgets", [params["max_samples"]])[-1]
     if budget != params["max_samples"] or summary.get("max_cost") != params.get("max_cost"):
@@ -121,7 +121,7 @@ def checksum(folder: Path) -> str:
 
 def is_source_of(folder: Path, origin: dict[str, Any]) -> bool:
     """Whether the run, as it now stands, is the one whose prompts an evaluation scored."""
-    if "seconds" in origin:  # up to 0.2, an evaluation knew its run by how long that took
+    if "seconds" in origin:  # up to 0.2, an evaluation identified its run by its duration
         return bool(origin["seconds"] == read_json(folder / "result.json")["seconds"])
     return bool(origin["checksum"] == checksum(folder))
 
@@ -144,7 +144,7 @@ def damaged(folder: Path, needed: Sequence[str] = TABLES) -> list[Path]:
 
 
 def progress(folder: Path) -> dict[str, Any]:
-    """`samples_used`, `seconds` and `provenance`, as last saved. A run can go on without them."""
+    """`samples_used`, `seconds` and `provenance`, as last saved. A run can resume without them."""
     for name in (PROGRESS, "result.json"):
         with suppress(OSError, ValueError):
             saved = read_json(folder / name)
@@ -164,7 +164,7 @@ def claim(folder: Path) -> None:
 def clear(folder: Path, word_scores_too: bool = True) -> None:
     """Delete a run's work, and nothing that a user has put beside it."""
     (folder / "result.json").unlink(missing_ok=True)
-    for state in Checkpoints(folder).states():  # so that a kill leaves none without parts
+    for state in Checkpoints(folder).states():  # first, so a kill leaves no state without its parts
         state.unlink()
     for name in DATA_FILES:
         (folder / name).unlink(missing_ok=True)

@@ -18,7 +18,7 @@ from morl_lib.runs.saving.storage import atomic, parsing
 from morl_lib.runs.task import TEXT_COLUMNS
 
 GROUP_BYTES = 2**23  # of a row group, in memory
-SMALL_BYTES = 2**20  # a smaller file is not kept open, so that hundreds of runs can be
+SMALL_BYTES = 2**20  # a smaller file is not kept open, so hundreds of runs can be loaded
 
 
 def write_outputs(folder: Path, batches: Iterable[pd.DataFrame]) -> None:
@@ -30,8 +30,8 @@ def write_outputs(folder: Path, batches: Iterable[pd.DataFrame]) -> None:
         writers = []
         for name, part in parts.items():
             schema = pa.Schema.from_pandas(part, preserve_index=False)
-            draft = stack.enter_context(atomic(folder / f"{name}.parquet"))
-            file = stack.enter_context(draft.open("wb"))
+            temporary = stack.enter_context(atomic(folder / f"{name}.parquet"))
+            file = stack.enter_context(temporary.open("wb"))
             writers.append(stack.enter_context(ParquetWriter(file, schema, compression="zstd")))
         for group in chain([first], groups):
             for writer in writers:

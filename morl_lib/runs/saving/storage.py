@@ -1,4 +1,4 @@
-"""The cache folder, content keys, locks, and files that are whole or absent."""
+"""The cache folder, content keys, locks, and atomic writes."""
 
 import errno
 import hashlib
@@ -25,9 +25,9 @@ class DamagedFile(ValueError):
     def __str__(self) -> str:
         path, fault = self.args
         return (
-            f"{path} is damaged: {fault}. Put back a copy, or run what made it again: a run is "
-            "rebuilt from its folder `resume`, and failing that `overwrite=True` or `--overwrite` "
-            "starts it anew."
+            f"{path} is damaged: {fault}. Restore a copy, or repeat the call or command that "
+            "wrote it: a run is rebuilt from its folder `resume`. If that fails, start it again "
+            "with `overwrite=True` or `--overwrite`."
         )
 
 
@@ -50,15 +50,15 @@ def digest(*values: Any) -> str:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, and move what was written there to `path` on success."""
     with scratch_beside(path) as scratch:
-        draft = scratch / path.name
-        yield draft
-        flush(draft)
-        draft.replace(path)
+        temporary = scratch / path.name
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A folder from which files can be moved to `path` or beside it, with no more room needed."""
+    """A temporary folder beside `path`, so that moving files from it needs no more disk space."""
     with naming_a_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=SCRATCH) as scratch:
@@ -81,7 +81,7 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        remedy = "What was saved before is whole: make room, and run the same thing again."
+        remedy = "Earlier saves are intact. Free some space, and repeat the call or command."
         message = f"The disk or quota is full, so {path} was not written. {remedy}"
         raise OSError(error.errno, message) from error
 
@@ -90,7 +90,7 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
 def locked(folder: Path, name: str = ".lock", wait: float = 2) -> Iterator[None]:
     """Keep other processes out. The system frees the lock when its holder dies.
 
-    A kernel outlives a killed parent by up to a second, hence the `wait`; -1 waits without end.
+    A kernel outlives a killed parent by up to a second, hence the `wait`; -1 waits forever.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -113,8 +113,8 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    with atomic(path) as draft:
-        draft.write_bytes(data)
+    with atomic(path) as temporary:
+        temporary.write_bytes(data)
 
 
 def write_json(path: Path, value: Any) -> None:

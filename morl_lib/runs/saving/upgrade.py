@@ -1,6 +1,6 @@
-"""What a released version stored, as this one would have stored it.
+"""Converts what earlier releases saved to the current format.
 
-Format 1 knew a function by its name alone, and lacks what later options record. It cut every
+Format 1 recorded only a function's name, and lacks the options added since. It cut every
 output and sentence as the paper does, and split rows by their exact input alone.
 """
 
@@ -74,7 +74,7 @@ def as_asked_then(
     saved: dict[str, Any],
     format_1_data: Callable[[], dict[str, str]] | None = None,
 ) -> dict[str, Any]:
-    """Today's settings, in which all that has changed only by a new default is as it was."""
+    """The requested settings, with format 1's defaults."""
     asked = dict(asked)
     model = asked["model"]
     if "room" in model and "room" in saved["model"]:
@@ -127,7 +127,7 @@ def hold_out(table: pd.DataFrame, name: str, balanced: bool) -> tuple[pd.DataFra
 
 
 def replays(saved: dict[str, Any], models: dict[str, Any]) -> bool:
-    """Whether today's code can repeat a run's steps, given its params and its models' records."""
+    """Whether this version can repeat a run's steps, given its params and its models' records."""
     if any(model["precision"] in SAME_AS_AUTO for model in models.values()):
         return False
     return saved["format_version"] > 1 or saved["learner"] not in ("search", "compose")
@@ -153,7 +153,7 @@ def summary(saved: dict[str, Any], history: pd.DataFrame) -> dict[str, Any]:
 
 
 def resume_point(saved: dict[str, Any], history: list[dict[str, Any]]) -> dict[str, Any]:
-    """The point from which a run goes on, as `Log.mark` writes it."""
+    """The point from which a run resumes, as `Log.mark` writes it."""
     if "format_version" in saved:
         return saved
     state = saved["learner"]
@@ -184,6 +184,6 @@ def pool(folder: Path) -> pd.DataFrame:
     scores = pd.concat(parts, ignore_index=True)
     sources = dict(zip(prompts["prompt"], prompts["source"], strict=True))
     scores.attrs = parts[-1].attrs | {"sources": sources}
-    if "recipe" in prompts.attrs:  # which only a pool that is to grow needs
+    if "recipe" in prompts.attrs:  # needed only to add inputs to the pool
         scores.attrs["recipe"] = task(prompts.attrs["recipe"])
     return scores

@@ -34,7 +34,7 @@ SHOWN_RUNS = 3
 SHOWN_PROMPTS = 5
 SHOWN_INPUTS = 8
 
-MOST_WEIGHT = 4  # a higher power leaves the other rewards no say
+MOST_WEIGHT = 4  # with a higher power, the other rewards would hardly count
 REACH = 15  # how far from a point a click may land, in pixels
 NARROW = {"width": "19em"}
 SELECTED = {"marker": "o", "color": "0.1", "fillstyle": "none", "markersize": 21}
@@ -173,7 +173,7 @@ class Explorer:
         if self.is_tested:
             self.chosen.value += note(
                 "These are the runs' results, with the report's test scores. Pick one run to see "
-                "all that it validated."
+                "all its validated prompts."
             )
         elif not all(saved.scored_alike(params[0], other) for other in params):
             self.chosen.value += note(

@@ -43,7 +43,7 @@ def find_runs(folder: Path) -> dict[str, list[str]]:
     tasks: dict[str, list[str]] = {}
     for task, params, runs in groups:
         labels = [f"{', '.join(params['rewards'])}, as in {runs[0]}"]
-        if task:  # a study that holds all the others goes without saying
+        if task:  # the outermost study's name is left out
             holds_all = all(study.is_relative_to(task.parent) for study in studies)
             labels.insert(0, task.name if holds_all else f"{task.name} ({task.parent.name})")
         tasks[next(label for label in labels if label not in tasks)] = runs
@@ -82,7 +82,7 @@ def study_task(run: Path) -> Path | None:
 
 
 def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether two runs' scores compare. A default that changed between formats is ignored."""
+    """Whether two runs' scores are comparable, ignoring defaults that changed between formats."""
     if one["format_version"] != other["format_version"]:
         one = upgrade.as_asked_then(one, other)
     return not any(any(differences(one[part], other[part])) for part in SCORING)
@@ -105,7 +105,7 @@ def examples(runs: Mapping[Path, Result]) -> pd.DataFrame:
 
 
 class Point(NamedTuple):
-    """A prompt that met all the validation rows of a run."""
+    """A prompt that was scored on all the validation rows of a run."""
 
     run: str
     key: str
@@ -177,8 +177,8 @@ def rank(
 ) -> tuple[list[Point], pd.DataFrame]:
     """The candidates and their means, best first.
 
-    They go by their `excess` of tokens, then by the floors, and then by the weighted product.
-    One run's own choice counts its training scores too, so under weights of 1 that stands.
+    They are sorted by their `excess` of tokens, then the floors, and then the weighted product.
+    With one run and weights of 1, the run's order is kept: it also uses training scores.
     """
     index = pd.MultiIndex.from_tuples([(each.run, each.key) for each in entries])
     means = pd.DataFrame(

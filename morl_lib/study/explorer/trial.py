@@ -42,7 +42,7 @@ class Form:
         self.rewards = rewards
         self.allowed: list[Reward] = []  # those that the user has agreed to load
         self.prompt = w.Textarea(description="prompt", rows=2, layout=WIDE)
-        hint = "One a line. If empty, some from the runs."
+        hint = "One a line. If empty, the runs' inputs are used."
         self.inputs = w.Textarea(description="inputs", placeholder=hint, layout=WIDE)
         hint = "The right output for each input, one a line."
         self.references = w.Textarea(description="references", placeholder=hint, layout=WIDE)
@@ -160,7 +160,7 @@ def reads_references(reward: Reward, run_had_them: bool = False) -> bool:
 def usable(
     rewards: Mapping[str, Reward], inputs: pd.DataFrame, run_had_references: bool = False
 ) -> dict[str, Reward]:
-    """The rewards, but for those that read references which `inputs` lack."""
+    """The rewards, except those that read references which `inputs` lack."""
     return {
         name: reward
         for name, reward in rewards.items()
