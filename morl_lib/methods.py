@@ -32,7 +32,7 @@ def by_gradients(combine: Callable[[Tensor], Tensor]) -> ByGradients:
 
 
 def expectation(values: Tensor, best_of: int = 1) -> Tensor:
-    """The mean over samples (dim 1), or as in RLPrompt over the best of every `best_of` samples."""
+    """The mean over samples. With `best_of`, RLPrompt's mean of the maxima of such groups."""
     return values.unflatten(1, (-1, best_of)).amax(2).mean(1)
 
 

@@ -187,9 +187,10 @@ class Policy:
 
     @torch.no_grad()
     def admit(self, states: Tensor, count: int) -> None:
-        """Not in the paper: add to `tokens` the `count` best others of `allowed`, by mean Q-value.
+        """Extend the shortlist with the `count` unlisted tokens of the highest mean Q-value.
 
         A token's Q-value depends on its embedding, so these resemble the tokens that scored well.
+        This is not in the paper.
         """
         outside = self.allowed[~torch.isin(self.allowed, self.tokens)]
         q = (self.head @ self.mlp(states).mean((0, 1)))[outside]

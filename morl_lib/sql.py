@@ -25,13 +25,14 @@ def step(
     method: Callable[[Tensor], Tensor],
     updater: "Updater",
 ) -> float:
-    """Update the policy on the input x, and return the loss. Lines are the paper's."""
+    """Update the policy on the input x, and return the loss. Line numbers are the paper's."""
     # Line 2: sample k prompts z from the policy.
     z = sample_prompts(x)
     # Lines 3-8: sample the frozen model's outputs under each prompt, and score them.
     rewards = score_outputs(z.prompts, x)  # [prompts, samples, objectives]
-    # Line 9: combine the rewards by the method. Then standardise them over the prompts.
+    # Line 9: combine the rewards. MGDA keeps them apart, and loops over them instead.
     reward = method(rewards)  # [prompts], or for MGDA [prompts, objectives]
+    # From RLPrompt: standardise over the prompts, scale and shift.
     r = shape_reward(reward, updater.options.reward_scale, updater.options.reward_shift)
 
     q = updater.policy.q_along(z)  # [prompts, tokens, vocabulary]
@@ -41,7 +42,7 @@ def step(
         loss = soft_q_loss(q, target_q, z.actions, r)
         loss.backward()
     else:
-        # Algorithm 2, lines 10-13: a loss for each objective, and the gradient Σ λ_j ∇L_j.
+        # Algorithm 2, lines 9-13: a loss for each objective, and the gradient Σ λ_j ∇L_j.
         losses = {j: soft_q_loss(q, target_q, z.actions, r[:, j]) for j in untied(reward)}
         loss = updater.combine_gradients(losses)
     # The last line of both: descend along that gradient.
@@ -52,14 +53,15 @@ def step(
 def untied(reward: Tensor) -> list[int]:
     """The objectives on which the prompts differ, given rewards `[prompts, objectives]`.
 
-    A tied objective's gradient is small but not zero, so MGDA would give it all the weight.
+    The paper keeps them all. But a tied objective's gradient is small and not zero, so MGDA would
+    give it all the weight.
     """
     spreads = reward.amax(0) - reward.amin(0)
     return (spreads > SAME_REWARD).nonzero()[:, 0].tolist()
 
 
 class UpdateOptions(Settings):
-    """The constants of an update. They are RLPrompt's, except that its learning rate is 5e-5."""
+    """The defaults are RLPrompt's, except the learning rate: 1e-4 here, and 5e-5 there."""
 
     reward_scale: PositiveFloat = 100
     reward_shift: float = -20
@@ -114,8 +116,9 @@ class Updater:
         return parameters_to_vector(torch.autograd.grad(loss, self.parameters, retain_graph=True))
 
     def descend(self) -> None:
-        """Clip the MLP's gradient, take a step of Adam, and move the target MLP.
+        """Equations 3 and 4: clip the gradient, take a step of Adam, and move the target MLP.
 
+        As printed, those equations would climb the loss. This descends, as the algorithms do.
         If no gradient has been set since the last call, nothing changes.
         """
         if all(parameter.grad is None for parameter in self.parameters):

@@ -92,8 +92,9 @@ pd.DataFrame(values, index=list(yields)).round(3)
 # `hvi` counts only the best outputs, so it likes variety, and one lucky output can carry a prompt.
 #
 # `mgda` never makes one number. It keeps a loss for each reward's mean, and follows the shortest
-# mixture of their gradients (Equation 7). A small step of plain descent that way raises none of the
-# losses. The optimiser here is Adam, which rescales each weight's step, and so may raise one.
+# mixture of their gradients (Equation 7, in Appendix A.1). A small step of plain descent that way
+# raises none of the losses.
+# The optimiser here is Adam, which rescales each weight's step, and so may raise one.
 #
 # $$\lambda = \arg\min_{\lambda \ge 0,\ \sum_j \lambda_j = 1}
 # \Big\lVert \sum_j \lambda_j \nabla \mathcal L_j \Big\rVert^2$$
@@ -131,7 +132,7 @@ min_norm_weights(gradients).numpy().round(3)  # the weaker gradient gets the gre
 # + \frac12 \sum_t \Big(\sum_{s \ge t} A_s - (r - \bar V_t)\Big)^2$$
 #
 # $A_t$ is the log-probability of token $t$, so the loss pulls each prompt's log-probability
-# toward its reward. This is its whole source:
+# toward $r - \bar V_1$, and better prompts become likelier. This is its whole source:
 
 # %%
 Code(inspect.getsource(soft_q_loss), language="python")
@@ -162,13 +163,14 @@ def step(
     method: Callable[[Tensor], Tensor],
     updater: "Updater",
 ) -> float:
-    """Update the policy on the input x, and return the loss. Lines are the paper's."""
+    """Update the policy on the input x, and return the loss. Line numbers are the paper's."""
     # Line 2: sample k prompts z from the policy.
     z = sample_prompts(x)
     # Lines 3-8: sample the frozen model's outputs under each prompt, and score them.
     rewards = score_outputs(z.prompts, x)  # [prompts, samples, objectives]
-    # Line 9: combine the rewards by the method. Then standardise them over the prompts.
+    # Line 9: combine the rewards. MGDA keeps them apart, and loops over them instead.
     reward = method(rewards)  # [prompts], or for MGDA [prompts, objectives]
+    # From RLPrompt: standardise over the prompts, scale and shift.
     r = shape_reward(reward, updater.options.reward_scale, updater.options.reward_shift)
 
     q = updater.policy.q_along(z)  # [prompts, tokens, vocabulary]
@@ -178,7 +180,7 @@ def step(
         loss = soft_q_loss(q, target_q, z.actions, r)
         loss.backward()
     else:
-        # Algorithm 2, lines 10-13: a loss for each objective, and the gradient Σ λ_j ∇L_j.
+        # Algorithm 2, lines 9-13: a loss for each objective, and the gradient Σ λ_j ∇L_j.
         losses = {j: soft_q_loss(q, target_q, z.actions, r[:, j]) for j in untied(reward)}
         loss = updater.combine_gradients(losses)
     # The last line of both: descend along that gradient.
@@ -195,12 +197,13 @@ def step(
 # is only opened.
 #
 # An edited step is saved with its run, and gets a marked row of its own in Table 1. If the folder
-# already holds a run of another step, this cell refuses it: set `overwrite`, or another `out`.
+# already holds a run that was trained with other code, this cell refuses it: set `overwrite`, or
+# give another `out`.
 #
 # Profiles with a small budget add two things that the paper lacks. A *shortlist* narrows the tokens
 # that the policy starts with. *Replay* calls `step` again on stored prompts and rewards, which
 # costs no outputs. A `learner` other than `sql` has no policy and no step: it
-# [races prompts](../docs/learners.md) instead.
+# [scores candidate prompts](../docs/learners.md), and drops the worst in rounds.
 
 # %% tags=["nbval-ignore-output"]
 names = list(study.profile.tasks[task].rewards)
@@ -234,5 +237,5 @@ Table(rows, caption)
 
 # %% [markdown]
 # The best of several validation scores flatters its prompt. [02_evaluate](02_evaluate.ipynb) scores
-# it afresh on test inputs, beside the baselines. It covers the profile's grid, so for a further
-# seed list them all, as in `overrides = ["seeds=[0, 1, 2, 3]"]`.
+# it afresh on test inputs, beside the baselines. It scores only the profile's tasks, methods and
+# seeds. To add a seed, list the old ones too, as in `overrides = ["seeds=[0, 1, 2, 3]"]`.

@@ -89,7 +89,8 @@ tasks = study.evaluated_tasks()
 # ## Table 1
 #
 # Everything starts from one frame. It has a line for each output $y$, with its rewards
-# $r_1 \dots r_m$ on 0–1. `row` numbers the test inputs, and a reward that a task lacks is NaN.
+# $r_1 \dots r_m$ on 0–1. In its index, `row` is the number of the test input. A reward that a task
+# lacks is NaN.
 
 # %%
 rewards = study.rewards("test")
@@ -102,7 +103,8 @@ rewards.head().round(3)
 # $$\text{product} = \frac{1000}{n}\sum_y \prod_j r_j(y) \qquad
 # \text{average} = \frac{100}{n}\sum_y \frac1m \sum_j r_j(y)$$
 #
-# Add a column to `outputs`, and Table 1 has it too.
+# Add a column to `outputs`, and Table 1 has it too. `format_table1` shows the columns `x_min` and
+# `x_max` as the range of `x`.
 
 # %%
 outputs = 100 * rewards
@@ -158,9 +160,9 @@ report.show("Means over the splits", *(shown[name] for name in families))
 
 # %%
 WHY_VALUES_DIFFER = (
-    "Values depend on the classifiers, which may be stand-ins here, and on the budget. The paper "
-    "names no test split, size of GPT-2 or kind of BLEU, so those are our choices. That its "
-    "product is 1000 × the expected product is our inference."
+    "Values depend on the classifiers and on the budget. Ours may be fine-tuned stand-ins. The "
+    "paper names no test split, size of GPT-2 or kind of BLEU, so those are our choices. That "
+    "its product is 1000 × the expected product is our inference."
 )
 beside_paper = []
 for task in [task for task in tasks if task in PAPER_TABLE and follows_paper(study)]:
@@ -182,7 +184,7 @@ report.show("Beside the paper's Table 1", *beside_paper)
 
 # %%
 by_input = outputs.groupby(level=["task", "method", "seed", "row"]).mean()
-by_input[WEAKEST] = by_input[rewards.columns].min(axis=1)
+by_input[WEAKEST] = by_input[rewards.columns].min(axis=1)  # the claims show this measure too
 compare = partial(compare_rows, by_input)
 learned = {task: list(dict.fromkeys(r.label for r in study.evaluated_runs(task))) for task in tasks}
 
@@ -216,7 +218,7 @@ for name, splits in study.families().items():
 # %% [markdown]
 # ## Do the paper's claims hold?
 #
-# Each claim comes down to a few comparisons, which `RULES` lists. It is *supported* if the first
+# Each claim comes down to a few comparisons, which its table lists. It is *supported* if the first
 # method is higher in all of them. It is *contradicted* if the first is lower in one, after
 # Bonferroni's correction. A study with one seed has no intervals, and so decides nothing. A study
 # of other tasks or methods judges none of the claims.
@@ -234,9 +236,9 @@ report.show("The paper's claims, on the trained runs", *limits, *claims)
 # %% [markdown]
 # ## Table 3: is a gain more than the luck of the inputs?
 #
-# This is each row's product as a multiple of that of the baseline to beat. An interval that holds 1
-# decides nothing. The ratio is given again under any *second opinion*: another model for one of the
-# rewards, which training never saw.
+# This is each row's product as a multiple of that of the baseline to beat. If the interval includes
+# 1, no difference is shown. The ratio is given again under any *second opinion*: another model for
+# one of the rewards, which training never saw.
 
 
 # %%
@@ -279,6 +281,7 @@ def table4(task):
     audits = by(study.audits(task), "method", "seed")
     shares = 100 * audits.mean()
     table = shares[["blank", "copy", "repeats", "same"]]
+    # `nats` is an output's negative log-likelihood.
     table["perplexity"] = np.exp(audits["nats"].sum() / audits["tokens"].sum().replace(0, np.nan))
     table = table.join(shares.filter(like="second "))
     caption = (
@@ -291,8 +294,9 @@ def table4(task):
     if settings.guards():
         table = table.join(shares[["keeps", "echo", "opening"]]).join(without_guards(task))
         caption += (
-            " Then come the outputs that keep every word of their input, echo the prompt, or have "
-            "the commonest opening word that their inputs lack. The bare product has no guards."
+            " “keeps” counts outputs with every word of their input, and “echo” those that repeat "
+            "the prompt. “opening” counts those that start with the commonest first word that is "
+            "not in the input. The bare product leaves out the guards, which are pass/fail rewards."
         )
     in_order = table.loc[table1.loc[task].index]
     return Table(in_order.reset_index(), caption, number=4)
@@ -302,9 +306,9 @@ def without_guards(task):
     """A guard is a reward of 0 or 1 that rules out one way of gaming the others."""
     objectives = study.rewards("test", task)[study.profile.tasks[task].objectives()]
     bare = by(1000 * objectives.prod(axis=1), "method", "seed").mean()
-    summaries = map(study.evaluation_summary, study.rows(task))
-    tokens = [summary.get("prompt_tokens", np.nan) for summary in summaries]
-    return pd.DataFrame({"bare product": bare, "prompt tokens": tokens})
+    summaries = study.frame(lambda row: pd.json_normalize(study.evaluation_summary(row)), task)
+    tokens = summaries.droplevel(["task", "row"]).get("prompt_tokens", np.nan)
+    return pd.DataFrame({"bare product": bare, "prompt tokens": tokens}, bare.index)
 
 
 report.table("table4", "Table 4: are the rewards being gamed?", {t: table4(t) for t in tasks})
@@ -374,16 +378,17 @@ report.show("Further questions", *questions)
 def all_pairs(task):
     measure = study.headline(task)
     methods = list(table1.loc[task].index)
-    # A row with only one seed is compared as a fixed prompt is, over inputs alone.
     values = {method: values_of(by_input, task, measure, method) for method in methods}
-    values = {method: v[0] if v.shape[:-1] == (1,) else v for method, v in values.items()}
+    for method in methods:
+        if table1.loc[task]["seeds"][method] == 1:  # [inputs], so its interval is over those alone
+            values[method] = values[method].ravel()
     pairs = [
         Comparison(task, measure, first, second).of(values[first], values[second])
         for first, second in combinations(methods, 2)
     ]
     caption = (
-        f"{ABOUT} For a row with one seed they are over inputs alone. They are not corrected for "
-        "their number, so about one in twenty misses."
+        f"{ABOUT} For a row with one seed they are over inputs alone. There is no correction for "
+        "multiple comparisons, so about 5% of the intervals exclude the true difference."
     )
     return Finding(f"Each row against each other one, on {task}", caption, pairs)
 

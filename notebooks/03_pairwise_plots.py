@@ -76,7 +76,7 @@ if not tasks:
 
 # %%
 def reward_pairs(names):
-    """The panels: three rewards in the paper's order, and over four each with the next."""
+    """The panels. Three rewards take the paper's order, and five or more only neighbours."""
     if len(names) == 3:
         content, second, sentiment = names
         return [(content, sentiment), (sentiment, second), (content, second)]
@@ -117,11 +117,11 @@ for task in tasks:
 #
 # ## Figure 1: one input, many outputs
 #
-# Take one validation input, a prompt's outputs $y_1 \dots y_k$ for it, and the first two rewards.
-# The paper gives those points two volumes:
+# Take one validation input, a prompt's outputs $y_1 \dots y_{\hat k}$ for it, and the first two
+# rewards. The paper gives those points two volumes:
 #
 # $$\text{hypervolume} = \operatorname{area}\,\bigcup_i\, [0, r(y_i)] \qquad
-# \text{expected product} = \frac1k \sum_i r_1(y_i)\, r_2(y_i)$$
+# \text{expected product} = \frac{1}{\hat k} \sum_i r_1(y_i)\, r_2(y_i)$$
 #
 # The pale staircase is the hypervolume: it depends on the outermost dots alone. The dark rectangle
 # has the area of the expected product, to which every dot contributes. Dots that hug an axis raise
@@ -159,9 +159,8 @@ def percent_moved(outputs, method, size):
 
 comparisons = []
 for task in tasks if follows_paper(study) else []:
-    rewards = study.rewards("volume", task)
-    shape = (len(study.evaluated_runs(task)), -1, samples, rewards.shape[1])
-    runs = rewards.to_numpy().reshape(shape)  # [runs, inputs, samples, objectives]
+    by_run = study.rewards("volume", task).groupby(level=["method", "seed"], sort=False)
+    runs = [[each.to_numpy() for _, each in run.groupby(level="row")] for _, run in by_run]
     for size in [size for size in GROUP_SIZES if size <= samples]:
         moved = {
             method: np.array([[percent_moved(each, method, size) for each in run] for run in runs])

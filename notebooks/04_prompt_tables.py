@@ -121,61 +121,67 @@ def caveats(run):
         "The model reads it as chat turns: `load_run(folder).export()` gives those.": (
             prompt.parts.layout == "turns"
         ),
-        "It missed its floors on validation inputs.": not study.summary(run)["floors_met"],
+        "On validation, a reward was below its floor.": not study.summary(run)["floors_met"],
     }
     return " ".join(sentence for sentence, is_so in applies.items() if is_so)
 
 
 def scored_prompts(task):
-    """A line for each prompt, with the highest test score first."""
+    """A line for each prompt, and its test means. The highest score comes first."""
     settings = study.profile.tasks[task]
-    measure = study.headline(task)
-    names = list(dict.fromkeys([measure, *settings.rewards]))
-
-    def line(row, name, prompt, note, is_offered):
-        means = study.scores(row, "test")[names].mean() * list(map(scale, names))
-        return {"from": name, "prompt": prompt, "note": note, "is offered": is_offered}, means
-
-    # Only each learner's best run on validation inputs is offered, so the test chooses no seed.
-    chosen = study.best_runs(task).values()
+    names = list(dict.fromkeys([study.headline(task), *settings.rewards]))
     baselines = filter(study.is_evaluated, study.baselines(task))
-    lines = [line(b, b.label, b.prompt, "", True) for b in baselines if b.prompt is not None]
+    lines = {b: (b.label, b.prompt, "", True) for b in baselines if b.prompt is not None}
+    # Only each learner's best run on validation is offered, so test scores never select a seed.
+    offered = study.best_runs(task).values()
     for run in study.evaluated_runs(task):
         name = f"{run.label}, seed {run.seed}"
-        lines.append(line(run, name, study.best_prompt(run), caveats(run), run in chosen))
-    lines.sort(key=lambda each: -each[1][measure])
-    about, means = zip(*lines, strict=True)
-    return pd.DataFrame(about, dtype=object), pd.DataFrame(means).rename(columns=settings.label)
+        lines[run] = (name, study.best_prompt(run), caveats(run), run in offered)
+
+    columns = ["from", "prompt", "note", "offered"]
+    about = pd.DataFrame(lines.values(), columns=columns, dtype=object)
+    means = pd.DataFrame(study.scores(row, "test")[names].mean() for row in lines)
+    means = (means * list(map(scale, names))).sort_values(names[0], ascending=False, kind="stable")
+    return about.loc[means.index], means.rename(columns=settings.label)
 
 
-# %%
-tables = []
-for task in tasks:
-    about, means = scored_prompts(task)
-    texts = about[["from"]].assign(prompt=about["prompt"].map(quote))
-    notes = about[["note"]] if about["note"].any() else None
-    caption = f"{study.title(task)}. Means on test inputs, on the scales of Table 1."
-    tables.append(Table(pd.concat([texts, means, notes], axis=1), caption, to_copy=about["prompt"]))
-
-    best = about[about["is offered"].astype(bool)].iloc[0]
-    sentence = (
-        f"On {task}, this prompt from “{best['from']}” has the highest test score "
-        f"({means.iloc[best.name, 0]:.1f}) among the fixed prompts and each learner's best on "
-        f"validation. Taking the highest flatters it a little. {best['note']}"
-    )
-    if study.profile.tasks[task].model.model_dump().get("labels") == "learn":
-        sentence += " It classifies only with label words: `load_run(folder).export()` has a run's."
-    report.offer_prompt(task, best["prompt"], sentence)
-
+def label_words(about):
+    """A classifier's prompt may come with learned words for each label."""
     words = [
         (name, label, ", ".join(w.strip() for w, weight in own["words"].items() if weight > 0))
         for name, prompt in zip(about["from"], about["prompt"], strict=True)
         for label, own in (getattr(prompt, "words", None) or {}).items()
     ]
-    if words:
+    return pd.DataFrame(words, columns=["from", "label", "words"])
+
+
+# %%
+prompts = {task: scored_prompts(task) for task in tasks}
+tables = []
+for task, (about, means) in prompts.items():
+    texts = about[["from"]].assign(prompt=about["prompt"].map(quote))
+    notes = about[["note"]] if about["note"].any() else None
+    caption = f"{study.title(task)}. Means on test inputs, on the scales of Table 1."
+    tables.append(Table(pd.concat([texts, means, notes], axis=1), caption, to_copy=about["prompt"]))
+    if len(label_words(about)):
         caption = f"{study.title(task)}. Each label's learned words, the strongest first."
-        tables.append(Table(pd.DataFrame(words, columns=["from", "label", "words"]), caption))
+        tables.append(Table(label_words(about), caption))
 report.show("Every prompt, with its scores", *tables)
+
+# %% [markdown]
+# The report opens with one prompt to copy for each task.
+
+# %%
+for task, (about, means) in prompts.items():
+    best = about["offered"].astype(bool).idxmax()  # the first that is offered
+    sentence = (
+        f"On {task}, this prompt from “{about['from'][best]}” has the highest test score "
+        f"({means.loc[best].iloc[0]:.1f}) among the fixed prompts and each learner's best on "
+        f"validation. Taking the highest flatters it a little. {about['note'][best]}"
+    )
+    if len(label_words(about)):
+        sentence += " It also needs label words. `load_run(folder).export()` writes both."
+    report.offer_prompt(task, about["prompt"][best], sentence)
 
 # %% [markdown]
 # The paper remarks that its methods' prompts share tokens, but does not test that. Untrained
@@ -209,7 +215,7 @@ def against_chance(task, runs):
     drawn = [words_of(p) for row in untrained for p in study.scores(row, "test", by="prompt").index]
     draws = np.random.default_rng(0).integers(len(drawn), size=(CHANCE_DRAWS, len(runs)))
     chance = np.array([sharing([drawn[i] for i in draw]) for draw in draws])
-    low, high = learned - np.quantile(chance, [0.975, 0.025])
+    low, high = np.quantile(learned - chance, [0.025, 0.975])
     gap = Estimate(learned - chance.mean(), low, high)
     return comparison._replace(first_value=learned, second_value=chance.mean(), gap=gap)
 
@@ -218,7 +224,7 @@ def against_chance(task, runs):
 comparisons = []
 caption = (
     "Of the pairs of best prompts that differ in both method and seed, the percentage with a word "
-    "in common, whatever its case. Chance is the same for prompts of the untrained policy, and the "
+    "in common, whatever its case. “Chance” is that percentage for untrained prompts, and the "
     f"interval is from {CHANCE_DRAWS:,} such draws. Tokens that join in lower case count as one "
     "word, so some sharing is missed."
 )
@@ -234,9 +240,10 @@ report.show("The paper's remark on shared tokens", finding)
 # %% [markdown]
 # ## The best of several outputs
 #
-# No prompt makes GPT-2 rewrite well in one draw, but `compare(…, best_of=16)` keeps the best of 16,
-# at 16 times the cost. `benchmarks/best_of.py` chooses by the rewards and two guards, and then
-# judges by a second style classifier, which chose nothing.
+# No prompt makes GPT-2 rewrite well in one draw, but one can draw 16 outputs and keep the best, as
+# `morl_lib.compare(…, best_of=16)` does. `benchmarks/best_of.py` picks by the rewards, and rules
+# out copies of the input and echoes of the prompt. It then scores the picks with a second style
+# classifier, which took no part in picking.
 
 # %%
 if (study.folder / "best-of.csv").is_file():
@@ -244,7 +251,7 @@ if (study.folder / "best-of.csv").is_file():
     display(Table(scores, "Style, on test inputs. Each kept output costs `best of` outputs."))
     winners = pd.read_parquet(study.folder / "best-of-examples.parquet")
     texts = winners[["input", "output"]].map(quote)
-    caption = "Our prompt's best of 16 for the first test inputs, picked by nothing else."
+    caption = "Our prompt's best of 16. These are the first test inputs, and not hand-picked."
     display(Table(texts.join(100 * winners.drop(columns=texts.columns)), caption))
 else:
     print("This study has no such scores.")
@@ -284,7 +291,7 @@ runs = [run_line(run) for task in tasks for run in study.evaluated_runs(task)]
 models = [line for splits in study.families().values() for line in model_lines(splits[0])]
 report.show(
     "Runs and models",
-    Table(pd.DataFrame(runs), "A training reward is the reported one, unless it is listed below."),
+    Table(pd.DataFrame(runs), "Training rewards differ only where marked “in training” below."),
     Table(pd.DataFrame(models), "A stand-in is a classifier that the study fine-tuned itself."),
 )
 

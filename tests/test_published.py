@@ -136,7 +136,7 @@ def test_the_headlines_name_the_best_prompt_and_the_doubt(shown):
     assert offered == [" thou WhereasYe WhereasOY", "translate to English:"]
 
     about, _ = shown[1]["scored_prompts"]("style")
-    runs = about["from"][about["is offered"].astype(bool) & about["from"].str.contains("seed")]
+    runs = about["from"][about["offered"].astype(bool) & about["from"].str.contains("seed")]
     best = Study.evaluated(PUBLISHED).best_runs("style").values()
     assert set(runs) == {f"{run.label}, seed {run.seed}" for run in best}
 

@@ -303,7 +303,7 @@ def test_the_report_names_a_search_that_missed_its_floors(tiny, tmp_path):
     assert (style.floors_met, translation.floors_met) == (False, True)
     evaluate(study)
     caveats = run_script("04_prompt_tables", out=str(tmp_path))["caveats"]
-    assert list(map(caveats, study.grid())) == ["It missed its floors on validation inputs.", ""]
+    assert list(map(caveats, study.grid())) == ["On validation, a reward was below its floor.", ""]
 
 
 def test_a_readers_own_notebooks_change_the_tables_and_the_report(finished, tmp_path):

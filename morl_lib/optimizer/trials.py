@@ -374,7 +374,7 @@ class TrialsLearner(Learner):
                 spent = budget
                 yield outputs - reserved, reserved
             elif budget == budgets[-1]:
-                warnings.warn("The raised max_samples adds too few for another step.", stacklevel=1)
+                warnings.warn("The raised budget adds too few outputs for a step.", stacklevel=1)
 
 
 def starting_finalists(job: Job, finalists: list[str]) -> list[Finalist]:

@@ -47,7 +47,7 @@ class Ledger:
         for line in path.read_bytes().splitlines() if path and path.exists() else []:
             with suppress(ValueError):  # a kill may have cut it short
                 self.apply(json.loads(line))
-        # A refusal was free, and the server may have been mended since.
+        # A refusal was free, and the server may have been fixed since.
         self.replies = {key: reply for key, reply in self.replies.items() if not reply.refused}
 
     @contextmanager
@@ -173,7 +173,7 @@ class Ledger:
         self.write({"role": role, "usage": {what: number}})
 
     def forget_functions(self) -> None:
-        """Drop the replies of models that are functions, since one has been mended."""
+        """Drop the replies of models that are functions, since the user has corrected one."""
         self.write({"forget": True})
 
     def write(self, entry: dict[str, Any]) -> None:
