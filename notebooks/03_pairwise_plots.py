@@ -152,8 +152,9 @@ def percent_moved(outputs, method, size):
     """Cut one input's rewards `[samples, objectives]` into groups, and drop each group's best."""
     groups = torch.tensor(outputs[: len(outputs) // size * size]).unflatten(0, (-1, size))
     ranked = groups.take_along_dim(groups.prod(-1, keepdim=True).argsort(dim=1, stable=True), 1)
-    whole = METHODS[method](ranked)
-    without_best = METHODS[method](ranked[:, :-1])
+    combine = METHODS[method]
+    whole = combine(ranked)
+    without_best = combine(ranked[:, :-1])
     return (100 * (whole - without_best).abs().sum() / whole.sum()).nan_to_num().item()
 
 
@@ -161,7 +162,7 @@ comparisons = []
 for task in tasks if follows_paper(study) else []:
     by_run = study.rewards("volume", task).groupby(level=["method", "seed"], sort=False)
     runs = [[each.to_numpy() for _, each in run.groupby(level="row")] for _, run in by_run]
-    for size in [size for size in GROUP_SIZES if size <= samples]:
+    for size in [size for size in GROUP_SIZES if size <= study.profile.evaluation.volume_samples]:
         moved = {
             method: np.array([[percent_moved(each, method, size) for each in run] for run in runs])
             for method in METHODS

@@ -15,6 +15,7 @@ from morl_lib.study.study import Run, Study
 BALANCED, LOPSIDED, POOR = (0.5, 0.5, 0.5), (0.95, 0.95, 0.05), (0.3, 0.3, 0.3)
 AS_CLAIMED = {"average": LOPSIDED, "product": BALANCED, "hvi": (0.45,) * 3, "mgda": (0.4,) * 3}
 BASELINES = {"no prompt": (0.1,) * 3, "untrained policy": (0.2,) * 3, "plain instruction": POOR}
+BASELINES |= {f"published: {method}": POOR for method in ("product", "hvi", "mgda")}
 
 
 def plant(folder, means, prompt=lambda run: " thou", seeds=(0, 1, 2), luck=0.0, outlier=0.9):

@@ -69,6 +69,7 @@ def test_few_rows_or_outputs_still_give_a_result(rows, budget):
 @pytest.mark.parametrize(
     "change", [{"validation": ROWS}, {"template": "Input: {input}\nOutput:{prompt}"}]
 )
+@pytest.mark.filterwarnings("ignore:Every row of the data is also")
 def test_it_says_when_it_can_show_no_examples(change):
     with pytest.warns(UserWarning, match="no examples"):
         result = optimize(ROWS, **TASK | change, instruction="Shout.", max_samples=100)
@@ -188,6 +189,7 @@ def test_a_stock_opening_can_be_ruled_out():
         assert optimize(INPUTS, **task, learner=learner, instruction="Fair").best_prompt == expected
 
 
+@pytest.mark.filterwarnings("ignore:Interrupted")
 def test_a_rewriter_sees_the_failures_and_is_not_asked_twice(tmp_path):
     def rewriter(requests):
         asked.extend(requests)
@@ -253,6 +255,7 @@ def test_a_rewriter_sees_whole_rows_and_feedback_and_only_real_failures():
     assert not any("plan: even" in text for text in asked)
 
 
+@pytest.mark.filterwarnings("ignore:Interrupted")
 def test_it_resumes_and_takes_a_raised_budget(tmp_path):
     def learn(budget, stop_at, out):
         counting = Counting(stop_at)

@@ -72,6 +72,7 @@ def test_the_device_refuses_what_cuda_refuses(gpu, fault):
         ("compose", "chat"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Interrupted")
 def test_a_learner_runs_and_resumes(gpu, tiny, name, kind, tmp_path):
     def interrupt(history):
         if len(history) == 3:
@@ -90,6 +91,7 @@ def test_a_learner_runs_and_resumes(gpu, tiny, name, kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["causal", "seq2seq", "masked"])
+@pytest.mark.filterwarnings("ignore:.* never predicted")
 def test_a_classifier_learns_whichever_label_is_right(gpu, tiny, kind):
     words = [" you", " the"] if kind == "masked" else [" you and", " the dog"]
     settings = {"model": HFModel(tiny(kind), labels=dict(enumerate(words)))}

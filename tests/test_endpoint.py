@@ -126,6 +126,7 @@ def test_replies_that_are_all_blank_stop_the_run_early(serve):
     assert len(server.requests) < 60
 
 
+@pytest.mark.filterwarnings("ignore:Prompt . holds")
 def test_examples_are_turns_and_the_export_sends_what_the_run_scored(serve, tmp_path):
     server = serve(imitate)
     model = Endpoint("m", server.url, temperature=0, system="Be brief.")
@@ -302,6 +303,7 @@ def test_a_slightly_higher_cap_keeps_the_result(serve, tmp_path):
     assert again.validated.equals(first.validated)
 
 
+@pytest.mark.filterwarnings("ignore:An output of m")
 def test_a_text_that_was_refused_is_asked_again_after_a_stop(serve, tmp_path):
     server = serve(lambda _: refuses("Too much", code="context_length_exceeded"))
     model = Endpoint("m", server.url, temperature=0)
@@ -333,6 +335,7 @@ def test_two_judges_in_one_reward_do_not_share_their_replies():
     assert compare([""], ["a"], model=list, rewards={"r": panel}).scores["r"].item() == 0.5
 
 
+@pytest.mark.filterwarnings("ignore:Prompt . holds")
 def test_scored_prompts_keep_their_layout_and_a_reward_may_be_named_cost(serve):
     task = TASK | {"rewards": {"cost": rewards.exact()}, "model": Endpoint("m", serve(imitate).url)}
     result = optimize(ROWS, **task, instruction="Shout.", max_samples=200)

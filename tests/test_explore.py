@@ -9,7 +9,7 @@ from conftest import ROOT
 from toys import INPUTS, echo, share_of
 
 from morl_lib import Compose, HFModel, Search, load_run, optimize, rewards
-from morl_lib.study import Study, scored_prompts
+from morl_lib.study import Study
 from morl_lib.study.explorer import Explorer
 from morl_lib.study.explorer.trial import rebuilt
 from morl_lib.study.profile import load_profile
@@ -188,13 +188,13 @@ def test_the_published_study_opens_on_its_tasks_with_every_run():
     assert list(explorer.tasks)[:2] == ["style", "translation"]
     assert "style (ablation)" in explorer.tasks
     assert len(explorer.runs.value) == 15
-    [reported, *_] = [
-        prompt
-        for prompt in scored_prompts(Study.evaluated(explorer.folder), "style")
-        if "seed" in prompt.label
-    ]
-    assert chosen(explorer) == reported.text
-    assert 1000 * explorer.means["product"].iloc[0] == pytest.approx(reported.scores["product"])
+    study = Study.evaluated(explorer.folder)
+    products = {
+        run: study.scores(run, "test")["product"].mean() for run in study.evaluated_runs("style")
+    }
+    best_run = max(products, key=products.get)
+    assert chosen(explorer) == study.best_prompt(best_run)
+    assert explorer.means["product"].iloc[0] == pytest.approx(products[best_run])
     front = drawn(explorer, "front")
     best = 100 * explorer.means[["content", "style"]].max()
     assert (front[-1, 0], front[0, 1]) == pytest.approx(tuple(best))

@@ -20,6 +20,8 @@ from morl_lib.study.explorer import Explorer
 
 REWARDS = {"you": share_of("you"), "noisy": noisy}
 
+pytestmark = pytest.mark.filterwarnings("ignore:Interrupted")
+
 
 def test_the_manuals_examples_find_the_planted_prompt(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -92,6 +94,7 @@ def test_a_method_sees_one_input_at_a_time_and_chooses_the_result(learner):
         (lambda r: None, "returned None"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* has changed, in")
 def test_a_method_that_turns_bad_is_named_and_the_work_kept(learner, fault, message, tmp_path):
     def mine(rewards):
         return fault(rewards) if len(seen) > 2 and broken else rewards.mean((1, 2))
@@ -126,6 +129,7 @@ def test_a_combiner_gets_the_objectives_that_vary_and_sets_the_step(learner):
         learn(learner=climb, method=by_gradients(combine))
 
 
+@pytest.mark.filterwarnings("ignore:No prompt met the floors")
 def test_trials_share_rows_and_noise_and_count_every_output(tiny):
     def probe(trials):
         assert (trials.left, len(trials.outputs)) == (175, 0)

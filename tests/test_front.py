@@ -113,6 +113,7 @@ def test_it_says_when_the_nearest_rows_answer_is_as_good():
         optimize(rows, **TASK, instruction="Go.", learner=Compose(nearest=True), max_samples=200)
 
 
+@pytest.mark.filterwarnings("ignore:Interrupted")
 def test_a_run_with_nearest_examples_resumes_exactly(tmp_path):
     def run(stop_at, out):
         counting = Counting(stop_at)

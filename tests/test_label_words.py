@@ -47,6 +47,7 @@ def test_real_words_are_learned_from_rows_and_every_pass_is_counted(tmp_path, mo
 
 
 @pytest.mark.parametrize("kind", ["masked", "causal", "chat"])
+@pytest.mark.filterwarnings("ignore:Interrupted")
 def test_rows_are_scored_by_words_that_never_saw_them_and_a_run_resumes(tiny, tmp_path, kind):
     """The labels are noise, which words fitted on a row would get right."""
     rng = np.random.default_rng(0)
@@ -70,6 +71,7 @@ def test_rows_are_scored_by_words_that_never_saw_them_and_a_run_resumes(tiny, tm
     assert resumed.checks[0]["input"].map(generate).tolist() == resumed.checks[0]["output"].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.* never predicted")
 def test_a_hundred_labels_fit(tiny):
     rows = [
         {"input": f"{label} and {n}", "reference": label} for label in range(100) for n in range(3)

@@ -85,7 +85,7 @@ def test_the_manuals_script_trains_a_policy_with_the_core_alone(tiny):
     }.items():
         assert real in script
         script = script.replace(real, small)
-    script += "print(policy.mlp[2].weight.equal(Policy(NAME).mlp[2].weight))"
+    script += "print(policy.mlp[2].bias.equal(Policy(NAME).mlp[2].bias))"
     printed, modules = modules_after(script)
     assert printed[-1] == "False"
     assert {layer(name) for name in modules} == {0, 1}

@@ -1,6 +1,7 @@
 """Tasks whose best prompt is known, solved by `sql` with its defaults."""
 
 import re
+import shutil
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from conftest import full
 from torch.nn.utils import parameters_to_vector
 from toys import INPUTS, echo, has, share_of
+from transformers import AutoModelForCausalLM
 
 import morl_lib
 from morl_lib import SQL, Shortlist, score
@@ -52,6 +54,7 @@ def test_average_collapses_and_product_does_not():
     assert product["product"] > average["product"]
 
 
+@pytest.mark.filterwarnings("ignore:Every row of the data is also")
 def test_a_conditioned_policy_gives_each_input_its_own_prompt():
     wanted = {"The king sat on his throne": "castle", "We went fishing by boat": "river"}
 
@@ -135,16 +138,29 @@ def test_mgda_skips_the_update_when_every_objective_is_constant(step):
     assert parameters_to_vector(updater.parameters).equal(before)
 
 
+@pytest.fixture(scope="module")
+def like_distilgpt2(tiny, tmp_path_factory):
+    """The tiny model, with states about as long as distilGPT-2's.
+
+    The paper's MLP starts with a negative bias, so shorter states would switch on none of its units.
+    """
+    folder = shutil.copytree(tiny("causal"), tmp_path_factory.mktemp("policy") / "model")
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.transformer.ln_f.weight.data *= 40
+    model.save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("method", ["average", "product", "hvi", "mgda"])
-def test_the_papers_own_settings_learn(method, tiny):
+def test_the_papers_own_settings_learn(method, like_distilgpt2):
     """The policy's frozen model is tiny, and an echo needs only one sample."""
-    changes = [f"sql.policy={tiny('causal')}", "sql.samples=1"]
+    changes = [f"sql.policy={like_distilgpt2}", "sql.samples=1"]
     learner = load_profile("paper", [*changes, "sql.validations=1", "sql.validation_samples=1"]).sql
     assert (learner.shortlist, learner.replay, learner.rescale_states) == (None, 0, False)
 
     def per_word(value):
         def reward(outputs, inputs, references):
-            words = [re.findall(" ([a-z]+)", text.rpartition("|")[0]) for text in outputs]
+            words = [re.findall(" ([a-z]+)", " " + text.rpartition("|")[0]) for text in outputs]
             return [sum(map(value, each)) / 5 for each in words]
 
         return reward
@@ -153,7 +169,8 @@ def test_the_papers_own_settings_learn(method, tiny):
     rewards["starts with s"] = per_word(lambda word: word.startswith("s"))
     task = {"model": echo, "rewards": rewards, "template": "{prompt}|{input}"}
     for seed in range(3):
-        options = {"learner": learner, "method": method, "seed": seed, "max_samples": 8 * 100 + 3}
+        options = {"learner": learner, "method": method, "seed": seed, "max_samples": 8 * 200 + 3}
         products = optimize(INPUTS, **task, **options).history["product"]
-        assert products[0] < 0.2  # of the untrained policy's prompts
-        assert products.iloc[-1] >= 0.6  # of the last greedy ones, on validation inputs
+        assert products[:10].mean() < 0.2  # of the untrained policy's prompts
+        assert products[-40:-1].mean() > 0.9  # of the prompts that it samples at the end
+        assert products.iloc[-1] > 0.9  # of the last greedy ones, on validation inputs

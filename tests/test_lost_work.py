@@ -77,6 +77,7 @@ def test_a_reward_that_fails_in_the_shortlist_goes_on_from_there(learn, tmp_path
     assert again.scored == usual.scored
 
 
+@pytest.mark.filterwarnings("ignore:Words are counted")
 def test_the_shortlist_does_not_copy_a_long_input_for_each_word():
     train, tokenizer = (
         as_table([f"{i} " + "long " * 4000 for i in range(40)]),
@@ -98,6 +99,7 @@ def cut_short(path):
 @pytest.mark.parametrize(
     "name", ["scores.parquet", "texts.parquet", "history.parquet", "result.json"]
 )
+@pytest.mark.filterwarnings("ignore:.* is damaged")
 def test_a_damaged_result_is_rebuilt_with_nothing_drawn(learn, tmp_path, name):
     first = learn(out=tmp_path)
     cut_short(tmp_path / name)
@@ -142,5 +144,5 @@ def test_a_study_can_overwrite_a_run_that_is_beyond_repair(tiny, tmp_path, name)
     cut_short(study.path(run) / name)
     statuses, [fault] = survey(study, [run])
     assert (statuses[run], f"{name} is damaged" in fault) == ("changed", True)
-    clear_changed(study, [run])
+    clear_changed(study, [run], step=None)
     assert_same(study.train(run), first)

@@ -86,6 +86,7 @@ def test_half_a_character_from_a_model_does_not_stop_a_run(tiny, tmp_path):
 
 @settings(max_examples=10)
 @given(st.booleans(), st.lists(st.integers(100, 500), min_size=1, max_size=3), st.integers(0, 2))
+@pytest.mark.filterwarnings("ignore:The raised budget adds too few")
 def test_samples_used_is_what_was_drawn_and_within_the_budget(tiny, search, budgets, starts):
     learner = SQL(policy=tiny("causal"), hidden_size=16, prompts=16, shortlist=None, replay=0)
     if search:

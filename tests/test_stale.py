@@ -128,6 +128,7 @@ def test_what_a_function_changes_during_a_comparison_does_not_count(tmp_path):
     assert learn(tmp_path, reward).seconds == first.seconds
 
 
+@pytest.mark.filterwarnings("ignore:.* has changed, in")
 def test_no_score_from_before_a_mend_chooses_the_result(tmp_path):
     def two(trials):
         trials.score(["first", "second"], 4)
@@ -143,6 +144,7 @@ def test_no_score_from_before_a_mend_chooses_the_result(tmp_path):
     assert result.validated["r"].tolist() == pytest.approx([0.1, 0.1])
 
 
+@pytest.mark.filterwarnings("ignore:.* has changed, in")
 def test_a_run_that_wound_up_spends_a_raised_budget_unless_it_is_too_small(tmp_path):
     def mine(trials):
         while trials.left >= 10:

@@ -295,6 +295,7 @@ def test_the_paper_profile_runs_on_tiny_models_with_the_same_labels(tiny, tmp_pa
     assert 0 < notebook["table1"].loc["style"].loc["mgda", "product"] < 1000
 
 
+@pytest.mark.filterwarnings("ignore:No prompt met the floors")
 def test_the_report_names_a_search_that_missed_its_floors(tiny, tmp_path):
     entry = "{learner: search, method: tchebycheff, weights: {content: 2}, floors: {style: 1}}"
     study = Study.open("tiny", tmp_path, [f"runs=[{entry}]"])

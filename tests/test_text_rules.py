@@ -127,6 +127,7 @@ def test_a_chat_templates_date_is_fixed_and_it_may_refuse_a_system_message(tiny,
     ]
 
 
+@pytest.mark.filterwarnings("ignore:Prompt . holds", "ignore:.*nearest row's answer")
 def test_a_chat_prompt_of_any_layout_exports_the_outputs_that_were_scored(tiny, tmp_path):
     rows = [{"input": f"the dog</s> {i}", "reference": "you and I"} for i in range(16)]
     model = HFModel(tiny("chat"), temperature=0, precision="float32")
