@@ -142,7 +142,7 @@ def test_mgda_skips_the_update_when_every_objective_is_constant(step):
 def like_distilgpt2(tiny, tmp_path_factory):
     """The tiny model, with states about as long as distilGPT-2's.
 
-    The paper's MLP starts with a negative bias, so shorter states would switch on none of its units.
+    The paper's MLP starts with a negative bias, so short states would switch on none of its units.
     """
     folder = shutil.copytree(tiny("causal"), tmp_path_factory.mktemp("policy") / "model")
     model = AutoModelForCausalLM.from_pretrained(folder)
