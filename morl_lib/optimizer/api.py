@@ -3,7 +3,8 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -21,18 +22,20 @@ from morl_lib.runs.goal import Goal, Method, default_choice
 from morl_lib.runs.identity.describe import after_use
 from morl_lib.runs.job import build_job
 from morl_lib.runs.learners import AnyLearner, as_learner
-from morl_lib.runs.ledger import Ledger
-from morl_lib.runs.models import Model, ModelFunction
+from morl_lib.runs.ledger import Ledger, OutOfMoney
+from morl_lib.runs.models import Model, ModelFunction, Reply
 from morl_lib.runs.prompt import as_prompt, check_texts
 from morl_lib.runs.result import Result
 from morl_lib.runs.rows import cross, shuffled, split, warn_of_imbalance, without
 from morl_lib.runs.saving import upgrade
-from morl_lib.runs.saving.storage import as_path
+from morl_lib.runs.saving.storage import as_path, locked
 from morl_lib.runs.task import CUT_OFF, StopName, Task
-from morl_lib.runs.training import Callback, Training
+from morl_lib.runs.training import Callback, Training, check_prices
 
 AnyModel = str | os.PathLike[str] | Model | ModelFunction
 LOCAL_SAMPLES = 16  # for each input, by default, from a local model that samples
+COMPARISON_REPLIES = "comparisons.jsonl"  # in `compare`'s folder `out`
+UNUSED_REPLIES: dict[str, Reply] = {}  # what comparisons with no `out` paid for before they failed
 
 
 def optimize(
@@ -106,8 +109,7 @@ def optimize(
     max_samples = check_integer("max_samples", max_samples, 0)
     seed = check_integer("seed", seed, 0)
     overwrite = check_flag("overwrite", overwrite)
-    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < max_cost < math.inf):
-        raise ValueError(f"max_cost must be a number of dollars above 0, not {max_cost!r}.")
+    check_dollars(max_cost)
     if not (isinstance(checkpoint_seconds, Real) and float(checkpoint_seconds) >= 0):
         raise ValueError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}.")
 
@@ -132,6 +134,11 @@ def optimize(
         format_1_data=format_1_data,
     )
     return Training(job, learner).run(checkpoint_seconds, callback, overwrite)
+
+
+def check_dollars(max_cost: Any) -> None:
+    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < max_cost < math.inf):
+        raise ValueError(f"max_cost must be a number of dollars above 0, not {max_cost!r}.")
 
 
 def read(data: Any, task: Task, input_column: str, reference_column: str | None) -> pd.DataFrame:
@@ -185,6 +192,8 @@ def compare(
     samples: int | None = None,
     best_of: int = 1,
     seed: int = 0,
+    max_cost: float | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Evidence:
     """Score prompts, with confidence intervals against the last one, an audit, and the outputs.
 
@@ -194,6 +203,8 @@ def compare(
         samples: The outputs that are scored for each prompt and row. By default 16 from a local
             model that samples, and otherwise 1.
         best_of: Generate this many for each scored output, and keep the highest product of rewards.
+        max_cost: The most dollars to spend on Endpoints. If that is too little, it raises.
+        out: A folder to keep the Endpoints' replies in, so that no later call pays for them again.
     """
     task = Task(model, rewards, template, stop, tuple(check_texts("`columns`", columns)))
     prompts = check_texts("`prompts`", prompts)
@@ -205,6 +216,9 @@ def compare(
         samples = LOCAL_SAMPLES if is_free and best_of == 1 else 1
     samples = check_integer("samples", samples, 1)
     seed = check_integer("seed", seed, 0)
+    check_dollars(max_cost)
+    if max_cost is not None:
+        check_prices([m for m in task.models().values() if isinstance(m, Model) and m.is_hosted()])
     table = read(data, task, input_column, reference_column)
     if best_of > 1 and "reference" in table:
         raise ValueError(
@@ -226,9 +240,8 @@ def compare(
                 "which inflates its score. Compare on rows that were not used to build it.",
                 stacklevel=2,
             )
-    ledger = Ledger()
     before = task.describe()
-    with ledger.active():
+    with comparison_ledger(out, max_cost) as ledger:
         pairs = cross(prompts, table)
         scored = task.sample(pairs, samples * best_of, seed, progress="scoring", details=True)
     after_use(before, task.describe())  # a function's own state changes are not a user's edit
@@ -241,3 +254,29 @@ def compare(
         warnings.warn(caution, stacklevel=2)
     kept = best_of_each(scored, best_of, list(rewards))
     return Evidence(prompts, task, kept, table, best_of, usage)
+
+
+@contextmanager
+def comparison_ledger(
+    out: str | os.PathLike[str] | None, max_cost: float | None
+) -> Iterator[Ledger]:
+    """The active ledger of a comparison. Its servers' replies outlast a failure."""
+    with nullcontext() if out is None else locked(as_path(out)):
+        ledger = Ledger(None if out is None else as_path(out) / COMPARISON_REPLIES)
+        ledger.forget_functions()
+        ledger.replies |= UNUSED_REPLIES
+        try:
+            with ledger.active(), ledger.limited(max_cost):
+                yield ledger
+        except BaseException as error:
+            if out is None:
+                ledger.forget_functions()
+                UNUSED_REPLIES.update({k: r for k, r in ledger.replies.items() if not r.refused})
+            if isinstance(error, OutOfMoney):
+                raise ValueError(
+                    f"max_cost={max_cost} does not pay for this comparison. Raise it and call "
+                    "again: the replies so far are kept."
+                ) from None
+            raise
+        for key in ledger.asked:
+            UNUSED_REPLIES.pop(key, None)

@@ -1,12 +1,11 @@
 """A hosted model, behind any server that speaks OpenAI's API."""
 
-import json
+import base64
 import os
 import re
-import warnings
-from functools import cache
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from pydantic import (
     Field,
@@ -20,24 +19,31 @@ from pydantic import (
 )
 
 from morl_lib.engine.stops import Stop
-from morl_lib.engine.text import with_opened_thoughts, without_trailing_spaces
+from morl_lib.optimizer.connection import Connection
+from morl_lib.optimizer.sender import Sender
 from morl_lib.runs.identity.fingerprint import is_secret
 from morl_lib.runs.layout import rough_tokens
-from morl_lib.runs.models import Model, Reply, Request, saveable
+from morl_lib.runs.ledger import Ledger, current
+from morl_lib.runs.models import Model, Reply, Request
 
+OPENAI = "https://api.openai.com/v1"
+OPENAI_KEY = "OPENAI_API_KEY"
+OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+NO_KEY = "no-key"  # a placeholder, which a local server accepts
 CHAT_TOKENS = 1024  # the limit for a chat reply, unless `max_tokens` is given
 TOKEN_SLACK = 16  # a plain completion may have twice its input's tokens, plus this many
 CLIENT_OPTIONS = ("extra_headers", "extra_query")  # all others go into a request's body
 NOT_IDENTITY = {"concurrency", "price", "timeout", "retries"}  # these do not affect the outputs
-# Errors from OpenAI, Azure, vLLM, llama.cpp and others that are due to one text, not a setting.
-TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
-FILTERED = re.compile(
-    r"content.(filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE
+PUBLIC_QUERY = "api-version"  # Azure's. Any other part of a query may be a key
+SHORTEST_SECRET = 4  # characters; hiding a shorter value would garble an error
+LONGEST_REASON = 800  # characters of a server's reason that are shown
+# Options that constrain outputs. They would spoil a verdict or a rewrite.
+CONSTRAINT = re.compile(r"stop.*|grammar|json_schema|guided_.+|structured_outputs|response_format")
+# Options that say where and how a model runs. A helper shares only these with the task's model.
+CONNECTION = re.compile(
+    r"extra_(headers|query)|provider|route|models|user|metadata|store|service_tier|keep_alive"
+    r"|reasoning.*|.*think.*|chat_template_kwargs"
 )
-OUT_OF_TOKENS = re.compile(r"max_tokens or model output limit was reached")
-# Options that shape a task's outputs, and would spoil a verdict or a rewrite.
-SHAPING = re.compile(r"stop|grammar|json_schema|guided_\w+|structured_outputs|response_format")
-RENAMED_LIMIT = re.compile(r"supported.*max_completion_tokens")  # a reasoning model's error
 
 
 class Endpoint(Model):
@@ -48,8 +54,11 @@ class Endpoint(Model):
     base_url: str | None = Field(None, repr=False)
     """The server's address; by default `OPENAI_BASE_URL`, or else OpenAI's API."""
     api_key: SecretStr | None = Field(None, exclude=True)
-    api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the key, unless `api_key` is given."""
+    api_key_env: str | None = None
+    """The environment variable that holds the key, unless `api_key` is given.
+
+    By default it is `OPENAI_API_KEY` for OpenAI and `OPENAI_BASE_URL`, and none for other servers.
+    """
     temperature: NonNegativeFloat | None = None
     """0 is greedy decoding. By default the server chooses the temperature."""
     max_tokens: PositiveInt | None = None
@@ -65,6 +74,8 @@ class Endpoint(Model):
     timeout: PositiveFloat = 120
     """Seconds to wait for each attempt at a request."""
     retries: NonNegativeInt = 6
+    unsaved: dict[str, list[str]] = Field(default_factory=dict, repr=False)
+    """Filled in on saving: the names of the secrets that were left out, which an export asks for."""
 
     def __init__(
         self, name: str | None = None, base_url: str | None = None, **options: Any
@@ -89,19 +100,24 @@ class Endpoint(Model):
 
     @field_serializer("base_url")
     def _address(self, given: str | None) -> str | None:
-        """The address without its password or query string, since either may contain an API key."""
-        if not given:
-            return None
-        parts = urlsplit(given)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+        return public_address(given) if given else None
 
     @field_serializer("options")
     def _public_options(self, given: dict[str, Any]) -> dict[str, Any]:
         public = {name: value for name, value in given.items() if name not in CLIENT_OPTIONS}
-        version = given.get("extra_query", {}).get("api-version")  # Azure's
+        version = given.get("extra_query", {}).get(PUBLIC_QUERY)
         if version:
-            public["extra_query"] = {"api-version": version}
-        return dict(without_secrets(public))
+            public["extra_query"] = {PUBLIC_QUERY: version}
+        return dict(public_part(public))
+
+    @field_serializer("unsaved")
+    def _names_of_secrets(self, given: dict[str, list[str]]) -> dict[str, list[str]]:
+        names = {
+            "key": ["api_key"] if self.api_key else [],
+            "headers": list(self.options.get("extra_headers", {})),
+            "query": [name for name in self.query() if name != PUBLIC_QUERY],
+        }
+        return given | {kind: some for kind, some in names.items() if some}
 
     def describe(self) -> Any:
         return self.model_dump(mode="json", exclude=NOT_IDENTITY)
@@ -127,17 +143,50 @@ class Endpoint(Model):
     def as_helper(self, tokens: int) -> Self:
         default = CHAT_TOKENS if self.chat else 0
         limit = max(self.max_tokens or default, tokens)
-        options = {name: v for name, v in self.options.items() if not SHAPING.fullmatch(name)}
+        options = without(self.options, lambda name, _: CONSTRAINT.fullmatch(name))
         changes = {"max_tokens": limit, "response_format": None, "options": options}
         return self.model_copy(update=changes)
 
-    def key(self) -> str:
-        """The API key, or a placeholder, which a local server accepts."""
-        given = self.api_key.get_secret_value() if self.api_key else os.getenv(self.api_key_env)
-        return (given or "").strip() or "no-key"
+    def beside(self, model: Model) -> Self:
+        shared = model.body() if isinstance(model, Endpoint) else {}
 
-    def load(self) -> "Connection":
-        return connect(self.name, self.base_url, self.key(), self.timeout, self.retries)
+        def shapes_the_task(name: str, value: Any) -> bool:
+            return name in shared and shared[name] == value and not CONNECTION.fullmatch(name)
+
+        options = without(self.options, shapes_the_task)
+        return super().beside(model).model_copy(update={"options": options})
+
+    def is_openai(self) -> bool:
+        """Whether this is the server that the variables `OPENAI_…` are meant for."""
+        homes = [OPENAI, os.getenv("OPENAI_BASE_URL") or OPENAI]
+        return public_address(self.base_url or OPENAI) in map(public_address, homes)
+
+    def key_variable(self) -> str | None:
+        return self.api_key_env or (OPENAI_KEY if self.is_openai() else None)
+
+    def key(self) -> str:
+        variable = self.key_variable()
+        given = (
+            self.api_key.get_secret_value() if self.api_key else variable and os.getenv(variable)
+        )
+        return (given or "").strip() or NO_KEY
+
+    def headers(self) -> dict[str, str]:
+        headers = {"Authorization": f"Bearer {self.key()}"}
+        if self.is_openai():
+            headers |= {name: os.getenv(each, "") for name, each in OPENAI_HEADERS.items()}
+        headers |= self.options.get("extra_headers", {})
+        return {name.title(): str(value).strip() for name, value in headers.items() if value}
+
+    def query(self) -> dict[str, str]:
+        given = dict(parse_qsl(urlsplit(self.base_url or OPENAI).query))
+        given |= self.options.get("extra_query", {})
+        return {name: str(value) for name, value in given.items()}
+
+    def url(self) -> str:
+        address = urlsplit(self.base_url or OPENAI)
+        path = address.path.rstrip("/") + ("/chat/completions" if self.chat else "/completions")
+        return address._replace(path=path, query=urlencode(self.query())).geturl()
 
     def limit(self, text: str) -> int:
         """The token limit for the reply to an input."""
@@ -155,93 +204,56 @@ class Endpoint(Model):
         return {name: value for name, value in body.items() if name not in CLIENT_OPTIONS}
 
     def answer(self, requests: list[Request], stop: Stop | None) -> list[Reply]:
-        return [self.load().ask(self, request) for request in requests]
+        return current().ask("model", self, requests)
+
+    def sender(self, ledger: Ledger, asker: tuple[str, str]) -> Sender:
+        return Sender(Connection(self, ledger, asker))
+
+    def failure(self, reason: str, status: int | None = None) -> ConnectionError:
+        place = self.describe()["base_url"] or "OpenAI"
+        message = f"{self.name} at {place} failed. {self.without_secrets(reason)}"
+        if status in (401, 403) and self.key() == NO_KEY:
+            remedy = self.key_variable() or "`api_key`, or name its variable in `api_key_env`"
+            message += f" No key was sent: set {remedy}."
+        return ConnectionError(message)
+
+    def without_secrets(self, reason: str) -> str:
+        """A server's reason, fit to show. Some quote the request, and a notebook would save it."""
+        address = urlsplit(self.base_url or OPENAI)
+        login = unquote(address.netloc.rpartition("@")[0])
+        query = [value for name, value in self.query().items() if name != PUBLIC_QUERY]
+        values = [login, base64.b64encode(login.encode()).decode(), unquote(address.password or "")]
+        values += [self.key(), *self.headers().values(), *query, *secrets_in(self.body())]
+        values += [value.rpartition(" ")[2] for value in values]  # as after "Bearer"
+        for value in sorted(values, key=len, reverse=True):
+            if len(value) >= SHORTEST_SECRET:
+                reason = reason.replace(value, "…")
+        return reason[:LONGEST_REASON]
 
 
-class Connection:
-    """One server. The `openai` client retries rate limits, time-outs and errors, with backoff."""
-
-    def __init__(self, client: Any) -> None:
-        self.client = client
-        self.limit_name = "max_tokens"
-
-    def ask(self, model: Endpoint, request: Request) -> Reply:
-        import openai
-
-        for _ in range(model.retries + 1):
-            limit_name = self.limit_name
-            try:
-                response = self.send(model, request, limit_name)
-            except openai.APIError as error:
-                said = f"{error.message} {error.code} {error.type}"
-                is_refusal = getattr(error, "status_code", 0) in (400, 413, 422)
-                if is_refusal and limit_name == "max_tokens" and RENAMED_LIMIT.search(said):
-                    self.limit_name = "max_completion_tokens"
-                    return self.ask(model, request)
-                if is_refusal and OUT_OF_TOKENS.search(said):
-                    return Reply("", rough_tokens(request.text), model.limit(request.input), True)
-                if (is_refusal and TOO_LONG.search(said)) or "exceed_context_size" in said:
-                    return blank(model, "the server finds it too long")
-                if is_refusal and FILTERED.search(said):
-                    return blank(model, "the server's content filter refuses it")
-                raise failure(model, error.message) from None
-            except json.JSONDecodeError:  # as from a proxy that lost the answer
-                continue
-            if getattr(response, "choices", None) and response.choices[0].finish_reason != "error":
-                return read(model, request, response)
-        raise failure(model, "its responses contain no reply. Check whether `base_url` needs /v1.")
-
-    def send(self, model: Endpoint, request: Request, limit_name: str) -> Any:
-        options = {name: model.options[name] for name in CLIENT_OPTIONS if name in model.options}
-        body = model.body()
-        if "max_completion_tokens" not in body:
-            body[limit_name] = model.limit(request.input)
-        if model.chat:
-            messages: Any = request.messages(model.system)
-            create = self.client.chat.completions.create
-            return create(model=model.name, messages=messages, extra_body=body, **options)
-        text = without_trailing_spaces(request.text)
-        return self.client.completions.create(
-            model=model.name, prompt=text, extra_body=body, **options
-        )
+def public_address(url: str) -> str:
+    """The address without its password or query string, since either may contain an API key."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-@cache
-def connect(name: str, base_url: str | None, key: str, timeout: float, retries: int) -> Connection:
-    import openai  # takes a second
-
-    client = openai.OpenAI(base_url=base_url, api_key=key, timeout=timeout, max_retries=retries)
-    return Connection(client)
-
-
-def read(model: Endpoint, request: Request, response: Any) -> Reply:
-    """A response as a `Reply`. Reasoning that comes in a field of its own is left out."""
-    choice = response.choices[0]
-    message = getattr(choice, "message", None)
-    text = (getattr(message, "content", None) if model.chat else choice.text) or ""
-    if isinstance(text, list):
-        text = "".join(part.get("text", "") for part in text if part.get("type") == "text")
-    text = with_opened_thoughts(text)
-    if getattr(message, "refusal", None) or choice.finish_reason == "content_filter":
-        text = blank(model, "the model or its content filter refuses it").output
-    sent = " ".join(turn["content"] for turn in request.messages(model.system))
-    input_tokens = getattr(response.usage, "prompt_tokens", None) or rough_tokens(sent)
-    output_tokens = getattr(response.usage, "completion_tokens", None) or rough_tokens(text)
-    return Reply(saveable(text), input_tokens, output_tokens, choice.finish_reason == "length")
+def without(options: dict[str, Any], drops: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """The options, less those for which `drops(name, value)` holds, within `extra_body` too."""
+    kept = {k: v for k, v in options.items() if k == "extra_body" or not drops(k, v)}
+    if "extra_body" in kept:
+        kept["extra_body"] = without(kept["extra_body"], drops)
+    return kept
 
 
-def blank(model: Endpoint, why: str) -> Reply:
-    warnings.warn(f"An output of {model.name} counts as blank, since {why}.", stacklevel=1)
-    return Reply("", refused=True)
+def secrets_in(options: dict[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            yield from secrets_in(value)
+        elif is_secret(name, value):
+            yield str(value)
 
 
-def failure(model: Endpoint, said: str) -> ConnectionError:
-    """The error to raise. It hides the key, which some servers quote and a notebook would save."""
-    place = model.describe()["base_url"] or "OpenAI"
-    return ConnectionError(f"{model.name} at {place} failed: {said.replace(model.key(), '…')}")
-
-
-def without_secrets(value: Any) -> Any:
+def public_part(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: without_secrets(part) for key, part in value.items() if not is_secret(key, part)}
+    return {key: public_part(part) for key, part in value.items() if not is_secret(key, part)}

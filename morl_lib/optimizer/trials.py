@@ -235,8 +235,8 @@ class Trials:
     def _outputs_within_max_cost(self) -> int:
         """How many more outputs `max_cost` pays for, at the mean cost of the outputs so far."""
         ledger = self._log.ledger
-        cost = ledger.spent() - self._log.inherited_cost
-        return int((ledger.limit - ledger.spent()) * self._spent / cost) if cost else self._left
+        cost = ledger.used - self._log.inherited_cost
+        return int((ledger.limit - ledger.used) * self._spent / cost) if cost > 0 else self._left
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.prompt import Prompt
-from morl_lib.runs.task import CUT_OFF, TOKENS
+from morl_lib.runs.task import CUT_OFF, FEEDBACK, REFUSED, TOKENS
 
 Key = tuple[int, str]  # the step at which a prompt was validated, and its text
 
@@ -25,6 +25,8 @@ class Validated:
     tokens: np.ndarray
     """The tokens that the model read for each output."""
     cut_off: np.ndarray
+    is_refused: bool
+    """Whether a server refused every one of its texts."""
 
     @property
     def rows(self) -> int:
@@ -46,11 +48,13 @@ class Choice:
         rewards = torch.tensor(scored[self.goal.names].to_numpy())
         rewards = rewards.reshape(scored["row"].nunique(), -1, len(self.goal.names))
         details = scored.reindex(columns=[TOKENS, CUT_OFF]).to_numpy(float)
+        is_refused = FEEDBACK in scored and bool((scored[FEEDBACK] == REFUSED).all())
         known = self.candidates.get((step, str(prompt)))
         if known:
+            is_refused &= known.is_refused
             rewards = torch.cat([known.rewards, rewards])
             details = np.vstack([np.column_stack([known.tokens, known.cut_off]), details])
-        candidate = Validated(prompt, step, rewards, *details.T)
+        candidate = Validated(prompt, step, rewards, details[:, 0], details[:, 1], is_refused)
         self.candidates[step, str(prompt)] = candidate
         return candidate
 
@@ -59,9 +63,11 @@ class Choice:
         return known.rows if known else 0
 
     def complete(self) -> list[Validated]:
-        """The candidates that were scored on the most rows."""
-        most = max((candidate.rows for candidate in self.candidates.values()), default=0)
-        return [candidate for candidate in self.candidates.values() if candidate.rows == most]
+        """The candidates that were scored on the most rows, less any that the server refuses."""
+        candidates = list(self.candidates.values())
+        candidates = [each for each in candidates if not each.is_refused] or candidates
+        most = max((candidate.rows for candidate in candidates), default=0)
+        return [candidate for candidate in candidates if candidate.rows == most]
 
     def best(self, among: list[Validated] | None = None) -> Validated | None:
         """The best of `among`, which by default are the complete ones with no nearest examples.

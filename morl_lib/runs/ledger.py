@@ -1,28 +1,31 @@
 """Every request to a model goes through the ledger, which counts its cost and keeps its reply.
 
 So a greedy model is asked each text once, and a reply that was paid for outlasts a failure.
+
+The ledger has two totals. `spent()` is all that a server may bill, and is held to the cap. `used`
+is only the cost of the replies that the run has read so far. Learners plan by `used`, since a kill
+or a time-out does not change it.
 """
 
 import json
 import math
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from morl_lib.engine.stops import Stop
-from morl_lib.engine.text import tidy_output
 from morl_lib.runs.identity.describe import CODE
 from morl_lib.runs.models import FunctionModel, Model, Reply, Request
 from morl_lib.runs.saving.storage import digest, naming_a_full_disk
 
 USAGE = ["requests", "input_tokens", "output_tokens", "cost"]
-TRAINING_MONEY = 0.8  # the share of `max_cost` that a learner may spend before validation
-MOST_BLANKS = 40  # from a server in a row, after which its settings must be at fault
+TRAINING_MONEY = 0.8  # the share of `max_cost` that a learner plans to spend before validation
+MOST_TRAINING_MONEY = 0.9  # the share that it may reach, with requests that were never answered
+DIGITS = 12  # dollars are rounded, so that a total does not depend on the order of replies
 
 
 class OutOfMoney(Exception):
@@ -30,25 +33,31 @@ class OutOfMoney(Exception):
 
 
 class Ledger:
-    """With a `path`, it adds a line of JSON there for each answer, and starts from those lines."""
+    """With a `path`, it adds a line of JSON there for each event, and starts from those lines."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
-        self.limit = math.inf  # the dollars beyond which no more is sent
+        self.limit = math.inf  # of `used`
+        self.cap = math.inf  # of `spent()`
+        self.used = 0.0
         self.judges: dict[int, tuple[Any, str]] = {}  # by id: a function, and its first key
-        self.usage: dict[str, Counter[str]] = defaultdict(Counter)
         self.replies: dict[str, Reply] = {}
-        self.from_functions: set[str] = set()
-        self.in_flight = 0
-        self.highest_cost: dict[str, float] = defaultdict(float)  # of one request, by role
-        self.blanks: deque[bool] = deque(maxlen=MOST_BLANKS)
-        self.has_answered = False
-        self.changed = threading.Condition()
+        self.asked: set[str] = set()  # the keys of the requests made through this object
+        self.local: set[str] = set()  # the keys of the replies that no server gave
+        self.costs: dict[str, float] = {}  # of each paid reply, in the order in which they came
+        self.prepaid: set[str] = set()  # replies that a resumed run has yet to read again
+        self.answered: dict[str, Counter[str]] = defaultdict(Counter)  # usage, by role
+        # These four are by a role and the key of its model.
+        self.unanswered: dict[tuple[str, str], float] = defaultdict(float)  # yet maybe billed
+        self.dearest: dict[tuple[str, str], float] = defaultdict(float)  # of one request
+        self.longest: dict[tuple[str, str], int] = defaultdict(int)  # input tokens of one request
+        self.senders: dict[tuple[str, str], Any] = {}  # each remembers how its server has behaved
+        self.lock = threading.RLock()
         for line in path.read_bytes().splitlines() if path and path.exists() else []:
             with suppress(ValueError):  # a kill may have cut it short
                 self.apply(json.loads(line))
-        # A refusal was free, and the server may have been fixed since.
-        self.replies = {key: reply for key, reply in self.replies.items() if not reply.refused}
+        # A free refusal is asked for again, since the server may have been fixed.
+        self.replies = {k: r for k, r in self.replies.items() if k in self.costs or not r.refused}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -59,16 +68,42 @@ class Ledger:
             ACTIVE.reset(token)
 
     @contextmanager
-    def limited(self, dollars: float | None) -> Iterator[None]:
-        before = self.limit
+    def limited(self, dollars: float | None, cap: float | None = None) -> Iterator[None]:
+        """Hold `used` to `dollars`, and `spent()` to `cap`, which by default is the same."""
+        before = self.limit, self.cap
         self.limit = math.inf if dollars is None else dollars
+        self.cap = cap or self.limit
         try:
             yield
         finally:
-            self.limit = before
+            self.limit, self.cap = before
+
+    @property
+    def usage(self) -> dict[str, Counter[str]]:
+        """By role. A request that got no answer is taken to cost as much as the dearest one."""
+        with self.lock:
+            usage = defaultdict(Counter, {r: c.copy() for r, c in self.answered.items()})
+            for asker, count in self.unanswered.items():
+                if count * self.dearest[asker]:
+                    usage[asker[0]].update({"cost": count * self.dearest[asker]})
+        return usage
 
     def spent(self) -> float:
-        return sum(usage["cost"] for usage in self.usage.values())
+        return round(sum(usage["cost"] for usage in self.usage.values()), DIGITS)
+
+    def left(self) -> float:
+        """The dollars until either total reaches its limit."""
+        return round(min(self.limit - self.used, self.cap - self.spent()), DIGITS)
+
+    def position(self) -> dict[str, Any]:
+        """Which paid replies have been read, for a checkpoint."""
+        return {"replies": len(self.costs), "prepaid": sorted(self.prepaid)}
+
+    def rewind(self, replies: int, prepaid: Iterable[str] = ()) -> None:
+        """Go back to a `position`. Later replies are kept, and join `used` when they are read."""
+        self.prepaid = {*prepaid, *list(self.costs)[replies:]}
+        read = (cost for key, cost in self.costs.items() if key not in self.prepaid)
+        self.used = round(sum(read), DIGITS)
 
     def ask(
         self, role: str, model: Model, requests: list[Request], stop: Stop | None = None
@@ -77,19 +112,29 @@ class Ledger:
         is_repeatable = model.is_greedy() or role == "judge"
         if not (is_repeatable or model.is_hosted()):
             replies = model.answer(requests, stop)
-            self.record(role, model, replies, [])
+            self.write({"role": role, "usage": usage_of(replies)})
             return replies
-        asker = self.name_of(role, model)
+        name = self.name_of(role, model)
         words = {text: digest(text) for text in {request.words for request in requests}}
         keys = [
-            digest(asker, r._replace(seed=0 if is_repeatable else r.seed, words=words[r.words]))
+            digest(name, r._replace(seed=0 if is_repeatable else r.seed, words=words[r.words]))
             for r in requests
         ]
+        self.asked.update(keys)
+        for key in self.prepaid.intersection(keys):
+            self.prepaid.remove(key)
+            self.used = round(self.used + self.costs[key], DIGITS)
         new = {key: r for key, r in zip(keys, requests, strict=True) if key not in self.replies}
-        if model.is_hosted():
-            self.ask_server(role, model, new)
+        if new and model.is_hosted():
+            if (role, name) not in self.senders:
+                self.senders[role, name] = model.sender(self, (role, name))
+            self.senders[role, name].ask_all(new)
         elif new:
-            self.record(role, model, model.answer(list(new.values()), stop), list(new))
+            replies = model.answer(list(new.values()), stop)
+            kept = dict(zip(new, replies, strict=True))
+            self.write(
+                {"role": role, "usage": usage_of(replies), "replies": kept, "function": True}
+            )
         return [self.replies[key] for key in keys]
 
     def name_of(self, role: str, model: Model) -> str:
@@ -99,85 +144,18 @@ class Ledger:
             if id(function) not in self.judges:
                 self.judges[id(function)] = function, digest(role, model.describe())
             return self.judges[id(function)][1]
-        ignored = (CODE, "api_key_env")
+        ignored = (CODE, "api_key_env", "unsaved")
         return digest(role, {key: v for key, v in model.describe().items() if key not in ignored})
-
-    def ask_server(self, role: str, model: Any, requests: dict[str, Request]) -> None:
-        """Send requests in parallel. After a failure it only waits for those in flight."""
-        failed = threading.Event()
-
-        def ask_one(key: str) -> None:
-            try:
-                with self.within_limit(role, model):
-                    if not failed.is_set():
-                        [reply] = model.answer([requests[key]], None)
-                        self.record(role, model, [reply], [key])
-                        self.check_blanks(model, reply)
-            except BaseException:
-                failed.set()
-                raise
-
-        model.load()
-        with ThreadPoolExecutor(model.concurrency) as pool:
-            try:
-                for future in as_completed([pool.submit(ask_one, key) for key in requests]):
-                    future.result()
-            finally:
-                failed.set()
-
-    @contextmanager
-    def within_limit(self, role: str, model: Any) -> Iterator[None]:
-        """Wait until a request fits the limit at the highest cost so far, or raise `OutOfMoney`."""
-
-        def fits() -> bool:
-            is_free = self.limit == math.inf or not any(model.price or ())
-            at_stake = (self.in_flight + 1) * (self.highest_cost[role] or math.inf)
-            return is_free or not self.in_flight or self.spent() + at_stake <= self.limit
-
-        with self.changed:
-            self.changed.wait_for(fits)
-            if any(model.price or ()) and self.spent() + self.highest_cost[role] > self.limit:
-                raise OutOfMoney
-            self.in_flight += 1
-        try:
-            yield
-        finally:
-            with self.changed:
-                self.in_flight -= 1
-                self.changed.notify_all()
-
-    def check_blanks(self, model: Any, reply: Reply) -> None:
-        """Raise after many blank replies in a row, if they were the first or were cut off."""
-        is_blank = not tidy_output(reply.output)
-        self.has_answered |= not is_blank
-        self.blanks.append(is_blank and (reply.cut_off or not self.has_answered))
-        if sum(self.blanks) == MOST_BLANKS:
-            self.blanks.clear()
-            cause = "A reasoning model may use up `max_tokens` before it answers: raise that."
-            if reply.refused:
-                cause = "The server refused the last as too long, or for its content."
-            raise RuntimeError(f"{model.name} gave {MOST_BLANKS} blank replies in a row. {cause}")
-
-    def record(self, role: str, model: Model, replies: list[Reply], keys: list[str]) -> None:
-        """Count the replies, and keep those that have `keys`."""
-        read = sum(reply.input_tokens for reply in replies)
-        written = sum(reply.output_tokens for reply in replies)
-        per_input, per_output = getattr(model, "price", None) or (0, 0)
-        cost = (read * per_input + written * per_output) / 1e6
-        usage = dict(zip(USAGE, [len(replies), read, written, cost], strict=True))
-        kept = dict(zip(keys, replies, strict=False))
-        is_function = isinstance(model, FunctionModel)
-        self.write({"role": role, "usage": usage, "replies": kept, "function": is_function})
 
     def count(self, role: str, what: str, number: int) -> None:
         self.write({"role": role, "usage": {what: number}})
 
     def forget_functions(self) -> None:
-        """Drop the replies of models that are functions, since the user has corrected one."""
+        """Drop the replies of functions and local models, which the user may have changed."""
         self.write({"forget": True})
 
     def write(self, entry: dict[str, Any]) -> None:
-        with self.changed:
+        with self.lock:
             self.apply(entry)
             if self.path:
                 with naming_a_full_disk(self.path):
@@ -186,16 +164,33 @@ class Ledger:
                         file.write("\n" + json.dumps(entry))
 
     def apply(self, entry: dict[str, Any]) -> None:
+        """Add an entry's `usage` and `unanswered` requests, and keep its `replies` at its `cost`."""
         if entry.get("forget"):
-            self.replies = {k: r for k, r in self.replies.items() if k not in self.from_functions}
+            self.replies = {k: r for k, r in self.replies.items() if k not in self.local}
             return
-        role = entry["role"]
-        self.usage[role].update(entry["usage"])
-        self.highest_cost[role] = max(self.highest_cost[role], entry["usage"].get("cost", 0))
+        usage = entry.get("usage", {})
+        asker = entry["role"], entry.get("model", "")
+        if usage:
+            self.answered[entry["role"]].update(usage)
+        self.unanswered[asker] += entry.get("unanswered", 0)
+        if usage.get("requests"):
+            self.dearest[asker] = max(self.dearest[asker], usage["cost"])
+            self.longest[asker] = max(self.longest[asker], usage["input_tokens"])
+        cost = entry.get("cost", usage.get("cost"))
         for key, reply in entry.get("replies", {}).items():
             self.replies[key] = Reply(*reply)
-            if entry["function"]:
-                self.from_functions.add(key)
+            if entry.get("function"):
+                self.local.add(key)
+            if cost:
+                self.costs[key] = cost
+                self.used = round(self.used + cost, DIGITS)
+
+
+def usage_of(replies: list[Reply], price: tuple[float, float] = (0, 0)) -> dict[str, float]:
+    read = sum(reply.input_tokens for reply in replies)
+    written = sum(reply.output_tokens for reply in replies)
+    cost = (read * price[0] + written * price[1]) / 1e6
+    return dict(zip(USAGE, [len(replies), read, written, cost], strict=True))
 
 
 ACTIVE: ContextVar[Ledger | None] = ContextVar("ledger", default=None)

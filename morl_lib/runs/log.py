@@ -44,6 +44,7 @@ class Log:
     def __init__(self, job: Job, ledger: Ledger, checkpoint_seconds: float) -> None:
         self.job = job
         self.ledger = ledger
+        ledger.rewind(replies=0)
         self.checkpoints = Checkpoints(job.folder) if job.folder else None
         self.checkpoint_seconds = checkpoint_seconds
         self.before_save: Callable[[], None] = lambda: None
@@ -214,7 +215,7 @@ class Log:
             fixed = [prompt for prompt in validated if not prompt.nearest]
             self.leader = Leader(0, (fixed or validated)[0])
         self.inherited = len(self.rows)
-        self.inherited_cost = self.ledger.spent()
+        self.inherited_cost = self.ledger.used
         self.totals = self.totals[-1:]
         self.phase = phase
         self.choice = new_choice(self.job)
@@ -249,6 +250,7 @@ class Log:
             "inherited_cost": self.inherited_cost,
             "inherited_prompts": [prompt.saved() for prompt in self.inherited_prompts],
             "phase": self.phase,
+            "ledger": self.ledger.position(),
         }
 
     def save(self) -> None:
@@ -282,6 +284,7 @@ class Log:
         self.inherited_cost = point["inherited_cost"]
         self.inherited_prompts = list(map(self.restored, point["inherited_prompts"]))
         self.phase = point.get("phase", "learning")
+        self.ledger.rewind(**point.get("ledger", {"replies": len(self.ledger.costs)}))
         if point["leader"]:
             step, prompt, policy = point["leader"]
             self.leader = Leader(step, self.restored(prompt), policy)

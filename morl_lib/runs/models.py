@@ -39,7 +39,7 @@ class Reply(NamedTuple):
     probabilities: dict[str, float] | None = None
     """Of each label, from a classifier."""
     refused: bool = False
-    """Whether a server refused the text, so that the output is blank."""
+    """Whether a server refused the text, so that the output is blank and scores 0."""
 
 
 class Model(Settings):
@@ -56,6 +56,10 @@ class Model(Settings):
     def is_hosted(self) -> bool:
         """Whether a server runs it, so that its replies may cost money."""
         return False
+
+    def sender(self, ledger: Any, asker: tuple[str, str]) -> Any:
+        """For a hosted model: what sends the ledger's requests, in place of `answer`."""
+        raise NotImplementedError
 
     def is_chat(self) -> bool:
         return False

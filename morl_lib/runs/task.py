@@ -31,6 +31,7 @@ TEXT_COLUMNS = ["input", "reference", "output"]
 TOKENS = "tokens read"
 CUT_OFF = "cut off"
 FEEDBACK = "feedback of rewards"
+REFUSED = "The server refused this text."  # the feedback on its blank output
 DETAILS = [TOKENS, CUT_OFF, FEEDBACK]  # more columns of an output, which learners read
 RESERVED = {*TEXT_COLUMNS, "split", "step", "row", "prompt", "product", "average", "loss"}
 RESERVED |= {"samples_used", "seconds", REFERENCE_LIST, *DETAILS}
@@ -225,7 +226,18 @@ class Task:
         ]
         details = {TOKENS: [r.input_tokens for r in replies], CUT_OFF: np.array(is_cut_off, float)}
         probabilities = [reply.probabilities for reply in replies]
-        return self.judge(pairs.assign(output=outputs, **details), probabilities, feedback=True)
+        drawn = pairs.assign(output=outputs, **details)
+        is_refused = np.array([reply.refused for reply in replies])
+        if not is_refused.any():
+            return self.judge(drawn, probabilities, feedback=True)
+        # A refused text has no output, so no reward is asked about it.
+        scored = drawn.drop(columns=[REFERENCE_LIST, *self.columns], errors="ignore")
+        scored = scored.assign(**dict.fromkeys(self.rewards, 0.0), **{FEEDBACK: REFUSED})
+        if not is_refused.all():
+            judged = self.judge(drawn[~is_refused], feedback=True)
+            for name in [*self.rewards, FEEDBACK]:
+                scored.loc[~is_refused, name] = judged[name].to_numpy()
+        return scored
 
     def generate(self, pairs: pd.DataFrame, seeds: list[int]) -> list[str]:
         """One output for each row of `pairs`, with no rewards."""

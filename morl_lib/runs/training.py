@@ -1,5 +1,6 @@
 """One run, from its folder to its result: the learner spends the budget, and the log saves it."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ from morl_lib.runs.identity.describe import after_use, functions_in, unverified
 from morl_lib.runs.identity.edits import core_edits
 from morl_lib.runs.identity.provenance import provenance
 from morl_lib.runs.job import Diverged, Job, Learner
-from morl_lib.runs.ledger import TRAINING_MONEY, Ledger, OutOfMoney
+from morl_lib.runs.ledger import MOST_TRAINING_MONEY, TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.runs.log import Log
 from morl_lib.runs.models import Model
 from morl_lib.runs.result import FINISHED, Result
@@ -184,8 +185,8 @@ class Training:
     def learn(self) -> None:
         log = self.log
         starts = [*log.inherited_prompts, *self.job.starting_prompts]
-        limit = self.job.max_cost and TRAINING_MONEY * self.job.max_cost
-        with log.ledger.limited(limit):
+        dollars = self.job.max_cost or math.inf
+        with log.ledger.limited(TRAINING_MONEY * dollars, MOST_TRAINING_MONEY * dollars):
             self.learner.learn(replace(self.job, starting_prompts=starts), log)
 
     def save_progress(self, folder: Path) -> None:

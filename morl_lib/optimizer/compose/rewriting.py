@@ -96,9 +96,9 @@ def affordable_replies(ledger: Ledger, rewriter: Model, requests: list[Request])
     if ledger.limit == math.inf:
         return ledger.ask("rewriter", rewriter, requests)
     replies = []
-    left = ledger.limit - ledger.spent()
-    limit = ledger.spent() + REWRITER_MONEY * left
-    with suppress(OutOfMoney), ledger.limited(limit):
+    left = ledger.limit - ledger.used
+    limit = ledger.used + REWRITER_MONEY * left
+    with suppress(OutOfMoney), ledger.limited(limit, ledger.cap):
         for request in requests:
             replies += ledger.ask("rewriter", rewriter, [request])
     return replies

@@ -9,7 +9,7 @@ from morl_lib.engine.settings import Settings
 from morl_lib.runs.identity import fingerprint
 
 # These may change: the weights are compared, and not the commit or the key that fetched them.
-UNCOMPARED = ("revision", "policy_revision", "api_key_env")
+UNCOMPARED = ("revision", "policy_revision", "api_key_env", "unsaved")
 CODE = "code"  # in a function's description: the checksums of its code and its values
 
 
