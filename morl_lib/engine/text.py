@@ -65,3 +65,11 @@ def word_tokens(tokenizer: Any, word: str) -> list[int]:
     before = "a" if word.startswith(" ") else ""
     skipped, tokens = tokenizer([before, before + word], add_special_tokens=False).input_ids
     return list(tokens[len(skipped) :])
+
+
+def system_in_first_turn(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """For a model with no system role: put the system message at the start of the first turn."""
+    if messages[0]["role"] != "system":
+        return messages
+    system, first, *rest = messages
+    return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
