@@ -1,6 +1,7 @@
 """The paper's p_LM(y | x, z): the frozen model that samples outputs y for a prompt and an input."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from os import PathLike
@@ -30,6 +31,14 @@ from morl_lib.engine.text import encode, tidy_output, without_trailing_spaces
 MOST_NAMED = 5  # the most inputs that the error from `check_context` lists
 CACHED = 8  # entries in each cache below; bounded so that a replaced model can be freed
 THOUGHT_TAGS = ("<think>", "</think>")  # around a model's reasoning, which is not scored
+THOUGHT_TOKENS = 4096  # added to the limit of an output that reasons
+TAG_TOKENS = 12  # enough to spell a tag and the white space after it
+
+
+class Row(NamedTuple):
+    prefix: Tokens
+    limit: int
+    seed: int
 
 
 class Output(NamedTuple):
@@ -38,12 +47,16 @@ class Output(NamedTuple):
     is_cut_off: bool
     """Whether the output reached its token limit before an end token or its stop pattern."""
 
+    def ran_out_reasoning(self) -> bool:
+        """Whether it reasoned, and was cut off before the end of its answer."""
+        return self.is_cut_off and self.text.lstrip().startswith(THOUGHT_TAGS[0])
+
 
 class LM(Pretrained):
     """A causal or encoder-decoder model, given by hub name or folder, and its sampling options.
 
     For an input of n tokens, an output has at most max(`length_ratio` * n, n + `length_slack`)
-    tokens, as in RLPrompt. `max_new_tokens` replaces that rule.
+    tokens, as in RLPrompt, and `THOUGHT_TOKENS` more if it reasons. `max_new_tokens` replaces both.
     """
 
     name: str
@@ -78,13 +91,47 @@ class LM(Pretrained):
     def generate(
         self, prefixes: list[Tokens], limits: list[int], seeds: Sequence[int], stop: Stop | None
     ) -> list[Output]:
-        """Sample an output after each prefix of tokens."""
+        """Sample an output after each prefix of tokens, with room for any reasoning."""
+        rows = [Row(*row) for row in zip(prefixes, limits, seeds, strict=True)]
+        outputs = self.draw(rows, stop)
+        cut = [row for row, output in outputs.items() if output.ran_out_reasoning()]
+        if not self.max_new_tokens:  # with the same seed, an output starts as it did before
+            longer = {row: self.with_room_to_reason(row) for row in cut}
+            redrawn = self.draw(list(longer.values()), stop)
+            outputs |= {row: redrawn[longer[row]] for row in cut}
+        if any(outputs[row].ran_out_reasoning() for row in cut):
+            warnings.warn(
+                f"{self.name} ran out of tokens while reasoning, so some outputs are blank or cut "
+                "off. Raise `max_new_tokens`, which includes reasoning, as far as its context of "
+                f"{self.context():,} tokens allows.",
+                stacklevel=1,
+            )
+        return [outputs[row] for row in rows]
+
+    def with_room_to_reason(self, row: Row) -> Row:
+        taken = 0 if self.is_seq2seq() else len(row.prefix)
+        return row._replace(limit=min(row.limit + THOUGHT_TOKENS, self.context() - taken))
+
+    def draw(self, rows: list[Row], stop: Stop | None) -> dict[Row, Output]:
+        """Each row's output. After a prefix that ends in `<think>`, it starts with reasoning."""
+        tokenizer = self.tokenizer()
+        endings = {row.prefix[-TAG_TOKENS:] for row in rows}
+        opened = {e for e in endings if tokenizer.decode(e).rstrip().endswith(THOUGHT_TAGS[0])}
+        outputs: dict[Row, Output] = {}
+        for is_thinking in (False, True):
+            alike = [row for row in rows if (row.prefix[-TAG_TOKENS:] in opened) == is_thinking]
+            if alike:
+                outputs |= self.draw_alike(alike, stop, is_thinking)
+        return outputs
+
+    def draw_alike(
+        self, rows: list[Row], stop: Stop | None, is_thinking: bool
+    ) -> dict[Row, Output]:
+        prefixes, limits, seeds = zip(*rows, strict=True)
         model = self.load()
         tokenizer = self.tokenizer()
         ends = end_tokens(model, tokenizer)
         hidden = hidden_tokens(tokenizer)
-        # Some chat templates end with `<think>`, so the output starts inside the reasoning.
-        is_thinking = tokenizer.decode(prefixes[0][-4:]).rstrip().endswith(THOUGHT_TAGS[0])
 
         def text_of(tokens: list[int]) -> str:
             text = str(tokenizer.decode([token for token in tokens if token not in hidden]))
@@ -101,10 +148,10 @@ class LM(Pretrained):
         top_k, temperature = (1, 1.0) if self.is_greedy() else (self.top_k, self.temperature)
         stops = stop_tokens(model, tokenizer, stop)
         drawn = sampler.sample(model, prefixes, limits, seeds, stops, top_k, temperature, is_done)
-        outputs = []
-        for row, limit in zip(drawn, limits, strict=True):
-            is_cut_off = len(row) == limit and not is_done(row)
-            outputs.append(Output(text_of(row), len(row), is_cut_off))
+        outputs = {}
+        for row, tokens in zip(rows, drawn, strict=True):
+            is_cut_off = len(tokens) == row.limit and not is_done(tokens)
+            outputs[row] = Output(text_of(tokens), len(tokens), is_cut_off)
         return outputs
 
     def as_read(self, texts: list[str]) -> list[str]:

@@ -95,10 +95,11 @@ task = next(iter(tasks))
 settings = tasks[task]
 example = study.splits(task)["train"].iloc[[0, 0, 0]]
 outputs = [example["input"].iloc[0], "Thou art most fair, and I do love thee well.", ""]
-if settings.task().model.label_names():  # a classifier's outputs are its own labels
-    scored = settings.task().sample(example[:1].assign(prompt=""), samples=1, seed=0)
-else:
-    scored = settings.task().judge(example.assign(prompt="", output=outputs))
+with study.spending(task, study.folder / task / "example"):  # a reward may be a paid judge
+    if settings.task().model.label_names():  # a classifier's outputs are its own labels
+        scored = settings.task().sample(example[:1].assign(prompt=""), samples=1, seed=0)
+    else:
+        scored = settings.task().judge(example.assign(prompt="", output=outputs))
 rows = pd.concat([scored[["output"]].map(quote), 100 * scored[list(settings.rewards)]], axis=1)
 Table(rows, f"Rewards of the {task} task, profile {study.profile.name}.")
 

@@ -77,7 +77,8 @@ print(study.profile.note)
 # | published prompts | what the paper reached with 12 million outputs (style only) |
 # | copy the input | what doing nothing scores (style only) |
 #
-# The scores are saved, and are not computed again unless the settings change.
+# The scores are saved, and are not computed again unless the settings change. With a paid model,
+# each row may cost up to `max_cost`, and one that needs more is left out.
 
 # %% tags=["nbval-ignore-output"]
 if may_write and not (saved_only or rebuild):
@@ -197,6 +198,8 @@ def headline(name, splits):
     is_learned = means.index.isin([label for split in splits for label in learned[split]])
     leader = means[is_learned].idxmax()
     sentence = f"On {name}, the best learned row is “{leader}”, whose “{measure}” score is "
+    if is_learned.all() or not (name in families or study.rival(task)):
+        return f"{sentence}{means[leader]:.1f}. No baseline to beat has scores."
     if name in families:
         rival = means[~is_learned].idxmax()
         sentence += f"{means[leader]:.1f} over {len(splits)} splits."
@@ -265,7 +268,8 @@ def table3(task):
     return format_estimates(ratios, caption, number=3)
 
 
-report.table("table3", "Table 3: gain over the baseline to beat", {t: table3(t) for t in tasks})
+parts = {task: table3(task) for task in tasks if study.rival(task)}
+report.table("table3", "Table 3: gain over the baseline to beat", parts)
 
 # %% [markdown]
 # ## Table 4: are the rewards being gamed?

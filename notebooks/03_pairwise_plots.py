@@ -245,10 +245,12 @@ def budget():
         sns.lineplot(curves(task, measure), x="outputs drawn", y="score", **lines, **look)
         # The curves have only the first output of the first inputs, so the baseline does too.
         rival = study.rival(task)
-        firsts = study.scores(rival, "test")[measure].groupby("row").first()
-        level = scale(measure) * firsts[: study.profile.evaluation.curve_inputs].mean()
-        axis.axhline(level, color="0.3", linestyle="--")
-        axis.set(title=f"{task}, against “{rival.label}”", ylabel=axis_label(measure))
+        if rival:
+            firsts = study.scores(rival, "test")[measure].groupby("row").first()
+            level = scale(measure) * firsts[: study.profile.evaluation.curve_inputs].mean()
+            axis.axhline(level, color="0.3", linestyle="--")
+        title = f"{task}, against “{rival.label}”" if rival else task
+        axis.set(title=title, ylabel=axis_label(measure))
         axis.set(xlim=(0, None), ylim=(0, 1.1 * axis.get_ylim()[1]))
     plots.add_legend(figure, look, (run.label for t in shown for run in study.evaluated_runs(t)))
     return figure

@@ -14,6 +14,7 @@ from kills import assert_same
 from toys import INPUTS, echo, has
 
 from morl_lib import SQL, HFModel, Prompt, Search, compare, load_run, optimize, rewards, score
+from morl_lib.engine import sampler
 from morl_lib.optimizer.search.words import Words
 from morl_lib.policy import Policy
 from morl_lib.runs.models import Request
@@ -75,6 +76,53 @@ def test_a_system_message_is_read_and_exported(tiny):
     assert outputs(model, INPUTS[:2]) == list(map(exported(model)["generate"], INPUTS[:2]))
     with pytest.raises(ValueError, match="no chat template"):
         outputs(HFModel(tiny("causal"), system="Be kind."), ["a"])
+
+
+def reasoner(tiny, tmp_path, monkeypatch, opening, answer="Oslo", **options):
+    """A chat model that reasons for 150 tokens. Its template ends in `opening`."""
+    folder = shutil.copytree(tiny("chat"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }} reply: " + opening)
+    model = HFModel(folder, **options)
+    tokenizer = model.tokenizer()
+
+    def script(prefix):
+        read = tokenizer.decode(prefix)
+        thought = "<think>" * ("<think>" not in read) + " the" * 150 + "</think>"
+        [tokens] = model.bare_tokens([thought * ("reply:" in read) + answer])
+        return [*tokens, tokenizer.eos_token_id]
+
+    def sample(_, prefixes, limits, *rest):
+        return [script(prefix)[:limit] for prefix, limit in zip(prefixes, limits, strict=True)]
+
+    monkeypatch.setattr(sampler, "sample", sample)
+    return model
+
+
+@pytest.mark.parametrize("opening", ["<think>\n", ""])
+def test_a_model_has_room_to_reason_whoever_opens_the_tag(tiny, tmp_path, monkeypatch, opening):
+    model = reasoner(tiny, tmp_path, monkeypatch, opening)
+    assert outputs(model, ["a", "b", "a"]) == ["Oslo"] * 3
+
+
+def test_a_local_judge_has_room_to_reason(tiny, tmp_path, monkeypatch):
+    model = reasoner(tiny, tmp_path, monkeypatch, "<think>", "Score: 8", max_new_tokens=4)
+    [reply] = model.as_helper(64).answer([Request("Judge.")], None)
+    assert reply.output.endswith("</think>Score: 8")
+
+
+@pytest.mark.parametrize("raw_first", [True, False])
+def test_plain_text_may_share_a_batch_with_an_open_tag(tiny, tmp_path, monkeypatch, raw_first):
+    model = reasoner(tiny, tmp_path, monkeypatch, "<think>")
+    replies = model.answer([Request("a", raw=raw_first), Request("a", raw=not raw_first)], None)
+    assert [reply.output.startswith("<think>") for reply in replies] == [not raw_first, raw_first]
+
+
+@pytest.mark.parametrize(("options", "text"), [({"max_new_tokens": 99}, "a"), ({}, "a" * 195)])
+def test_reasoning_that_is_cut_off_is_named(tiny, tmp_path, monkeypatch, options, text):
+    model = reasoner(tiny, tmp_path, monkeypatch, "<think>", " the" * 200, **options)
+    with pytest.warns(UserWarning, match="while reasoning.*Raise `max_new_tokens`.*512"):
+        [reply] = model.answer([Request(text)], None)
+    assert reply.cut_off
 
 
 def test_no_special_token_may_enter_a_prompt(tiny, tmp_path):

@@ -3,6 +3,7 @@
 import difflib
 import operator
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -27,7 +28,9 @@ class Settings(BaseModel):
     def _check_given(cls, given: Any) -> Any:
         if isinstance(given, Mapping):
             for name in given:
-                check_choice("parameter", name, cls.model_fields)
+                # YAML reads `{api_key:abc}` as one name, and the error must not show the value.
+                shown = re.sub(r"(?s)([:=]|(?<=key)\W).+", r"\1…", str(name))
+                check_choice("parameter", shown, cls.model_fields)
             # Accept the Path of a model's folder wherever a model's name is expected.
             return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
         return given

@@ -23,8 +23,8 @@ class HFModel(LM, Model):
     """A causal, chat or encoder-decoder model, by name or folder, and how to sample from it.
 
     For an input of n tokens an output has at most max(`length_ratio` * n, n + `length_slack`,
-    `room`), unless `max_new_tokens` is given. With `labels` it is a classifier, and may be a masked
-    model.
+    `room`), and more if it reasons, unless `max_new_tokens` is given. With `labels` it is a
+    classifier, and may be a masked model.
     """
 
     room: NonNegativeInt | None = None
@@ -94,7 +94,9 @@ class HFModel(LM, Model):
 
     def as_helper(self, tokens: int) -> Self:
         limit = max(self.max_new_tokens or 0, tokens)
-        return self.model_copy(update={"max_new_tokens": limit, "labels": None})
+        # A helper's request has no input, so the slack is its limit, and reasoning may add to it.
+        changes = {"length_slack": limit, "max_new_tokens": None, "room": 0, "labels": None}
+        return self.model_copy(update=changes)
 
     @property
     def escape(self) -> Callable[[str], str]:
@@ -156,7 +158,8 @@ def as_model(given: Any) -> Model:
     if isinstance(given, Model):
         return given
     if not callable(given):
-        raise TypeError(f"The model must be a name or a function, not {given!r:.80}.")
+        kind = type(given).__name__  # its value is not shown, since options may hold a key
+        raise TypeError(f"The model must be a name or a function, but its type is {kind}.")
     return FunctionModel(function=given)
 
 

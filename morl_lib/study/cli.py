@@ -56,12 +56,22 @@ def make_parser() -> argparse.ArgumentParser:
     fresh.add_argument("folder", metavar="DIR", help="a study's folder; it gains confirmation/")
     fresh.add_argument("task", help="one of the study's tasks")
     fresh.add_argument("--outputs", type=int, default=20_000, help="minimum; default: 20000")
+    for scoring in (pool, fresh):
+        scoring.add_argument(
+            "--max-cost", type=dollars, metavar="DOLLARS", help="default: the study's max_cost"
+        )
     new = commands.add_parser("init", help="copy the notebooks, params and manual into a folder")
     new.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path())
     new.add_argument(
         "--upgrade", action="store_true", help="replace notebooks 02 to 04, and keep backups"
     )
     return parser
+
+
+def dollars(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError(text)  # argparse words the error
+    return float(text)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -121,7 +131,7 @@ def pool(args: argparse.Namespace) -> None:
     from morl_lib.study.study import Study
 
     evaluated = Study.evaluated(args.folder)
-    path = build_pool(evaluated, args.task, args.prompts, args.inputs, args.samples)
+    path = build_pool(evaluated, args.task, args.prompts, args.inputs, args.samples, args.max_cost)
     print(f"The pool is in {path}")
 
 
@@ -129,7 +139,9 @@ def confirm(args: argparse.Namespace) -> None:
     from morl_lib.study import confirmation
     from morl_lib.study.study import Study
 
-    path = confirmation.confirm(Study.evaluated(args.folder), args.task, args.outputs)
+    path = confirmation.confirm(
+        Study.evaluated(args.folder), args.task, args.outputs, args.max_cost
+    )
     print(f"The scores are in {path}")
 
 
@@ -142,8 +154,11 @@ def new_project(args: argparse.Namespace) -> None:
 
 
 def show(study: "Study") -> None:
-    from morl_lib.study.report import collected, saved_parts
+    from morl_lib.study.report import about_money, collected, saved_parts
 
     for headline in collected(saved_parts(study), "headlines").values():
         print(f"\n{headline['table']}\n\n{headline['sentence']}")
+    money = about_money(study)
+    if money:
+        print(f"\n{money}")
     print(f"\nThe report is {study.folder / 'report.html'}")

@@ -21,7 +21,7 @@ CHOICES = "choices.parquet"
 INPUTS_AT_A_TIME = 24  # about a minute's work, after which the scores are saved
 
 
-def confirm(study: Study, task: str, outputs: int) -> Path:
+def confirm(study: Study, task: str, outputs: int, max_cost: float | None = None) -> Path:
     """Score the chosen prompts on the test inputs outside the pool, from where it last stopped."""
     check_choice("task", task, study.evaluated_tasks())
     check_integer("outputs", outputs, 1)
@@ -37,7 +37,7 @@ def confirm(study: Study, task: str, outputs: int) -> Path:
         )
     draws = share_out(choices, outputs / len(test))
     recipe = {"draws": draws, "data": checksum(test)}
-    with locked(folder, f".{task}.lock"):
+    with locked(folder, f".{task}.lock"), study.spending(task, folder / task, max_cost):
         saved = read_table(path) if path.exists() else None
         score_rows = partial(score, scorer, draws)
         grow(path, saved, scorer, {"recipe": recipe}, test, INPUTS_AT_A_TIME, score_rows)

@@ -1,5 +1,6 @@
 """Score finished runs and baselines on held-out inputs, and save the scores."""
 
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
@@ -20,7 +21,6 @@ from morl_lib.runs.identity import weights
 from morl_lib.runs.identity.describe import after_use, describe, functions_in, unverified
 from morl_lib.runs.identity.edits import core_edits
 from morl_lib.runs.identity.provenance import outdated, provenance
-from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.result import Result
 from morl_lib.runs.rows import checksum, cross, references_of, with_prompts
@@ -30,7 +30,9 @@ from morl_lib.runs.saving.folder import damaged, load_run
 from morl_lib.runs.saving.outputs import SavedOutputs, write_outputs
 from morl_lib.runs.saving.storage import DamagedFile, write_json, write_table
 from morl_lib.runs.task import Task, objectives
+from morl_lib.study.costs import CapReached
 from morl_lib.study.profile import SECOND
+from morl_lib.study.report import about_money, write_report
 from morl_lib.study.stand_in import StandIn
 from morl_lib.study.study import Baseline, Run, Study
 from morl_lib.study.survey import survey
@@ -40,7 +42,10 @@ FILES = ["scores.parquet", "audit.parquet", "examples.parquet"]
 
 
 def evaluate(study: Study) -> None:
-    """Score whatever is not yet scored under the study's settings."""
+    """Score whatever is not yet scored under the study's settings.
+
+    Each row has its own `max_cost`. One that needs more is left without scores.
+    """
     statuses, changed = survey(study, study.grid(), any_edit=True)
     finished = [run for run, status in statuses.items() if status == "finished"]
     if changed and not finished:
@@ -64,6 +69,11 @@ def evaluate(study: Study) -> None:
     for row in [row for task in tasks for row in study.transfers(task)]:
         refresh(study, row, before)
     write_json(study.folder / "profile.json", study.profile.model_dump(mode="json"))
+    if not study.evaluated_tasks():
+        write_report(study)  # with no tables, it still gives the cost
+        raise CapReached(f"No run has test scores. {about_money(study)}")
+    if study.unpaid(tasks):
+        warnings.warn(about_money(study), stacklevel=2)
 
 
 def refresh(study: Study, row: Row, before: Study | None = None) -> None:
@@ -80,24 +90,25 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     recipe = recipe_of(study, row, task)
     if is_current(study, row, recipe, made_now, before):
         return
-    replies = folder / "replies.jsonl"  # so that none is paid for twice after a failure
-    ledger = Ledger(replies if task.has_paid_rewards() else None)
-    ledger.forget_functions()
-    with ledger.active():
-        if isinstance(row, Run):
-            outputs = score_run(study, row)
-        else:
-            twin = scored_elsewhere(study, row, recipe, made_now)
-            outputs = SavedOutputs(twin).read() if twin else score_baseline(study, row)
-        test = outputs.query("split == 'test'")
-        checks = audit(study, row, test)
+    max_cost = row.entry.max_cost if isinstance(row, Run) else None
+    try:
+        with study.spending(row.task, folder, max_cost):
+            if isinstance(row, Run):
+                outputs = score_run(study, row)
+            else:
+                twin = scored_elsewhere(study, row, recipe, made_now)
+                outputs = SavedOutputs(twin).read() if twin else score_baseline(study, row)
+            test = outputs.query("split == 'test'")
+            checks = audit(study, row, test)
+    except CapReached:
+        (folder / "evaluation.json").unlink(missing_ok=True)  # its scores are out of date
+        return
     (folder / "evaluation.json").unlink(missing_ok=True)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
     write_table(folder / "audit.parquet", checks)
     save(folder, outputs, list(task.rewards))
     summary = {"recipe": after_use(recipe, recipe_of(study, row, task)), "provenance": made_now}
     write_json(folder / "evaluation.json", summary | summarise(study, row, test))
-    replies.unlink(missing_ok=True)
 
 
 def recipe_of(study: Study, row: Row, task: Task) -> dict[str, Any]:

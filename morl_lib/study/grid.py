@@ -13,6 +13,7 @@ from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.saving.folder import is_finished
 from morl_lib.runs.saving.storage import locked
 from morl_lib.study.kernel import Call, Cluster, Kernel, Machine, NotebookError
+from morl_lib.study.params_file import without_keys
 from morl_lib.study.project import REPORT_NOTEBOOKS, check_notebooks, find_project
 from morl_lib.study.report import PARTS
 from morl_lib.study.step_cell import step_of
@@ -51,7 +52,8 @@ def run_study(
     print(f"{study.profile.name}: {total - len(pending)} of {total} runs are already finished.")
 
     failures = []
-    workers = Cluster(notebooks, scheduler) if scheduler else Machine(notebooks, jobs)
+    shared["overrides"], keys = without_keys(overrides)  # papermill saves what it is given
+    workers = Cluster(notebooks, scheduler, keys) if scheduler else Machine(notebooks, jobs, keys)
     with closing(workers):
         if pending:
             print("Preparing data, models and shortlists. The first time, this takes minutes.")

@@ -145,8 +145,9 @@ class Call(NamedTuple):
 class Machine:
     """Up to `jobs` kernels, each with a thread of its own. A call that is alone has every core."""
 
-    def __init__(self, notebooks: Path, jobs: int) -> None:
+    def __init__(self, notebooks: Path, jobs: int, environment: dict[str, str]) -> None:
         self.notebooks = notebooks
+        self.environment = environment
         self.jobs = jobs
         self.halt = threading.Event()
         self.queue: SimpleQueue[tuple[Call, Future[None]] | None] = SimpleQueue()
@@ -165,8 +166,8 @@ class Machine:
             self.queue.put(pair)
         return futures
 
-    def serve(self, environment: dict[str, str]) -> None:
-        with Kernel(self.notebooks, environment, self.halt.is_set) as kernel:
+    def serve(self, share: dict[str, str]) -> None:
+        with Kernel(self.notebooks, self.environment | share, self.halt.is_set) as kernel:
             for call, future in iter(self.queue.get, None):
                 try:
                     kernel.execute(*call)
@@ -223,12 +224,13 @@ def free_gpu() -> Iterator[dict[str, str]]:
 class Cluster:
     """A Dask cluster. If a worker dies, another resumes from its run's checkpoint."""
 
-    def __init__(self, notebooks: Path, address: str) -> None:
+    def __init__(self, notebooks: Path, address: str, environment: dict[str, str]) -> None:
         try:
             import distributed
         except ImportError:
             raise ValueError("--scheduler needs Dask: pip install 'morl-prompt[dask]'.") from None
         self.notebooks = notebooks
+        self.environment = environment
         self.client = distributed.Client(address, timeout=CONNECT_SECONDS)
         self.halt = distributed.Event(f"morl-{uuid.uuid4()}", self.client)
         self.futures: list[Future[None]] = []
@@ -241,7 +243,7 @@ class Cluster:
     def submit(self, calls: list[Call]) -> list[Future[None]]:
         folders = ("MORL_DATA_DIR", "MORL_CACHE_DIR")
         environment = {name: os.environ[name] for name in folders if name in os.environ}
-        place = (self.notebooks, environment, Path.cwd(), self.halt.name)
+        place = (self.notebooks, self.environment | environment, Path.cwd(), self.halt.name)
         executor = self.client.get_executor(pure=False, retries=RETRIES)
         self.futures = [executor.submit(on_worker, call, *place) for call in calls]
         return self.futures

@@ -1,5 +1,7 @@
 """Reads a params file into plain values: its YAML, the files that it extends, and overrides."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,30 +14,43 @@ from morl_lib.study.project import find_project
 from morl_lib.study.tasks import file_from
 
 BY_NAME = ("tasks", "rewards", "training_rewards", "second_opinions")  # null removes one of these
+PRIVATE = re.compile(r"api_key|base_url|options")  # the fields of an Endpoint that may hold a key
+VARIABLE = "MORL_OVERRIDE_"  # with a number: the environment variable that holds such an override
 
 
 def read_params(path: Path, overrides: Sequence[str] | str) -> dict[str, Any]:
     """A file's values over those that it extends, with the overrides applied."""
     values: dict[str, Any] = {}
-    try:
-        for file, own in reversed(lineage(path).items()):
-            own = anchor(own, file.parent)
-            values = merge(values, {"name": file.stem} | own)
-            if file != path:
-                anchor_data(values, file.parent)
-        for override in [overrides] if isinstance(overrides, str) else overrides:
-            apply(override, values)
-    except yaml.YAMLError as error:
-        raise ValueError(f"Cannot read the parameters as YAML: {error}") from None
+    for file, own in reversed(lineage(path).items()):
+        own = anchor(own, file.parent)
+        values = merge(values, {"name": file.stem} | own)
+        if file != path:
+            anchor_data(values, file.parent)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        apply(override, values)
     return values
+
+
+def parse(text: str | bytes, source: str) -> Any:
+    """Read YAML. Unlike PyYAML's errors, this one quotes no value, since that may be a key."""
+    try:
+        return yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:
+        fault = ", ".join(filter(None, [error.context, error.problem]))
+        fault = re.sub(r"(alias|anchor|handle|tag) ['\"].*", r"\1", fault)
+        if error.problem_mark:
+            fault += f", at line {error.problem_mark.line + 1}"
+            fault += f", column {error.problem_mark.column + 1}"
+    except yaml.YAMLError as error:  # a character that YAML forbids, which is given by its position
+        fault = str(error)
+    raise ValueError(f"Cannot read {source} as YAML: {fault}.")
 
 
 def lineage(path: Path) -> dict[Path, dict[str, Any]]:
     """The values of a file, then those of the file that it extends, and so on."""
     files: dict[Path, dict[str, Any]] = {}
     while path not in files:
-        with path.open("rb") as file:
-            values = yaml.load(file, Loader)
+        values = parse(path.read_bytes(), str(path))
         if not isinstance(values, dict):
             raise ValueError(f"{path} must hold `name: value` lines, like params/quick.yaml.")
         files[path] = values
@@ -113,8 +128,9 @@ def anchor(value: Any, folder: Path, key: str = "") -> Any:
 
 def apply(override: str, values: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
-    if not equals:
-        raise ValueError(f"An override looks like sql.replay=0, not {override!r}.")
+    if not equals or re.search(r"[:{]", key):
+        shown = re.sub(r"(?s)([^\w.]).+", r"\1…", override)  # what follows may be a key
+        raise ValueError(f"An override looks like sql.replay=0, not {shown!r}.")
     *parents, last = key.strip().split(".")
     for above, parent in zip(["", *parents], parents, strict=False):
         if above in ("tasks", "rewards"):
@@ -124,4 +140,21 @@ def apply(override: str, values: dict[str, Any]) -> None:
         values = values[parent]
         if not isinstance(values, dict):
             raise ValueError(f"Cannot set {key}: {parent} has no parts. Set it as a whole.")
-    values[last] = yaml.load(text, Loader)
+    if text.startswith(f"${VARIABLE}"):
+        if text[1:] not in os.environ:
+            raise ValueError(f"The value of {key} was not saved, since it may hold a key. Give it.")
+        text = os.environ[text[1:]]
+    values[last] = parse(text, f"the value of {key}")
+
+
+def without_keys(overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Overrides that a notebook may save, and the environment variables that they refer to."""
+    public = []
+    environment = {}
+    for number, override in enumerate(overrides):
+        key, _, text = override.partition("=")
+        if PRIVATE.search(override):
+            environment[f"{VARIABLE}{number}"] = text
+            text = f"${VARIABLE}{number}"
+        public.append(f"{key}={text}")
+    return public, environment

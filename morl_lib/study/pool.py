@@ -77,7 +77,9 @@ def saved_verdicts(folder: Path) -> dict[str, Any] | None:
     return saved if saved["inputs"] == inputs else None
 
 
-def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int) -> Path:
+def build_pool(
+    study: Study, task: str, prompts: int, inputs: int, samples: int, max_cost: float | None = None
+) -> Path:
     """Score the inputs that `<study>/pool/<task>.parquet` lacks.
 
     They are test inputs, which no run has seen, and as short as those that the runs trained on.
@@ -92,7 +94,7 @@ def build_pool(study: Study, task: str, prompts: int, inputs: int, samples: int)
     if inputs > len(test):
         raise ValueError(f"The task {task!r} has only {len(test)} inputs for a pool, not {inputs}.")
     recipe = {"prompts": prompts, "samples": samples, "data": checksum(test)}
-    with locked(path.parent, f".{task}.lock"):
+    with locked(path.parent, f".{task}.lock"), study.spending(task, path.parent / task, max_cost):
         saved = pool_scores(path.parent).get(task)
         sources = choose_prompts(study, task, prompts) if saved is None else saved.attrs["sources"]
 

@@ -23,6 +23,7 @@ from morl_lib.runs.imports import Function, imported, is_path, name_or_path, sho
 from morl_lib.runs.job import Learner
 from morl_lib.runs.learners import LEARNERS, as_learner, learner_class
 from morl_lib.runs.sql_learner import SQL
+from morl_lib.runs.training import check_prices
 from morl_lib.study.params_file import merge, profile_path, read_params
 from morl_lib.study.tasks import FolderName, TaskSettings
 
@@ -63,7 +64,15 @@ class Entry(Settings):
     floors: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
     sql: dict[str, Any] = Field(default_factory=dict)
     search: dict[str, Any] = Field(default_factory=dict)
-    compose: dict[str, Any] = Field(default_factory=dict)
+    compose: dict[str, Any] = Field(default_factory=dict, repr=False)  # a rewriter may have a key
+
+    @field_serializer("compose")
+    def _save_rewriter(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options, with a rewriter as the learner saves it, which leaves out any API key."""
+        if not isinstance(options.get("rewriter"), dict):
+            return options
+        learner = new_learner("compose", {"rewriter": options["rewriter"]})
+        return options | learner.model_dump(mode="json", include={"rewriter"})
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -139,7 +148,7 @@ class Profile(Settings):
     callback: Annotated[str, name_or_path("callback", [])] | None = None
     sql: SQL = SQL()
     search: dict[str, Any] = Field(default_factory=dict)
-    compose: dict[str, Any] = Field(default_factory=dict)
+    compose: dict[str, Any] = Field(default_factory=dict, repr=False)  # a rewriter may have a key
     evaluation: Evaluation = Evaluation()
     tasks: dict[FolderName, TaskSettings] = Field(min_length=1)
 
@@ -211,6 +220,17 @@ class Profile(Settings):
     def budget(self, entry: Entry) -> int:
         return entry.max_samples or self.max_samples
 
+    def cap(self, task: str) -> float | None:
+        """The `max_cost` of a task's work that is no run's: the profile's, or its runs' highest."""
+        own = [entry.max_cost for entry in self.entries(task) if entry.max_cost]
+        return self.max_cost or max(own, default=None)
+
+    def check_prices(self) -> None:
+        """Refuse a cap that the evaluation could not keep to."""
+        for name, task in self.tasks.items():
+            if self.cap(name) and task.paid_models():
+                check_prices(task.paid_models())
+
     def learner(self, entry: Entry) -> Learner:
         """An entry's learner. A built-in one has the profile's options, changed by the entry's."""
         if entry.learner not in LEARNERS:
@@ -240,4 +260,5 @@ def load_profile(profile: str | Path, overrides: Sequence[str] | str = ()) -> Pr
             "\n  ".join([f"The parameters of {path} are not valid:", *faults])
         ) from None
     loaded.check_names()
+    loaded.check_prices()
     return loaded

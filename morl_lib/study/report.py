@@ -8,6 +8,7 @@ import pandas as pd
 
 from morl_lib.runs.saving.storage import digest, read_json, write_bytes
 from morl_lib.study import confirmation
+from morl_lib.study.costs import costs
 from morl_lib.study.pool import VERDICTS, saved_verdicts
 from morl_lib.study.project import REPORT_NOTEBOOKS
 from morl_lib.study.study import Study
@@ -44,6 +45,19 @@ def write_findings(study: Study, sections: dict[str, Any]) -> None:
         write_csv(study.folder / "findings.csv", table)
 
 
+def about_money(study: Study) -> str:
+    """What the study has cost, and which rows it could not pay for. Empty if it was free."""
+    spent = costs(study.folder).sum()
+    sentences = ""
+    if spent.any():
+        sentences = f"Training cost ${spent['training']:.4f}, and evaluation "
+        sentences += f"${spent['evaluation']:.4f}."
+    unpaid = study.unpaid(study.profile.tasks)
+    if unpaid:
+        sentences += f"{unpaid} Raise max_cost to score them: no reply is paid for twice."
+    return sentences.strip()
+
+
 def write_report(study: Study) -> Path:
     parts = saved_parts(study)
     sections = collected(parts, "sections")
@@ -55,6 +69,8 @@ def write_report(study: Study) -> Path:
         profile=study.profile,
         families=study.families(),
         missing_runs=list(map(str, study.missing_runs())),
+        money=about_money(study),
+        costs=costs(study.folder).map("{:.4f}".format).reset_index().to_numpy().tolist(),
         missing_parts=[name for name in REPORT_NOTEBOOKS if name not in parts],
         headlines=collected(parts, "headlines"),
         prompts=collected(parts, "prompts"),

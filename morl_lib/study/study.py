@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
@@ -25,11 +25,12 @@ from morl_lib.runs.rows import checksum
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.storage import DamagedFile, as_path, read_json, read_table
 from morl_lib.runs.task import Task, objectives
-from morl_lib.runs.training import Callback, Training
+from morl_lib.runs.training import Callback, Training, check_prices
+from morl_lib.study import costs
 from morl_lib.study.params_file import lineage, profile_path
 from morl_lib.study.profile import Entry, Profile, load_profile
 from morl_lib.study.project import find_project
-from morl_lib.study.tasks import TaskSettings
+from morl_lib.study.tasks import TaskSettings, hosted
 
 Step = Callable[..., Any] | None
 
@@ -109,7 +110,9 @@ class Study:
             )
         study = cls(Profile.model_validate(read_json(path)), path.parent)
         if not study.evaluated_tasks():
-            raise FileNotFoundError(f"{folder} has lost its scores. Run `morl study` again.")
+            unpaid = study.unpaid(study.profile.tasks)
+            state = f"has no run's scores.{unpaid}" if unpaid else "has lost its scores."
+            raise FileNotFoundError(f"{folder} {state} Run `morl study` again.")
         return study
 
     # Its rows, which are its runs and its baselines, and the folder of each.
@@ -201,8 +204,13 @@ class Study:
         train = splits["train"].assign(row=range(len(splits["train"])))
         validation = splits["validation"].assign(row=range(len(splits["validation"])))
         task = settings.training_task(entry.training_rewards).for_data(train, validation)
+        learner = self.learner(run)
+        max_cost = entry.max_cost or self.profile.max_cost
+        is_free = not hosted((learner.models() | task.models()).values())
+        if is_free and any(each.paid_models() for each in self.profile.tasks.values()):
+            max_cost = None  # it is meant for the evaluation, or for another task
         return build_job(
-            self.learner(run),
+            learner,
             task,
             [*settings.starting_prompts, *entry.starting_prompts],
             settings.instructions(),
@@ -212,7 +220,7 @@ class Study:
             goal=entry.goal(list(task.rewards)),
             max_samples=self.profile.budget(entry),
             seed=run.seed,
-            max_cost=entry.max_cost or self.profile.max_cost,
+            max_cost=max_cost,
             folder=self.path(run),
             format_1_data=partial(self.format_1_data, run.task) if settings.data else None,
         )
@@ -253,6 +261,15 @@ class Study:
         callback = call_each if any(callbacks) else None
         training = Training(self.job(run), self.learner(run, step))
         return training.run(self.profile.checkpoint_seconds, callback, overwrite)
+
+    def spending(
+        self, task: str, folder: Path, max_cost: float | None = None
+    ) -> AbstractContextManager[None]:
+        """Caps a task's requests outside training, and keeps their replies and cost in `folder`."""
+        paid = self.profile.tasks[task].paid_models()
+        if max_cost and paid:
+            check_prices(paid)
+        return costs.spending(folder, max_cost or self.profile.cap(task), bool(paid))
 
     def untrained_policy(self, task: str, seed: int) -> Policy:
         """The policy that a task's `sql` runs start from. Without any, it has no shortlist."""
@@ -326,7 +343,20 @@ class Study:
         """A sentence on the missing runs of a task or family, and of tasks with no tables."""
         others = set(self.evaluated_tasks()) - {name, *self.families().get(name, [])}
         runs = [str(run) for run in self.missing_runs() if run.task not in others]
-        return f" Missing runs: {', '.join(runs)}." if runs else ""
+        sentence = f" Missing runs: {', '.join(runs)}." if runs else ""
+        return sentence + self.unpaid([task for task in self.profile.tasks if task not in others])
+
+    def unpaid(self, tasks: Iterable[str]) -> str:
+        """A sentence on the rows of some tasks that have no scores, since they reached the cap."""
+        rows: list[Run | Baseline] = []
+        for task in tasks:
+            rows += [run for run in self.grid() if run.task == task]
+            rows += [*self.baselines(task), *self.transfers(task)]
+        missing = [row for row in rows if not self.is_evaluated(row)]
+        names = [str(row) for row in missing if costs.ran_out(self.evaluation_path(row))]
+        if not names:
+            return ""
+        return f" Left out, since scoring each costs more than max_cost: {', '.join(names)}."
 
     def rows(self, task: str) -> list[Run | Baseline]:
         """A task's evaluated runs and baselines."""
@@ -368,15 +398,19 @@ class Study:
 
         return self.frame(read).droplevel("row").astype(float).dropna(axis=1, how="all")
 
-    def rival(self, task: str) -> Baseline:
-        """The baseline to beat: the best published prompt, or else the instruction, or none."""
+    def rival(self, task: str) -> Baseline | None:
+        """The baseline to beat: the best published prompt, or else the instruction, or no prompt.
+
+        It is None if none of those has scores.
+        """
         fixed = [baseline for baseline in self.baselines(task) if baseline.prompt is not None]
         published = [baseline for baseline in fixed if baseline.label.startswith("published")]
         plain = fixed[1 : 1 + len(self.profile.tasks[task].instructions())]
-        return max(
-            published or plain or fixed[:1],
-            key=lambda baseline: self.scores(baseline, "test")["product"].mean(),
-        )
+        for kind in (published, plain, fixed[:1]):
+            scored = list(filter(self.is_evaluated, kind))
+            if scored:
+                return max(scored, key=lambda row: self.scores(row, "test")["product"].mean())
+        return None
 
     def scores(self, row: Run | Baseline, split: str, by: str = "row") -> pd.DataFrame:
         """The saved rewards of each output, with their product and average, indexed by `by`."""

@@ -122,6 +122,10 @@ def with_missing_runs(study: Study, task: str, table: Table) -> Table:
 
 def write_table_files(study: Study, name: str, parts: dict[str, Table]) -> None:
     """Save a table that has a part for each task, as one CSV file and one of LaTeX."""
+    if not parts:  # any such files are from earlier scores
+        for suffix in ("csv", "tex"):
+            (study.folder / f"{name}.{suffix}").unlink(missing_ok=True)
+        return
     values = [part.rows if part.numbers is None else part.numbers for part in parts.values()]
     keys = [(study.profile.name, task) for task in parts]
     table = pd.concat(values, keys=keys, names=["profile", "task"]).droplevel(-1)

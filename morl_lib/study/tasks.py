@@ -1,5 +1,6 @@
 """A task as a params file writes it: its data, model, rewards and baselines."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -19,9 +20,10 @@ from morl_lib.engine.settings import Settings, check_choice, one_of
 from morl_lib.rewards.overlap import label
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.imports import Function
+from morl_lib.runs.models import Model
 from morl_lib.runs.rows import split, warn_of_imbalance, without
 from morl_lib.runs.saving import upgrade
-from morl_lib.runs.task import StopName, Task
+from morl_lib.runs.task import StopName, Task, is_judge
 from morl_lib.study.corpora import CORPORA, PAPER_CORPORA, SPLITS, corpus_tables
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -35,7 +37,8 @@ def of_kind(given: Any, classes: dict[str, str], default: str | None = None) -> 
     if isinstance(given, Settings):
         return given
     if not isinstance(given, dict):
-        raise ValueError(f"Give options by name, as in {{kind: function, path: …}}, not {given!r}.")
+        shown = "a list" if isinstance(given, list) else repr(given)  # a list may hold a key
+        raise ValueError(f"Give options by name, as in {{kind: function, path: …}}, not {shown}.")
     kind = given.get("kind", default)
     check_choice("kind", kind, classes)
     return resolve(classes[str(kind)]).model_validate(given)
@@ -60,6 +63,12 @@ def file_from(given: Any, folder: Path) -> Any:
 def beside_params(given: Any, info: ValidationInfo) -> Any:
     folder = info.context["folder"] if info.context else Path()
     return None if given is None else file_from(given, folder)
+
+
+def hosted(parts: Iterable[Any]) -> list[Model]:
+    """The models that a server runs, among some models and rewards."""
+    models = (part.model if is_judge(part) else part for part in parts)
+    return [model for model in models if isinstance(model, Model) and model.is_hosted()]
 
 
 File = Annotated[Any, BeforeValidator(beside_params)]
@@ -128,6 +137,10 @@ class TaskSettings(Settings):
         """The models and rewards whose scores the tables report."""
         models = [self.model, self.transferred().model]
         return [*models, *self.rewards.values(), *self.second_opinions.values()]
+
+    def paid_models(self) -> list[Model]:
+        """The hosted models, judges included, behind the scores that the tables report."""
+        return hosted(self.reported())
 
     def import_functions(self) -> None:
         for part in (*self.reported(), *self.training_rewards.values()):
