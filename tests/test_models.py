@@ -125,6 +125,34 @@ def test_reasoning_that_is_cut_off_is_named(tiny, tmp_path, monkeypatch, options
     assert reply.cut_off
 
 
+@pytest.mark.parametrize(
+    ("line", "read"),
+    [
+        ("{% if m.role != 'system' %}[{{ m.content }}]{% endif %}", "[Hi\n\nHi]"),
+        ("{{ raise_exception('no') if m.role == 'system' }}[{{ m.content }}]", "[Hi\n\nHi]"),
+        ("[{{ m.content | upper }}]", "[HI][HI]"),
+    ],
+)
+def test_no_chat_template_loses_the_system_message(tiny, tmp_path, line, read):
+    folder = shutil.copytree(tiny("chat"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}" + line + "{% endfor %}")
+    model = HFModel(folder, system="Hi")
+    assert model.wrap([Request("Hi")], True) == [read]
+    [ids] = exported(model, template="{prompt}{input}")["tokens_of"]("Hi")
+    assert model.tokenizer().decode(ids) == read
+
+
+def test_exported_code_has_room_to_reason(tiny, tmp_path, monkeypatch):
+    names = exported(reasoner(tiny, tmp_path, monkeypatch, "<think>"))
+
+    def generate(ids, max_new_tokens, **_):
+        [tokens] = sampler.sample(None, ids.tolist(), [max_new_tokens])
+        return torch.tensor([ids[0].tolist() + tokens])
+
+    monkeypatch.setattr(names["model"], "generate", generate)
+    assert names["generate"]("a") == "Oslo"
+
+
 def test_no_special_token_may_enter_a_prompt(tiny, tmp_path):
     words = Words(SMOL, 5)
     assert not any(words.is_allowed(token) for token in words.tokenizer.added_tokens_decoder)

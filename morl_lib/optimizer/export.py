@@ -11,7 +11,7 @@ import jinja2
 import morl_lib.engine.text
 from morl_lib.engine.pretrained import locate
 from morl_lib.engine.stops import stop_for
-from morl_lib.lm import THOUGHT_TAGS
+from morl_lib.lm import TAG_TOKENS, THOUGHT_TAGS, THOUGHT_TOKENS
 from morl_lib.optimizer import nearest
 from morl_lib.optimizer.endpoint import Endpoint
 from morl_lib.runs import layout
@@ -58,6 +58,8 @@ def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str,
         revision=revision,
         mask=MASK,
         thought_tags=THOUGHT_TAGS,
+        thought_tokens=THOUGHT_TOKENS,
+        tag_tokens=TAG_TOKENS,
     )
     return code + "".join(f"\n\n{source}" for source in helpers_of(code))
 

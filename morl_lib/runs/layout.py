@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import Any
 
+from morl_lib.engine.text import system_in_first_turn
+
 MASK = "<mask>"  # in a template: where a masked model gives its answer
 
 
@@ -101,14 +103,16 @@ def chat_text(tokenizer: Any, messages: list[dict[str, str]]) -> str:
         filled += "|replace('%-d', '1')"
         macro = "{% macro strftime_now(form) %}{{ form" + filled + " }}{% endmacro %}"
         options["chat_template"] = macro + template
-    try:
-        return str(tokenizer.apply_chat_template(messages, **options))
-    except Exception:
-        if messages[0]["role"] != "system":
-            raise
-    system, first, *rest = messages  # some templates, such as Gemma 2's, refuse a system message
-    first = first | {"content": f"{system['content']}\n\n{first['content']}"}
-    return str(tokenizer.apply_chat_template([first, *rest], **options))
+    first, *rest = messages
+    if first["role"] == "system":
+        altered = [first | {"content": "a" + first["content"]}, *rest]
+        try:
+            text = str(tokenizer.apply_chat_template(messages, **options))
+            if text != tokenizer.apply_chat_template(altered, **options):  # else it was dropped
+                return text
+        except Exception:  # some templates, such as Gemma 2's, refuse a system message
+            pass
+    return str(tokenizer.apply_chat_template(system_in_first_turn(messages), **options))
 
 
 def rough_tokens(text: str) -> int:

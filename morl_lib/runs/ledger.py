@@ -147,7 +147,7 @@ class Ledger:
         ignored = (CODE, "api_key_env", "unsaved")
         return digest(role, {key: v for key, v in model.describe().items() if key not in ignored})
 
-    def count(self, role: str, what: str, number: int) -> None:
+    def count(self, role: str, what: str, number: float) -> None:
         self.write({"role": role, "usage": {what: number}})
 
     def forget_functions(self) -> None:
