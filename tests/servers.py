@@ -26,6 +26,11 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         text = request["messages"][-1]["content"] if "messages" in request else request["prompt"]
         request |= {"text": text, "path": self.path, "key": self.headers["Authorization"]}
+        request["headers"] = {
+            name.lower(): value
+            for name, value in self.headers.items()
+            if name.lower().startswith(("x-", "openai-")) and "stainless" not in name.lower()
+        }
         self.server.requests.append(request)
         answer = self.server.answer(request)
         status, body = says(answer) if isinstance(answer, str) else answer

@@ -73,10 +73,10 @@ def test_as_many_requests_are_in_flight_as_concurrency_allows(serve):
 @pytest.mark.parametrize(
     ("answer", "why"),
     [
-        (refuses("It was filtered", code="content_filter"), "content filter"),
-        (refuses("Too much", code="context_length_exceeded"), "too long"),
-        (refuses("Too much", type="exceed_context_size_error"), "too long"),
-        (refuses("Too much", 500, type="exceed_context_size_error"), "too long"),
+        (refuses("It was filtered", code="content_filter"), "It was filtered"),
+        (refuses("Too much", code="context_length_exceeded"), "Too much"),
+        (refuses("Too much", type="exceed_context_size_error"), "Too much"),
+        (refuses("Too much", 500, type="exceed_context_size_error"), "Too much"),
         (refuses("… because max_tokens or model output limit was reached"), "cut off"),
         (says(None, refusal="I cannot."), "refuses it"),
         (says("Par", "content_filter"), "refuses it"),
@@ -303,15 +303,14 @@ def test_a_slightly_higher_cap_keeps_the_result(serve, tmp_path):
     assert again.validated.equals(first.validated)
 
 
-@pytest.mark.filterwarnings("ignore:An output of m")
+@pytest.mark.filterwarnings("ignore:m refused a text")
 def test_a_text_that_was_refused_is_asked_again_after_a_stop(serve, tmp_path):
     server = serve(lambda _: refuses("Too much", code="context_length_exceeded"))
     model = Endpoint("m", server.url, temperature=0)
-    with pytest.raises(RuntimeError, match="blank replies") as stopped:
+    with pytest.raises(ConnectionError, match="Too much"):
         learn(model, out=tmp_path)
     server.answer = imitate
-    kept = len(stopped.value.result.outputs)
-    assert "" not in learn(model, out=tmp_path).outputs["output"][kept:].tolist()
+    assert "" not in learn(model, out=tmp_path).outputs["output"].tolist()
 
 
 def test_a_judge_sees_the_templates_columns_and_none_of_the_tasks_settings(serve):

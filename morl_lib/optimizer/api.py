@@ -22,7 +22,7 @@ from morl_lib.runs.goal import Goal, Method, default_choice
 from morl_lib.runs.identity.describe import after_use
 from morl_lib.runs.job import build_job
 from morl_lib.runs.learners import AnyLearner, as_learner
-from morl_lib.runs.ledger import Ledger, OutOfMoney
+from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.models import Model, ModelFunction, Reply
 from morl_lib.runs.prompt import as_prompt, check_texts
 from morl_lib.runs.result import Result
@@ -263,20 +263,14 @@ def comparison_ledger(
     """The active ledger of a comparison. Its servers' replies outlast a failure."""
     with nullcontext() if out is None else locked(as_path(out)):
         ledger = Ledger(None if out is None else as_path(out) / COMPARISON_REPLIES)
-        ledger.forget_functions()
         ledger.replies |= UNUSED_REPLIES
         try:
-            with ledger.active(), ledger.limited(max_cost):
+            with ledger.paying(max_cost, "this comparison"):
                 yield ledger
-        except BaseException as error:
+        except BaseException:
+            ledger.forget_functions()
             if out is None:
-                ledger.forget_functions()
                 UNUSED_REPLIES.update({k: r for k, r in ledger.replies.items() if not r.refused})
-            if isinstance(error, OutOfMoney):
-                raise ValueError(
-                    f"max_cost={max_cost} does not pay for this comparison. Raise it and call "
-                    "again: the replies so far are kept."
-                ) from None
             raise
         for key in ledger.asked:
             UNUSED_REPLIES.pop(key, None)

@@ -75,7 +75,7 @@ class Endpoint(Model):
     """Seconds to wait for each attempt at a request."""
     retries: NonNegativeInt = 6
     unsaved: dict[str, list[str]] = Field(default_factory=dict, repr=False)
-    """Filled in on saving: the names of the secrets that were left out, which an export asks for."""
+    """Filled in on saving: the names of the secrets that were left out, for an export."""
 
     def __init__(
         self, name: str | None = None, base_url: str | None = None, **options: Any
@@ -88,6 +88,8 @@ class Endpoint(Model):
     def _check_address(cls, given: str | None) -> str | None:
         if given and urlsplit(given).scheme not in ("http", "https"):
             raise ValueError("`base_url` must start with http:// or https://.")
+        if given and "@" in given and re.search(r":(?!\d*$)[^@\]]*$", urlsplit(given).netloc):
+            raise ValueError("In `base_url`, percent-encode the password: write / as %2F.")
         return given
 
     @field_validator("options")
@@ -112,9 +114,10 @@ class Endpoint(Model):
 
     @field_serializer("unsaved")
     def _names_of_secrets(self, given: dict[str, list[str]]) -> dict[str, list[str]]:
+        login = ["Authorization"] if urlsplit(self.base_url or OPENAI).username else []
         names = {
             "key": ["api_key"] if self.api_key else [],
-            "headers": list(self.options.get("extra_headers", {})),
+            "headers": [*self.options.get("extra_headers", {}), *login],
             "query": [name for name in self.query() if name != PUBLIC_QUERY],
         }
         return given | {kind: some for kind, some in names.items() if some}

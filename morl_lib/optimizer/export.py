@@ -3,6 +3,7 @@
 import inspect
 import json
 import pprint
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from morl_lib.engine.pretrained import locate
 from morl_lib.engine.stops import stop_for
 from morl_lib.lm import TAG_TOKENS, THOUGHT_TAGS, THOUGHT_TOKENS
 from morl_lib.optimizer import nearest
-from morl_lib.optimizer.endpoint import Endpoint
+from morl_lib.optimizer.endpoint import OPENAI, Endpoint
+from morl_lib.optimizer.responses import ROLE
 from morl_lib.runs import layout
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.layout import MASK
@@ -44,6 +46,7 @@ def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str,
     )
     environment.filters["literal"] = ascii  # escapes invisible characters, so editors keep them
     environment.filters["block"] = lambda value: ascii_only(pprint.pformat(value, sort_dicts=False))
+    environment.filters["variable"] = lambda name: re.sub(r"\W", "_", name).upper()
     code = environment.get_template("export.py.jinja").render(
         parts=parts | {"examples": list(parts["examples"])},
         text=str(text),
@@ -56,6 +59,9 @@ def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str,
         hosted=Endpoint(**saved) if saved.get("kind") == "endpoint" else None,
         name=str(Path(place).resolve()) if Path(place).is_dir() else place,
         revision=revision,
+        precision="bfloat16" if params.get("precision") == "bfloat16" else "float32",
+        openai_address=OPENAI,
+        role_error=ROLE.pattern,
         mask=MASK,
         thought_tags=THOUGHT_TAGS,
         thought_tokens=THOUGHT_TOKENS,

@@ -24,7 +24,7 @@ TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too lo
 FILTERED = re.compile(
     r"content.(filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE
 )
-ROLE = re.compile(r"\broles?\b|(system|developer) (message|instruction|prompt)", re.I)
+ROLE = re.compile(r"(?i)\broles?\b|(system|developer) (message|instruction|prompt)")
 DURATION = r"(?:\d[\d.]* ?(?:hours?|minutes?|seconds?|min|sec|ms|[hms])(?![a-z]) ?)+"
 WAIT = re.compile(rf"(?:again|retry|wait)\D{{0,20}}({DURATION})", re.IGNORECASE)
 
@@ -68,8 +68,9 @@ class Fault(NamedTuple):
         numbers = set(map(int, re.findall(r"\d+", self.reason)))
         if self.status not in BAD_REQUEST or limit not in numbers:
             return None
+        numbers.remove(limit)
         sizes = [number for number in numbers if number - limit not in numbers]  # without a total
-        gaps = [larger - smaller for larger in sizes for smaller in sizes if smaller != limit]
+        gaps = [larger - smaller for larger in sizes for smaller in sizes]
         room = max((gap for gap in gaps if 0 < gap < limit), default=limit // 2)
         return room if room >= LEAST_LIMIT else None
 

@@ -32,6 +32,10 @@ class OutOfMoney(Exception):
     """The next request might pass `max_cost`."""
 
 
+class CapReached(ValueError):
+    """A comparison, an evaluation or other such work needs more than its `max_cost`."""
+
+
 class Ledger:
     """With a `path`, it adds a line of JSON there for each event, and starts from those lines."""
 
@@ -40,6 +44,7 @@ class Ledger:
         self.limit = math.inf  # of `used`
         self.cap = math.inf  # of `spent()`
         self.used = 0.0
+        self.settled = 0.0  # the dollars that went into work that is finished
         self.judges: dict[int, tuple[Any, str]] = {}  # by id: a function, and its first key
         self.replies: dict[str, Reply] = {}
         self.asked: set[str] = set()  # the keys of the requests made through this object
@@ -77,6 +82,23 @@ class Ledger:
             yield
         finally:
             self.limit, self.cap = before
+
+    @contextmanager
+    def paying(self, max_cost: float | None, work: str) -> Iterator[None]:
+        """Be active for some work other than a run. All attempts at it share one `max_cost`.
+
+        Once it is finished, the next work has a new cap, and pays for no kept reply again.
+        """
+        self.forget_functions()
+        try:
+            with self.active(), self.limited(max_cost and self.settled + max_cost):
+                yield
+        except OutOfMoney:
+            raise CapReached(
+                f"max_cost={max_cost:g} does not pay for all of {work}. Raise it, and run this "
+                "again: the replies so far are kept, so none is paid for twice."
+            ) from None
+        self.write({"settled": self.spent()})
 
     @property
     def usage(self) -> dict[str, Counter[str]]:
@@ -147,7 +169,7 @@ class Ledger:
         ignored = (CODE, "api_key_env", "unsaved")
         return digest(role, {key: v for key, v in model.describe().items() if key not in ignored})
 
-    def count(self, role: str, what: str, number: float) -> None:
+    def count(self, role: str, what: str, number: int) -> None:
         self.write({"role": role, "usage": {what: number}})
 
     def forget_functions(self) -> None:
@@ -164,9 +186,11 @@ class Ledger:
                         file.write("\n" + json.dumps(entry))
 
     def apply(self, entry: dict[str, Any]) -> None:
-        """Add an entry's `usage` and `unanswered` requests, and keep its `replies` at its `cost`."""
+        """Count an entry's `usage` and `unanswered` requests, and keep its `replies`."""
         if entry.get("forget"):
             self.replies = {k: r for k, r in self.replies.items() if k not in self.local}
+        self.settled = entry.get("settled", self.settled)
+        if "role" not in entry:
             return
         usage = entry.get("usage", {})
         asker = entry["role"], entry.get("model", "")

@@ -51,6 +51,8 @@ class Result:
     ) -> None:
         self.summary = summary
         self.params = params
+        task_model = summary["provenance"]["models"].get("task", {})
+        self.settings = params | {"precision": task_model.get("precision")}  # for an export
         self.history = history
         self.source = outputs
         self.checkpoint = checkpoint
@@ -65,7 +67,7 @@ class Result:
         self.provenance: dict[str, Any] = summary["provenance"]
 
     def restored(self, saved: dict[str, Any]) -> Prompt:
-        return Prompt.restored(saved, self.pool).from_run(self.params)
+        return Prompt.restored(saved, self.pool).from_run(self.settings)
 
     @cached_property
     def outputs(self) -> pd.DataFrame:
@@ -305,7 +307,7 @@ class Result:
     def prompt_named(self, text: str) -> Prompt:
         """The prompt of this text, with its layout if the run validated it or it ever led."""
         if isinstance(text, Prompt):
-            return text.from_run(self.params)
+            return text.from_run(self.settings)
         entries = self.summary["leaders"] + self.summary["validated"]
         known = {entry["text"]: entry for entry in entries}
         typed = Prompt(text, Parts(text, words=self.best_prompt.words))

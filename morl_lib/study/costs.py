@@ -7,58 +7,27 @@ from typing import Any
 
 import pandas as pd
 
-from morl_lib.engine.stops import Stop
-from morl_lib.runs.ledger import Ledger, OutOfMoney
-from morl_lib.runs.models import Model, Reply, Request
+from morl_lib.runs.ledger import CapReached, Ledger
 from morl_lib.runs.saving.storage import read_json, write_json
 
 BILL = "usage.json"
 REPLIES = "replies.jsonl"
-SETTLED = "settled"  # in a ledger: the dollars that went into work that was finished
-
-
-class CapReached(ValueError):
-    """A piece of work needs more than its `max_cost`."""
-
-
-class PaidLedger(Ledger):
-    """Keeps only a server's replies. Any other model is asked anew, since it may have changed."""
-
-    def __init__(self, path: Path | None) -> None:
-        super().__init__(path)
-        self.free = Ledger()
-
-    def ask(
-        self, role: str, model: Model, requests: list[Request], stop: Stop | None = None
-    ) -> list[Reply]:
-        ask = super().ask if model.is_hosted() else self.free.ask
-        return ask(role, model, requests, stop)
 
 
 @contextmanager
 def spending(folder: Path, max_cost: float | None, is_paid: bool) -> Iterator[None]:
-    """Cap the requests that are made inside, and keep their replies and their bill in `folder`.
-
-    Every attempt at the work counts toward one cap. Once it is finished, new work in that folder
-    has a new cap, and no kept reply is paid for again.
-    """
-    ledger = PaidLedger(folder / REPLIES if is_paid else None)
-    settled = ledger.usage[SETTLED]["dollars"]
+    """Cap the requests that are made inside, and keep their replies and their bill in `folder`."""
+    ledger = Ledger(folder / REPLIES if is_paid else None)
     is_short = False
     try:
-        with ledger.active(), ledger.limited(max_cost and settled + max_cost):
+        with ledger.paying(max_cost, str(folder)):
             yield
-        ledger.count(SETTLED, "dollars", ledger.spent() - settled)
-    except OutOfMoney:
+    except CapReached:
         is_short = True
-        raise CapReached(
-            f"max_cost={max_cost:g} does not pay for all of {folder}. Raise it, and run this "
-            "again: the replies so far are kept, so none is paid for twice."
-        ) from None
+        raise
     finally:
         if is_paid or ledger.spent():
-            usage = {role: used for role, used in ledger.usage.items() if role != SETTLED}
-            write_json(folder / BILL, {"usage": usage, "ran_out": is_short})
+            write_json(folder / BILL, {"usage": ledger.usage, "ran_out": is_short})
 
 
 def ran_out(folder: Path) -> bool:

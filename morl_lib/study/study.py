@@ -108,7 +108,9 @@ class Study:
                 f"{folder} holds no evaluated study. Run notebooks/01_train.ipynb and then "
                 "notebooks/02_evaluate.ipynb, or `morl study`."
             )
-        study = cls(Profile.model_validate(read_json(path)), path.parent)
+        study = cls(
+            Profile.model_validate(upgrade.without_default_key(read_json(path))), path.parent
+        )
         if not study.evaluated_tasks():
             unpaid = study.unpaid(study.profile.tasks)
             state = f"has no run's scores.{unpaid}" if unpaid else "has lost its scores."

@@ -30,7 +30,7 @@ def read(path: Path) -> dict[str, Any]:
             "Open it with the version that made it, or a later one."
         )
     if "model" in content:
-        content = without_integers(content)
+        content = without_default_key(without_integers(content))
         return params(content) if version == 1 else content
     if version == 1 and "best_prompt" in content:
         return content | {"best": Prompt(content["best_prompt"]).saved()}
@@ -43,6 +43,17 @@ def without_integers(saved: Any) -> Any:
         return saved
     parts = {key: without_integers(part) for key, part in saved.items()}
     return parts | {"precision": "auto"} if parts.get("precision") in SAME_AS_AUTO else parts
+
+
+def without_default_key(saved: Any) -> Any:
+    """Settings without `OPENAI_API_KEY` in an Endpoint of 0.2, which saved it as the default."""
+    if isinstance(saved, list):
+        return list(map(without_default_key, saved))
+    if not isinstance(saved, dict):
+        return saved
+    parts = {key: without_default_key(part) for key, part in saved.items()}
+    is_old_default = parts.get("api_key_env") == "OPENAI_API_KEY" and "unsaved" not in parts
+    return parts | {"api_key_env": None} if is_old_default else parts
 
 
 def params(saved: dict[str, Any]) -> dict[str, Any]:
