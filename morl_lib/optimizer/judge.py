@@ -1,21 +1,23 @@
 """A language model as the judge of an output."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
+from weakref import WeakKeyDictionary
 
 from pydantic import BeforeValidator, PlainSerializer
 
 from morl_lib.engine.settings import Settings
 from morl_lib.engine.text import tidy_output
 from morl_lib.optimizer.endpoint import Endpoint
+from morl_lib.optimizer.verdicts import verdict
 from morl_lib.rewards.builtin import BuiltIn, References, Score, each
 from morl_lib.runs import ledger
 from morl_lib.runs.hf import HFModel, as_model
 from morl_lib.runs.imports import Function
 from morl_lib.runs.models import FunctionModel, Model, Request
 
-TOP = 10  # the highest score on the judge's scale
 TOKENS = 64  # the judge may write at least this many, for its verdict and reason
 REQUEST = """\
 Judge an assistant's output by this rubric:
@@ -33,19 +35,14 @@ How well does the output meet the rubric? Start your reply with "Score:" and a n
 (not at all, or no) to 10 (fully, or yes). Then say why, in one sentence."""
 # After an unreadable verdict, the next of these is appended, so a greedy judge answers differently.
 REMINDERS = [
-    "",
     '\n\nReply in just this form: "Score: 7. The reason."',
     "\n\nReply with one number from 0 to 10, and nothing else.",
 ]
-# A number with an optional scale ("7/10"), but not a percentage or the start of a range.
-NUMBER = r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?(?![\w%]|\.\d| to \d|-\d)"
-VERDICTS = [  # the least ambiguous first
-    re.compile(rf"(?i)\b(?:score|rating)[\s\"'*]*[:=][\s\"'*]*{NUMBER}"),
-    re.compile(r"(?<![\d.-])(\d+(?:\.\d+)?)\s*(?:/|out of)\s*(10)\b"),
-    re.compile(rf"(?i)\b(?:score|rating)\b[\s\"'*]*(?:is|of)?\s*{NUMBER}"),
-    re.compile(rf"(?s)\A(?!1\..*\n2\.)[\s\"'*#\[]*{NUMBER}"),  # leading, but not a list item
-]
-YES_OR_NO = re.compile(r"(?i)\A[\s\"'*#]*(?:(?:score|answer):[\s*]*)?(yes|no)\b(?! \w)")
+SEVERAL_REFERENCES = "Each reference above is a right answer, and any one is enough.\n"
+MOST_UNREADABLE = 4  # more unreadable verdicts than readable ones, at which a run stops
+MOST_CREDIT = 32  # readable verdicts that count against later unreadable ones
+# For each ledger and each of its judges: the readable verdicts, less the unreadable ones.
+CREDITS: WeakKeyDictionary[ledger.Ledger, Counter[Any]] = WeakKeyDictionary()
 
 
 def from_option(given: Any) -> Model:
@@ -68,7 +65,7 @@ ModelOption = Annotated[Any, BeforeValidator(from_option), PlainSerializer(to_op
 class Judge(BuiltIn):
     """A reward: `model` rates how well an output meets `rubric`, and its reason becomes feedback.
 
-    The judge sees the template's fields, the output and any reference. Its replies are cached.
+    The judge sees the template's fields, the output and all references. Its replies are cached.
     """
 
     rates_words: ClassVar[bool] = False
@@ -90,45 +87,64 @@ class Judge(BuiltIn):
         model = self.model.as_helper(TOKENS)
         rows = zip(outputs, inputs, references or [[]] * len(outputs), strict=True)
         texts = [model.escape(self.request(*row)) for row in rows]
-        scores: dict[str, float] = {}
-        unread = list(dict.fromkeys(texts))
-        for reminder in REMINDERS:
-            requests = [Request(text + reminder) for text in unread]
-            for text, reply in zip(
-                unread, ledger.current().ask("judge", model, requests), strict=True
-            ):
-                said = tidy_output(reply.output)
-                score = verdict(said)
-                if score is not None:
-                    scores[text] = Score(score, said)
-            unread = [text for text in unread if text not in scores]
-            if not unread:
-                break
-        else:
-            ledger.current().count("judge", "unreadable", sum(text not in scores for text in texts))
+        scores = self.scores(model, list(dict.fromkeys(texts)))
+        unreadable = sum(text not in scores for text in texts)
+        if unreadable:
+            ledger.current().count("judge", "unreadable", unreadable)
         return [scores.get(text, 0.0) for text in texts]
 
+    def scores(self, model: Model, texts: list[str]) -> dict[str, float]:
+        """The readable verdicts, asked in batches that grow as the judge proves readable."""
+        book = ledger.current()
+        credits = CREDITS.setdefault(book, Counter())
+        judge = self.rubric, getattr(model, "name", None), id(getattr(model, "function", None))
+        scores: dict[str, float] = {}
+        while texts:
+            size = credits[judge] + MOST_UNREADABLE
+            read, unread = ask(book, model, texts[:size])
+            texts = texts[size:]
+            scores |= read
+            credits[judge] = min(credits[judge] + len(read) - len(unread), MOST_CREDIT)
+            if credits[judge] <= -MOST_UNREADABLE:
+                del credits[judge]
+                book.count("judge", "stops", 1)
+                raise RuntimeError(
+                    f"The judge's verdicts are unreadable, such as {unread[-1]!r:.300}. "
+                    'It must give a score from 0 to 10, as in "Score: 7". Choose a stronger judge, '
+                    "give it more tokens, or take any other scale out of the rubric."
+                )
+        return scores
+
     def request(self, output: str, text: str, references: str | Sequence[str]) -> str:
-        shown = "".join(
-            f"<reference>\n{inert(right)}\n</reference>\n" for right in each(references)[:1]
-        )
+        answers = dict.fromkeys(each(references))
+        shown = "".join(f"<reference>\n{inert(right)}\n</reference>\n" for right in answers)
+        if len(answers) > 1:
+            shown += SEVERAL_REFERENCES
         return REQUEST.format(
             rubric=self.rubric, input=inert(text), reference=shown, output=inert(output)
         )
 
 
+def ask(book: ledger.Ledger, model: Model, texts: list[str]) -> tuple[dict[str, float], list[str]]:
+    """The score of each text that gets one, and the first reply to each of the others."""
+    # After a stop the reminders differ, so that a corrected judge is asked and not its saved reply.
+    padding = "\n" * book.usage["judge"]["stops"]
+    scores: dict[str, float] = {}
+    first_replies: dict[str, str] = {}
+    for reminder in ["", *(reminder + padding for reminder in REMINDERS)]:
+        replies = book.ask("judge", model, [Request(text + reminder) for text in texts])
+        for text, reply in zip(texts, replies, strict=True):
+            said = tidy_output(reply.output)
+            first_replies.setdefault(text, said)
+            score = verdict(said)
+            if score is not None:
+                scores[text] = Score(score, said)
+        texts = [text for text in texts if text not in scores]
+        if not texts:
+            break
+    return scores, [first_replies[text] for text in texts]
+
+
 def inert(text: str) -> str:
     """Defuse the request's tags within a text, so that the text cannot close the tags around it."""
     return re.sub(r"(?i)<(/?(?:input|output|reference))>", r"[\1]", text)
-
-
-def verdict(reply: str) -> float | None:
-    """The score in a judge's reply, on 0-1, or None if it has none on the scale."""
-    for pattern in VERDICTS:
-        found = pattern.search(reply)
-        if found:
-            score = float(found[1])
-            top = float(found[2] or TOP)
-            return score / top if top and 0 <= score <= top else None
-    answer = YES_OR_NO.match(reply)
-    return float(answer[1].lower() == "yes") if answer else None
