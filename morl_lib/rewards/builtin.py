@@ -13,7 +13,7 @@ from morl_lib.engine.settings import Settings
 Reward = Callable[..., Sequence[float]]
 References = Sequence[str] | Sequence[list[str]] | None  # lists, if any input has several
 
-UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}")  # Thai, Japanese, Chinese
+UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese, Chinese
 # One Chinese character, or letters and digits with their combining marks and invisible joiners.
 WORD = r"\p{Han}|[\p{L}\p{N}_](?:(?!\p{Han})[\p{L}\p{N}\p{M}\p{Join_Control}_])*"
 WORDS = regex.compile(WORD)
@@ -84,6 +84,11 @@ def best_match(
 def words_of(text: str) -> list[str]:
     """A text's words, without case or punctuation."""
     return list(WORDS.findall(unicodedata.normalize("NFC", text.casefold())))
+
+
+def spaced(text: str) -> str:
+    """Put spaces around each character of a script that has none between its words."""
+    return UNSPACED.sub(r" \g<0> ", text)
 
 
 def opening(text: str) -> str:

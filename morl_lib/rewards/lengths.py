@@ -1,12 +1,11 @@
 """Rewards for the length of an output, and for the length of its prompt."""
 
-import warnings
 from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
-from morl_lib.rewards.builtin import UNSPACED, BuiltIn, References
+from morl_lib.rewards.builtin import BuiltIn, References, spaced
 
 
 class Length(BuiltIn):
@@ -18,7 +17,7 @@ class Length(BuiltIn):
     unit: Literal["words", "characters"] = "words"
 
     def __init__(self, /, words: int | None = None, **options: Any) -> None:
-        """`length(12)` is short for `length(least=12, most=12)`."""
+        """`length(most=12)` is a limit. `length(12)` is a target: `length(least=12, most=12)`."""
         bounds = {} if words is None else {"least": words, "most": words}
         super().__init__(**bounds | options)
 
@@ -64,7 +63,4 @@ class PromptLength(BuiltIn):
 def sizes(texts: list[str], unit: str) -> list[int]:
     if unit == "characters":
         return list(map(len, texts))
-    if any(UNSPACED.search(text) for text in texts):
-        message = "Words are counted at spaces. For text without them, give unit='characters'."
-        warnings.warn(message, stacklevel=1)
-    return [len(text.split()) for text in texts]
+    return [len(spaced(text).split()) for text in texts]

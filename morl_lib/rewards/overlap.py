@@ -1,7 +1,6 @@
 """Rewards for an output's overlap with its reference: exact match, BLEU and chrF."""
 
 import unicodedata
-import warnings
 from typing import Any, Literal
 
 import regex
@@ -9,7 +8,7 @@ from pydantic import PositiveInt, field_validator
 from sacrebleu import metrics
 
 from morl_lib.engine.settings import check_choice
-from morl_lib.rewards.builtin import UNSPACED, WORD, BuiltIn, References, Reward, best_match
+from morl_lib.rewards.builtin import UNSPACED, WORD, BuiltIn, References, Reward, best_match, spaced
 
 QUOTED = regex.compile(r"""(?<!\w)(['"`]|\*\*)(.+?)\1(?!\w)""")  # or in bold
 BRACKETED = regex.compile(r"\A\((\p{L}[^()]*)\)\.?\Z")  # "(a)", but not "(5)", which may mean -5
@@ -107,12 +106,8 @@ class BLEU(Overlap):
         )
 
     def score(self, pairs: list[tuple[str, str]]) -> list[float]:
-        if self.tokenize is None and any(UNSPACED.search(reference) for _, reference in pairs):
-            warnings.warn(
-                "BLEU splits at spaces, so text without them scores near 0. Give "
-                "bleu(tokenize='zh') for Chinese or tokenize='char' for any script, or use chrf().",
-                stacklevel=1,
-            )
+        if self.tokenize is None:  # the default tokenizer splits at spaces
+            pairs = [(spaced(a), spaced(b)) if UNSPACED.search(b) else (a, b) for a, b in pairs]
         return sentence_scores(self.load(), pairs)
 
 

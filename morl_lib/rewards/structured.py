@@ -42,7 +42,9 @@ class ValidJSON(BuiltIn):
         from referencing import Registry
 
         kind = jsonschema.validators.validator_for(self.rules)
-        return kind(self.rules, registry=Registry())  # so that no `$ref` is fetched online
+        formats = jsonschema.Draft202012Validator.FORMAT_CHECKER  # older drafts lack some
+        no_downloads: Registry[Any] = Registry()  # of a `$ref`
+        return kind(self.rules, registry=no_downloads, format_checker=formats)
 
     def __call__(
         self, outputs: list[str], inputs: list[str], references: References
