@@ -13,6 +13,7 @@ import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
+import xlwt
 from datasets import ClassLabel, Dataset, DatasetDict
 
 from morl_lib.data import DataFile, as_table, data_file, files
@@ -301,6 +302,16 @@ def test_further_columns():
         as_table(data, "text", columns=["row"])
 
 
+def test_a_further_column_may_hold_objects():
+    cells = {"user": {"age": 3, "tags": ["é"]}, "tools": [{"cost": 1.5}], "grid": [[1, 2], [3]]}
+    records = [{"input": "a"} | cells]
+    pd.DataFrame(records).to_parquet("a.parquet")
+    for data in (records, write("a.jsonl", json.dumps(records[0])), "a.parquet"):
+        table = as_table(data, columns=list(cells))
+        assert table[list(cells)].to_dict("records") == [cells]
+        assert as_table(table, columns=list(cells)).equals(table)
+
+
 def test_the_checksum_covers_all_but_row_and_keeps_its_values():
     assert checksum(as_table(["a"])) == digest(["a"], None)
     plain = as_table({"input": ["a"], "reference": ["x"]})
@@ -412,21 +423,84 @@ def test_errors_and_formulas_in_a_workbook_are_named():
         assert rows(book, columns=["topic"]) == [["c", "y", "t"]]
 
 
-def test_blank_rows_are_named_where_errors_cannot_be_told_from_them():
-    book = workbook(["input"], ["a"], ["#N/A"], ["b"])
-    with pytest.warns(UserWarning, match="row 3 is empty or holds an error"):
-        assert rows(DataFile(book, format="excel")) == [["a"], ["b"]]
+DAY = datetime.datetime(2024, 3, 4)
+SHOWN = [  # a value, its format, and what a spreadsheet then saves as CSV
+    (DAY, "yyyy-mm-dd", "2024-03-04"),
+    (DAY, "dd.mm.yyyy", "04.03.2024"),
+    (DAY, "mm-dd-yy", "3/4/2024"),
+    (DAY, "[$-409]mmmm d, yyyy;@", "March 4, 2024"),
+    (DAY.replace(hour=15, minute=6), "yyyy-mm-dd hh:mm", "2024-03-04 15:06"),
+    (datetime.time(15, 6), "h:mm AM/PM", "3:06 PM"),
+    (1.25, "[h]:mm", "30:00"),
+    (0.15, "0%", "15%"),
+    (2134, "00000", "02134"),
+    (12.5, "0.00", "12.50"),
+    (2.675, "0.00", "2.68"),
+    (1234.5, '"$"#,##0.00', "$1,234.50"),
+    (-1234.5, "#,##0.00;[Red](#,##0.00)", "(1,234.50)"),
+    (1234.5, "#,##0.00 [$€-407]", "1,234.50 €"),
+    (5551234567, "(000) 000-0000", "(555) 123-4567"),
+    (1.0, "General", "1"),
+    (0.1 + 0.2, "General", "0.3"),
+    (0.00001, "General", "0.00001"),
+    (12345678901234, "General", "12345678901234"),
+    (True, "General", "TRUE"),
+    (" 007 ", "0.00", "007"),
+]
 
 
 @pytest.mark.parametrize("format", [None, "excel"])
-def test_the_cells_of_a_workbook_become_text(format):
-    day = datetime.datetime(2024, 1, 2)
-    cells = [1.0, 0.1, True, day, datetime.time(3, 4), " a_x000D_b "]
-    book = openpyxl.load_workbook(workbook(["input"], *([cell] for cell in cells)))
+def test_the_cells_of_a_workbook_are_read_as_they_are_shown(format):
+    book = openpyxl.load_workbook(workbook(["input"], [" a_x000D_b "]))
+    for row, (value, code, _) in enumerate(SHOWN, 3):
+        book.active.cell(row, 1, value).number_format = code
     book.create_sheet("empty")
     book.save("book.xlsx")
     texts = as_table(DataFile("book.xlsx", format=format))["input"].tolist()
-    assert texts == ["1", "0.1", "True", "2024-01-02 00:00:00", "03:04:00", "a\rb"]
+    assert texts == ["a\rb", *(text for _, _, text in SHOWN)]
+
+
+def test_the_cells_of_an_xls_file_are_read_as_they_are_shown():
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("rows")
+    sheet.write(0, 0, "input")
+    for row, (value, code, _) in enumerate(SHOWN, 1):
+        sheet.write(row, 0, value, xlwt.easyxf(num_format_str=code))
+    sheet.row(len(SHOWN) + 1).set_cell_error(0, "#REF!")
+    book.save("book.xls")
+    with pytest.warns(UserWarning, match="holds an error"):
+        assert rows("book.xls") == [[text] for _, _, text in SHOWN]
+
+
+def test_the_cells_of_an_ods_file_are_read_as_they_are_shown():
+    content = """<document xmlns="urn:table" xmlns:calc="urn:calc"><spreadsheet><table name="a">
+    <table-row><table-cell><p>input</p></table-cell><table-cell><p>reference</p></table-cell>
+      <table-cell number-columns-repeated="16382"/></table-row>
+    <table-row number-rows-repeated="2">
+      <table-cell number-columns-repeated="2" value="0.15"><p>15%</p></table-cell></table-row>
+    <table-row><table-cell><annotation><p>note</p></annotation>
+        <p>a<s c="2"/><span>b</span>c</p><p>d</p></table-cell>
+      <table-cell date-value="2024-03-04T00:00:00"><p>Mon Mar  4 00:00:00 2024</p></table-cell>
+    </table-row>
+    <table-row><table-cell value-type="string" calc:value-type="error"><p>#N/A</p></table-cell>
+    </table-row></table></spreadsheet></document>"""
+    with zipfile.ZipFile("book.ods", "w") as archive:
+        archive.writestr("content.xml", content)
+    with pytest.warns(UserWarning, match="input in row 5 holds an error"):
+        assert rows("book.ods") == [["15%", "15%"], ["15%", "15%"], ["a  bc\nd", "2024-03-04"]]
+
+
+def test_a_workbook_that_openpyxl_refuses_is_read_without_its_formats():
+    with (
+        zipfile.ZipFile(workbook(["input"], [1.0], ["#N/A"], [DAY])) as old,
+        zipfile.ZipFile("a.xlsx", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"gray125", b"unknown"))
+    with pytest.raises(ValueError, match="format='excel'"):
+        as_table("a.xlsx")
+    with pytest.warns(UserWarning, match="row 3 holds an error"):
+        assert rows(DataFile("a.xlsx", format="excel")) == [["1"], ["2024-03-04"]]
 
 
 def test_a_formula_reads_as_its_saved_result():

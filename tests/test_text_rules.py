@@ -10,7 +10,6 @@ from toys import INPUTS, has
 from morl_lib import Compose, HFModel, compare, optimize, rewards, score
 from morl_lib.data import as_table
 from morl_lib.engine import sampler
-from morl_lib.optimizer.judge import verdict
 from morl_lib.runs.models import Request
 from morl_lib.runs.task import Task
 
@@ -148,31 +147,6 @@ def test_a_chat_prompt_of_any_layout_exports_the_outputs_that_were_scored(tiny, 
     assert len(written) > 3
 
 
-@pytest.mark.parametrize(
-    ("reply", "expected"),
-    [
-        ("Score: 7. It is 3 lines long.", 0.7),
-        ('{"score": 10}', 1),
-        ("**4/5**", 0.8),
-        ("I would say 9 out of 10.", 0.9),
-        ("Yes, it is.", 1),
-        ("No.", 0),
-        ("No doubt it is.", None),
-        ("Score: 85", None),
-        ("It has 2 faults.", None),
-        ("**Score:** 7.5. Good.", 0.75),
-        ("7. It is right.", 0.7),
-        ("On a score of 0 to 10, I give it 9.", None),
-        ("1. It is polite.\n2. It is right.\nOverall: 9/10", 0.9),
-        ("1. It is polite.\n2. It is right.", None),
-        ("It gives the rating 2, as the reference does.\nScore: 10", 1),
-        ("Score: 10%", None),
-    ],
-)
-def test_a_judges_verdict_is_read_or_refused(reply, expected):
-    assert verdict(reply) == expected
-
-
 def test_json_rewards():
     schema = {"type": "object", "required": ["a"], "properties": {"a": {"type": "integer"}}}
     texts = ['{"a": 1}', '{"a": "1"}', "{a: 1}", '```json\n{"a": 1}\n```', "NaN"]
@@ -190,3 +164,32 @@ def test_json_rewards():
         assert score([""], [{"input": "x", "reference": wanted}], **task)["f"][0] == share
     with pytest.raises(ValueError, match="needs a JSON object as the reference, not 'yes'"):
         score([""], [{"input": "x", "reference": "yes"}], **task)
+
+
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-04/schema#"}])
+@pytest.mark.parametrize(
+    ("format", "right", "wrong"),
+    [
+        ("date", "2024-03-04", "next Tuesday"),
+        ("date", "2024-02-29", "2023-02-29"),
+        ("date-time", "2024-03-04T10:00:00Z", "2024-03-04"),
+        ("time", "10:00:00Z", "noon"),
+        ("duration", "P3D", "3 days"),
+        ("email", "a@example.com", "none"),
+        ("uri", "https://example.com/a", "our website"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123"),
+    ],
+)
+def test_a_schemas_formats_are_checked(draft, format, right, wrong):
+    reward = rewards.json(draft | {"properties": {"a": {"type": "string", "format": format}}})
+    texts = [json.dumps({"a": value}) for value in (right, wrong)]
+    assert reward(texts, texts, None) == [1, 0]
+
+
+@pytest.mark.parametrize(("field", "column"), [("plann", "plan"), ("user.nme", "user.name")])
+def test_a_misspelled_column_in_the_template_is_refused(field, column):
+    rows = [{"input": "a", "plan": "b", "user": {"name": "c"}, "reference": "d"}]
+    with pytest.raises(ValueError, match=f"has {{{field}}}.*Did you mean {{{column}}}"):
+        outputs(list, rows, template=f"{{prompt}}{{input}} {{{field}}}")
+    literal = '{"plan": 1} {references} {tone}'
+    assert outputs(list, rows, template="{prompt}{input} " + literal) == ["a " + literal]

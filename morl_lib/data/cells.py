@@ -38,7 +38,7 @@ EMPTY = NoValue("is empty")
 PAST_THE_END = NoValue("is missing, as the columns differ in length")
 SCALARS = (int, float, np.number, np.bool_, Decimal, JsonNumber, datetime.date, datetime.time)
 
-Cell = str | list[str] | NoValue
+Cell = str | list[Any] | dict[str, Any] | NoValue
 
 
 def folded(name: object) -> str:
@@ -54,6 +54,13 @@ def is_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple | np.ndarray)
 
 
+def is_nested(cell: Any) -> bool:
+    """Whether a cell is a dict, or a list that holds dicts or lists."""
+    if is_list(cell):
+        return any(isinstance(item, Mapping) or is_list(item) for item in cell)
+    return isinstance(cell, Mapping)
+
+
 def check_count(count: int, source: object) -> None:
     if count > limits.ROWS:
         raise ValueError(
@@ -63,7 +70,10 @@ def check_count(count: int, source: object) -> None:
 
 
 def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
-    """A column's cells as text. Any but an input may be a list. A reference's dict becomes JSON."""
+    """A column's cells as text. Any but an input may be a list, or a dict.
+
+    A reference's dict becomes JSON text. In a further column, nested values are as JSON loads them.
+    """
     if column.dtype.kind == "M":  # pandas leaves out the times if all are midnight
         column = column.astype(str).where(column.notna())
     # As a Python float, a float32 of 0.1 would gain digits.
@@ -74,7 +84,7 @@ def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
 
     def text_of(cell: Any) -> str | NoValue:
         if isinstance(cell, str):
-            return checked_text(cell)
+            return checked_text(cell) if cell.strip() else EMPTY
         if cell is PAST_THE_END:
             raise ValueError(cell.why)
         if isinstance(cell, NoValue):
@@ -86,7 +96,7 @@ def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
         if isinstance(cell, SCALARS):
             return str(cell)
         if isinstance(cell, Mapping) and role == "reference":
-            return checked_text(json.dumps(cell, ensure_ascii=False, default=json_value))
+            return json_text(cell)
         if isinstance(cell, Mapping) and cell:
             example = f"{column.name}.{next(iter(cell))}"
             raise ValueError(f"is {cell!r:.80}, not text. Name a part, such as {example!r}")
@@ -95,7 +105,9 @@ def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
     texts: list[Cell] = []
     for place, cell in zip(column.index.tolist(), cells, strict=True):
         try:
-            if is_list(cell) and role != "input":
+            if role not in ("input", "reference") and is_nested(cell):
+                texts.append(json.loads(json_text(cell)))
+            elif is_list(cell) and role != "input":
                 texts.append([text if isinstance(text, str) else "" for text in map(text_of, cell)])
             else:
                 texts.append(text_of(cell))
@@ -104,14 +116,18 @@ def as_texts(column: pd.Series, role: str, source: str) -> list[Cell]:
     return texts
 
 
-def checked_text(text: str) -> str | NoValue:
+def checked_text(text: str) -> str:
     if len(text) > limits.CHARACTERS:
         raise ValueError(f"has {len(text):,} characters; the limit is {limits.CHARACTERS:,}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"holds {text[error.start]!r}, which is half of a character") from None
-    return str(text) if text.strip() else EMPTY
+    return str(text)
+
+
+def json_text(cell: Any) -> str:
+    return checked_text(json.dumps(cell, ensure_ascii=False, default=json_value))
 
 
 def json_value(value: Any) -> Any:

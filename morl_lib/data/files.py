@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from morl_lib.data import sheets
+from morl_lib.data import sheets, workbooks
 from morl_lib.data.cells import CHAT_COLUMNS, JsonNumber, check_count, folded, has_name, is_chat
 from morl_lib.data.data_file import KINDS, MOST_AT_ONCE, DataFile
 from morl_lib.data.frames import from_columns, from_rows, from_table
@@ -221,8 +221,8 @@ def read_folder(file: DataFile, column: str, reference: str) -> pd.DataFrame:
 READERS = {
     "csv": sheets.read_delimited,
     "tsv": sheets.read_delimited,
-    "xlsx": sheets.read_xlsx,
-    "excel": sheets.read_workbook,
+    "xlsx": workbooks.read_xlsx,
+    "excel": workbooks.read_workbook,
     "text": read_text,
     "lines": read_lines,
     "json": read_json,

@@ -1,25 +1,20 @@
-"""Delimited text and workbooks: rows of cells, with a header among them."""
+"""Rows of cells with a header among them, and how delimited text is split into such rows."""
 
 import csv
-import datetime
 import re
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import pandas as pd
 
-from morl_lib.data.cells import NoValue, check_count, folded, has_name
+from morl_lib.data.cells import folded, has_name
 from morl_lib.data.data_file import DataFile
-from morl_lib.engine.settings import check_choice
 
 HEADER_WITHIN = 20  # rows: more than any title takes
 NO_SEPARATOR = "\0"  # for a file of one column, in which commas and tabs are text
 LARGEST_CELL = 2**31 - 1  # the highest limit that `csv` accepts on every system
-ERROR = NoValue("holds an error, such as #N/A")
-FORMULA = NoValue("is a formula that gave no text, or was never computed")
 
 Rows = dict[int, list[Any]]  # by number, from 1; a blank cell is ""
 
@@ -186,96 +181,3 @@ def check_quotes(file: DataFile, columns: int, body: Rows, separator: str) -> No
                 raise ValueError(message)
             warnings.warn(message, stacklevel=2)
             return
-
-
-def read_xlsx(file: DataFile, column: str, reference: str) -> pd.DataFrame:
-    """openpyxl streams the cells, so one that is far from the others costs no memory."""
-    name = find_sheet(file, xlsx_sheets(file, last=file.header_row or HEADER_WITHIN), column)
-    rows = xlsx_sheets(file, name)[name]
-    if any(FORMULA in row for row in rows.values()):
-        # openpyxl gives formulas or their results, not both. A formula with no result stays.
-        for number, results in xlsx_sheets(file, name, results=True)[name].items():
-            rows[number] = [new or old for new, old in zip(results, rows[number], strict=True)]
-    return sheet_frame(file, rows, column, reference)
-
-
-def xlsx_sheets(
-    file: DataFile, only: str | None = None, last: int | None = None, results: bool = False
-) -> dict[str, Rows]:
-    import openpyxl
-    from openpyxl.utils.escape import unescape
-
-    def value_of(cell: Any) -> Any:
-        if isinstance(cell.value, str) and cell.data_type == "s":
-            return unescape(cell.value)
-        return {"e": ERROR, "f": FORMULA}.get(cell.data_type, cell.value)
-
-    sheets = {}
-    with file.location().open("rb") as handle, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of styles and extensions, which do not matter here
-        try:
-            with closing(openpyxl.load_workbook(handle, read_only=True, data_only=results)) as book:
-                for sheet in [book[only]] if only else book.worksheets:
-                    sheet.reset_dimensions()  # some programs save a wrong size
-                    rows = sheet.iter_rows(max_row=last)
-                    sheets[sheet.title] = sheet_rows(map(value_of, row) for row in rows)
-        except Exception as error:  # openpyxl has no error class of its own
-            fault = f"Cannot open {file.path} as .xlsx: {error}."
-            raise ValueError(f"{fault} For other workbooks, give format='excel'.") from None
-    return sheets
-
-
-def read_workbook(file: DataFile, column: str, reference: str) -> pd.DataFrame:
-    """calamine reads any kind of workbook, but gives errors such as #N/A as blank cells."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    sheets = {}
-    try:
-        with file.location().open("rb") as handle:
-            book = CalamineWorkbook.from_filelike(handle)
-        for name in book.sheet_names:
-            sheet = book.get_sheet_by_name(name)
-            check_count(sheet.total_height, file.path)
-            sheets[name] = sheet_rows(sheet.to_python(skip_empty_area=False))
-    except CalamineError as error:
-        raise ValueError(f"Cannot open {file.path} as a workbook: {error}") from None
-    rows = sheets[find_sheet(file, sheets, column)]
-    blank = [NoValue("is empty or holds an error")] * max(map(len, rows.values()), default=0)
-    for number in range(find_header(file, rows, column, reference) + 1, max(rows, default=0)):
-        rows.setdefault(number, blank)
-    return sheet_frame(file, dict(sorted(rows.items())), column, reference)
-
-
-def sheet_rows(rows: Iterable[Iterable[Any]]) -> Rows:
-    """The rows that are not empty, as text."""
-    texts = ((number, list(map(sheet_text, row))) for number, row in enumerate(rows, 1))
-    return {number: row for number, row in texts if any(row)}
-
-
-def sheet_text(value: Any) -> str | NoValue:
-    if isinstance(value, NoValue):
-        return value
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if type(value) is datetime.date:  # one library gives a date where the other gives midnight
-        return f"{value} 00:00:00"
-    return "" if value is None else str(value).strip()
-
-
-def find_sheet(file: DataFile, sheets: dict[str, Rows], column: str) -> str:
-    if file.sheet is not None:
-        check_choice("sheet", file.sheet, sheets)
-        return file.sheet
-    found = [name for name, rows in sheets.items() if rows_that_name(file, rows, column)]
-    if file.names is not None:
-        found = [name for name, rows in sheets.items() if rows]
-    if len(found) > 1:
-        raise file.ambiguous(f"has inputs in each of the sheets {found}", sheet=found[0])
-    return (found or list(sheets))[0]
-
-
-def sheet_frame(file: DataFile, rows: Rows, column: str, reference: str) -> pd.DataFrame:
-    first = find_header(file, rows, column, reference)
-    body = {number: row for number, row in rows.items() if number > first}
-    check_count(len(body), file.path)
-    return as_frame(list(file.names or rows[first]), body, "row")

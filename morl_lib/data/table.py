@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sized
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from morl_lib.data.frames import from_columns, from_rows, from_table
 from morl_lib.runs.rows import OWN_COLUMNS, REFERENCE_LIST
 
 MOST_LISTED = 20  # rows named in a message, which should fit on a screen
+MISSPELLED = 0.7  # the least similarity of a misspelled field to its column, as difflib has it
 IN_MEMORY = "the data"
 FOR_FILES = (
     "Give one file by its path alone, parallel files as "
@@ -48,7 +50,8 @@ def as_table(
 
     Only the default `reference_column` may be absent, and None leaves the references out.
     If a row has several, `reference` holds the first, and the column `REFERENCE_LIST` all of them.
-    `columns` names further columns to keep, as text, and `if_present` some that the data may lack.
+    `columns` names further columns to keep. `if_present` names a template's fields, which are kept
+    if they are columns, and refused if they are misspelled columns.
     A row with no input or no reference is left out with a warning, and `row` counts those that
     remain; with `every_row` it is an error.
     """
@@ -58,7 +61,11 @@ def as_table(
     if not len(frame):
         raise ValueError(f"There are no rows in {source}.")
     frame = with_chats_opened(frame, input_column, source, "system" in [*further, *if_present])
-    further += [name for name in if_present if matching(frame, name)]
+    for name in if_present:
+        if matching(frame, name):
+            further.append(name)
+        else:
+            check_spelling(name, frame, reference_name, source)
 
     inputs = find_column(frame, input_column, source, "Name one with `input_column`.")
     cells = {"input": as_texts(inputs, "input", source)}
@@ -160,13 +167,31 @@ def find_column(frame: pd.DataFrame, name: str, source: str, remedy: str) -> pd.
     found = matching(frame, name)
     if len(found) == 1:
         return found[0]
-    labels = []
-    for label, cell in frame.iloc[0].items():
-        labels += [f"{label}.{key}" for key in cell] if isinstance(cell, Mapping) else [label]
+    labels = column_names(frame)
     fault = "more than one" if found else "no"
     raise ValueError(
         f"There is {fault} column {name!r} in {source}, whose columns are {labels!r:.400}. {remedy}"
     )
+
+
+def column_names(frame: pd.DataFrame) -> list[Any]:
+    """The columns. One that holds dicts is listed by its parts."""
+    names = []
+    for name, cell in frame.iloc[0].items():
+        names += [f"{name}.{key}" for key in cell] if isinstance(cell, Mapping) else [name]
+    return names
+
+
+def check_spelling(field: str, frame: pd.DataFrame, reference_column: str, source: str) -> None:
+    """Refuse a template's field that is close to a column. Other text in braces is plain text."""
+    names = {folded(name): name for name in [*frame.columns, *column_names(frame)]}
+    names.pop(folded(reference_column), None)  # the model must not read the answer
+    close = get_close_matches(folded(field), names, n=1, cutoff=MISSPELLED)
+    if close:
+        raise ValueError(
+            f"The template has {{{field}}}, but {source} has no such column. Did you mean "
+            f"{{{names[close[0]]}}}? If the model should read it as it is, use other brackets."
+        )
 
 
 def further_columns(

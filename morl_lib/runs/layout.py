@@ -3,6 +3,7 @@
 An exported prompt carries copies of these functions, so they may use only the standard library.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
@@ -19,11 +20,18 @@ def fill_fields(
     def text(field: re.Match[str]) -> str:
         if field[1] not in fields:
             return field[0]
-        cell = fields[field[1]]
-        is_list = hasattr(cell, "__iter__") and not isinstance(cell, str)
-        return escape(", ".join(cell) if is_list else str(cell))
+        return escape(cell_text(fields[field[1]]))
 
     return re.sub(r"\{([^{}]+)\}", text, template)
+
+
+def cell_text(cell: Any) -> str:
+    """A cell as a model reads it: a list of texts with commas, and other nested values as JSON."""
+    if isinstance(cell, str) or not hasattr(cell, "__iter__"):
+        return str(cell)
+    if not isinstance(cell, dict) and all(isinstance(item, str) for item in cell):
+        return ", ".join(cell)
+    return json.dumps(cell, ensure_ascii=False)
 
 
 def named_in(template: str, columns: Sequence[str]) -> list[str]:
