@@ -221,13 +221,11 @@ def test_bertscore_reads_the_encoder_of_an_encoder_decoder(kind, tmp_path, monke
     assert ours == pytest.approx([max(score, 0) for score in expected], abs=1e-4)
 
 
-def test_text_without_spaces_is_not_scored_0_unremarked():
+def test_text_without_spaces_is_counted_by_its_characters():
     output, reference = ["我今天很高兴能见到你们"], ["我今天很高兴能见到他们"]
     assert rewards.bleu(tokenize="zh")(output, output, reference) == pytest.approx([10 / 11])
-    with pytest.warns(UserWarning, match="tokenize='zh'"):
-        rewards.bleu()(output, output, reference)
-    with pytest.warns(UserWarning, match="unit='characters'"):
-        rewards.length(5)(output, output, None)
+    assert rewards.bleu()(output, output, reference) == pytest.approx([10 / 11])
+    assert rewards.length(most=5)(output, output, None) == pytest.approx([5 / 11])
 
 
 def test_built_in_rewards_take_the_best_reference(tiny):

@@ -194,3 +194,28 @@ def test_a_misspelled_column_in_the_template_is_refused(field, column):
         outputs(list, rows, template=f"{{prompt}}{{input}} {{{field}}}")
     literal = '{"plan": 1} {references} {tone}'
     assert outputs(list, rows, template="{prompt}{input} " + literal) == ["a " + literal]
+
+
+def test_a_column_of_objects_reaches_the_reward_the_model_and_the_export(tmp_path):
+    def aged(outputs, inputs, references, *, user):
+        pairs = zip(outputs, user, strict=True)
+        return [float(f'"age": {one["age"]}' in text) for text, one in pairs]
+
+    def learn(rows):
+        task = {"model": list, "rewards": {"aged": aged}, "columns": ["user"]}
+        task |= {"template": "{prompt} {user} {input}", "instruction": "Go."}
+        return optimize(rows, **task, max_samples=100, out=tmp_path / "run")
+
+    rows = [{"input": "a", "reference": "b", "user": {"age": age}} for age in range(12)]
+    result = learn(rows)
+    assert result.outputs["aged"].min() == 1
+    result.export(tmp_path / "prompt.py", "Go.")
+    fill = runpy.run_path(str(tmp_path / "prompt.py"))["fill"]
+    assert fill("a", user={"age": 3}) == 'Go. {"age": 3} a'
+    with pytest.raises(FileExistsError):
+        learn([row | {"user": {"age": row["user"]["age"] + 1}} for row in rows])
+
+
+def test_a_field_may_have_spaces_in_its_braces():
+    rows = [{"input": "a", "plan": "b"}]
+    assert outputs(list, rows, template="{prompt}{input} { plan }") == ["a b"]

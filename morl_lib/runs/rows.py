@@ -29,9 +29,11 @@ def row_keys(table: pd.DataFrame) -> pd.Series:
 
 
 def key_of(cells: Any) -> str:
+    if isinstance(cells, dict):
+        cells = sorted(cells.items())
     if is_list_like(cells):
         return "\n".join(map(key_of, cells))
-    return " ".join(unicodedata.normalize("NFC", cells).casefold().split())
+    return " ".join(unicodedata.normalize("NFC", str(cells)).casefold().split())
 
 
 def split(
@@ -122,7 +124,7 @@ def checksum(table: pd.DataFrame) -> str:
     """A checksum of every column but `row`. Stored runs hold it, so it must not change."""
     parts = [table["input"].tolist(), references_of(table)]
     further = {
-        name: [list(cell) if is_list_like(cell) else cell for cell in table[name].tolist()]
+        name: [cell if isinstance(cell, str | dict) else list(cell) for cell in table[name]]
         for name in table
         if name not in OWN_COLUMNS
     }

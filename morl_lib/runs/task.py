@@ -81,7 +81,7 @@ class Task:
 
     def unlisted_fields(self) -> list[str]:
         """Names between the template's braces, which are filled if the data has such a column."""
-        names = re.findall(r"\{(\w[\w .-]*)\}", self.template)
+        names = re.findall(r"\{( *\w[\w .-]*)\}", self.template)
         known = {"prompt", "row", *TEXT_COLUMNS, *self.columns}
         return [name for name in dict.fromkeys(names) if name not in known]
 
