@@ -137,7 +137,7 @@ def optimize(
 
 
 def check_dollars(max_cost: Any) -> None:
-    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < max_cost < math.inf):
+    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < float(max_cost) < math.inf):
         raise ValueError(f"max_cost must be a number of dollars above 0, not {max_cost!r}.")
 
 
