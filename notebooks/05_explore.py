@@ -42,10 +42,11 @@ explorer
 #    dashed line what scores with no model. Rewards are on 0–100 and the product is × 1000, as in
 #    the report.
 # 2. **Move the weights and limits.** Of the prompts within the limit on tokens, the star goes to
-#    the one that meets the floors $f$ and has the highest weighted product. Weights of 1 give the
-#    paper's product, and 0 ignores a reward.
+#    the best that meets the floors $f$, which start as the run's. While all weights are 1, that is
+#    the run's own choice, or among several runs the highest product. Other weights are powers of
+#    the mean rewards, and 0 ignores a reward.
 #
-#    $$\max\; \mathbb E \prod_j r_j^{w_j} \quad\text{such that}\quad \mathbb E\, r_j \ge f_j$$
+#    $$\max\; \prod_j (\mathbb E\, r_j)^{w_j} \quad\text{such that}\quad \mathbb E\, r_j \ge f_j$$
 # 3. **Click a point**, or pick it from the list, to read its outputs. The published runs come
 #    without their texts, so for this pick one that you made.
 # 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. Rewards

@@ -3,12 +3,14 @@
 import re
 import warnings
 
+import numpy as np
 import pytest
 from kills import assert_same
 from toys import INPUTS, Counting, echo, has, noisy
 
 from morl_lib import Compose, HFModel, Search, compare, optimize, rewards, score
 from morl_lib.data import as_table
+from morl_lib.runs.intervals import bounded_mean
 from morl_lib.runs.prompt import example_form
 from morl_lib.runs.rows import split
 
@@ -347,12 +349,10 @@ def test_compare_gives_scores_paired_intervals_an_audit_and_outputs():
     assert evidence.scores["right"].tolist() == [1, 0.25]
     assert score(["", "<b>:"], LABELLED[10:30], **task)["right"].tolist() == [0.25, 1]
     gain = evidence.gains.set_index("measure").loc["right"]
-    margin = 2.093 * (0.75 * 0.25 / 19) ** 0.5  # t for 20 inputs, however many outputs each has
-    assert gain[["gain", "low", "high"]].tolist() == pytest.approx(
-        [0.75, 0.75 - margin, 0.75 + margin], abs=1e-3
-    )
+    expected = bounded_mean(np.repeat([1, 0], [15, 5]), least=-1)  # of inputs, and not outputs
+    assert gain[["gain", "low", "high"]].tolist() == pytest.approx(expected[:3])
     assert evidence.accuracy.to_numpy().tolist() == [[1, 1, 1, 1], [1, 0, 0, 0]]
     assert evidence.audit["same"].tolist() == [1, 1]
     assert len(evidence.outputs) == 80
     assert "<b>" not in evidence._repr_html_()
-    assert "+0.750 (+0.542 to +0.958)" in repr(evidence)
+    assert "+0.750 (+0.401 to +0.913)" in repr(evidence)

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
+from test_front import trade_off
 from toys import INPUTS, echo, share_of
 
 from morl_lib import Compose, HFModel, Search, load_run, optimize, rewards
-from morl_lib.study import Study, scored_prompts
+from morl_lib.study import Study
 from morl_lib.study.explorer import Explorer
 from morl_lib.study.explorer.trial import rebuilt
 from morl_lib.study.profile import load_profile
@@ -56,6 +57,30 @@ def test_weights_and_floors_change_the_choice_and_no_model_loads(folder, monkeyp
     assert list(explorer.weights) == ["short", "you"]
 
 
+def test_the_panel_chooses_as_the_result_does(tmp_path):
+    result = trade_off(tmp_path, floors={"a": 0.7})
+    explorer = Explorer(tmp_path)
+    assert explorer.floors["a"].value == 70
+    assert chosen(explorer) == result.choose() == "a"
+    explorer.floors["a"].value = 0
+    assert chosen(explorer) == result.choose(floors={}) == "even"
+    for weight, best in {0.1: "b", 4: "a"}.items():
+        explorer.weights["a"].value = weight
+        assert chosen(explorer) == result.choose(floors={}, weights={"a": weight}) == best
+        assert explorer.means["product"].max() == pytest.approx(0.6)
+
+
+def test_the_floors_follow_the_chosen_runs_until_they_are_moved(tmp_path):
+    trade_off(tmp_path / "free")
+    trade_off(tmp_path / "held", floors={"a": 0.7, "b": 0.1})
+    explorer = Explorer(tmp_path)
+    explorer.floors["b"].value = 20
+    assert explorer.floors["a"].value == 0
+    explorer.runs.value = ["held"]
+    assert [each.value for each in explorer.floors.values()] == [70, 20]
+    assert chosen(explorer) == "a"
+
+
 def test_an_edited_prompt_outlasts_a_new_choice_and_no_weights_choose_nothing(folder):
     explorer = Explorer(folder / "a")
     explorer.form.prompt.value = "mine"
@@ -96,8 +121,10 @@ def test_the_panel_shows_the_results_points_intervals_and_baselines(composed):
     [(name, level)] = result.baselines["right"].items()
     assert drawn(explorer, name)[0, 1] == 100 * level
     bars = [bar for lines in explorer.scatter.axis.collections for bar in lines.get_segments()]
-    heights = sorted(bar[1, 1] - bar[0, 1] for bar in bars)
-    assert heights == pytest.approx(sorted(2 * 1.96 * 100 * result.validated["right_se"]))
+    for end, column in enumerate(["right_low", "right_high"]):
+        drawn_ends = sorted(bar[end, 1] for bar in bars)
+        assert drawn_ends == pytest.approx(sorted(100 * result.validated[column]))
+    assert "flattered" in explorer.chosen.value
     assert len(set(explorer.point.options)) == len(result.validated)
     assert "product" not in explorer.chosen.value
 
@@ -188,13 +215,13 @@ def test_the_published_study_opens_on_its_tasks_with_every_run():
     assert list(explorer.tasks)[:2] == ["style", "translation"]
     assert "style (ablation)" in explorer.tasks
     assert len(explorer.runs.value) == 15
-    [reported, *_] = [
-        prompt
-        for prompt in scored_prompts(Study.evaluated(explorer.folder), "style")
-        if "seed" in prompt.label
-    ]
-    assert chosen(explorer) == reported.text
-    assert 1000 * explorer.means["product"].iloc[0] == pytest.approx(reported.scores["product"])
+    study = Study.evaluated(explorer.folder)
+    products = {
+        run: study.scores(run, "test")["product"].mean() for run in study.evaluated_runs("style")
+    }
+    best_run = max(products, key=products.get)
+    assert chosen(explorer) == study.best_prompt(best_run)
+    assert explorer.means["product"].iloc[0] == pytest.approx(products[best_run])
     front = drawn(explorer, "front")
     best = 100 * explorer.means[["content", "style"]].max()
     assert (front[-1, 0], front[0, 1]) == pytest.approx(tuple(best))

@@ -1,17 +1,24 @@
 """The front that `compose` searches for, the choice from it, and nearest examples."""
 
 import pickle
+import re
 import runpy
+import warnings
+from itertools import combinations
 
+import pandas as pd
 import pytest
+from conftest import ROOT
 from kills import assert_same
 from test_compose import TASK, imitate, parse
-from toys import Counting
+from toys import Counting, has, noisy
 
 from morl_lib import Compose, Trials, compare, load_run, optimize, rewards
 from morl_lib.optimizer.nearest import nearest_among
+from morl_lib.runs.show.figures import plot_front, staircase
 from morl_lib.study.explorer import Explorer
 
+LUCK = re.compile("within noise|No learned prompt beat")
 ROWS = [
     {"input": f"{k * 3}{i}", "reference": f"{k * 3}{i}".upper()}
     for k in "abcdef"
@@ -81,6 +88,132 @@ def test_weights_choose_between_rewards():
         result.choose(weights={"$short$": 0}) == result.front.nlargest(1, "right")["prompt"].item()
     )
     assert result.plot("$short$", "right").axes[0].get_xlabel() == "$short$"
+
+
+EARNED = {"a": (9, 3), "even": (6, 6), "b": (3, 9), "a long one": (8, 2)}  # of ten rows
+
+
+def trade_off(out=None, **options):
+    """A run whose prompts earn the rewards `a` and `b`, of 0 or 1, on so many rows."""
+
+    def model(texts):
+        pairs = (text.rpartition(" ")[::2] for text in texts)
+        return [
+            "a " * (int(row) < EARNED[prompt][0]) + "b " * (int(row) < EARNED[prompt][1]) + row
+            for prompt, row in pairs
+        ]
+
+    def learner(trials):
+        trials.score(["a"], 1)
+        return list(EARNED)
+
+    rows = list(map(str, range(20)))
+    task = {"model": model, "rewards": {"a": has("a"), "b": has("b")}, "learner": learner}
+    return optimize(rows[10:], validation=rows[:10], **task, max_samples=800, out=out, **options)
+
+
+@pytest.mark.parametrize(("weight", "best"), [(0.01, "b"), (1, "even"), (3, "a"), (100_000, "a")])
+def test_weights_act_on_the_means_of_rewards_of_0_or_1(weight, best):
+    result = trade_off()
+    assert result.choose(weights={"a": weight}) == best
+    assert result.choose(weights={"a": 1000 * weight, "b": 1000}) == best
+
+
+@pytest.mark.parametrize("weights", [{"a": -1}, {"a": float("inf")}, {"a": 0, "b": 0}, {"c": 1}])
+def test_bad_weights_choose_nothing(weights):
+    with pytest.raises(ValueError, match="weight"):
+        trade_off().choose(weights=weights)
+
+
+def test_the_floors_of_a_run_hold_unless_others_are_given():
+    result = learn(floors={"right": 0.7})
+    cheap = result.front.query("right < 0.7").iloc[0]
+    with pytest.raises(ValueError, match=r"within those limits, with the floors \{'right': 0.7\}"):
+        result.choose(max_tokens=cheap["tokens"])
+    assert result.choose(max_tokens=cheap["tokens"], floors={}) == cheap["prompt"]
+
+    result = trade_off(floors={"a": 0.7})
+    assert result.choose(weights={"a": 0}) == result.choose() == "a"
+    assert result.choose(floors={}) == "even"
+    assert result.choose(floors={"b": 0.7}) == "b"
+
+
+def test_a_run_that_met_no_floor_gives_the_nearest_prompt_only_as_its_own_choice():
+    with pytest.warns(UserWarning, match="No prompt met the floors"):
+        result = trade_off(floors={"a": 1})
+    assert result.choose() == result.best_prompt == "a"
+    with pytest.raises(ValueError, match="with the floors"):
+        result.choose(max_tokens=100)
+
+
+def test_ten_right_rows_of_ten_prove_no_perfect_prompt(tmp_path):
+    result = validate({}, 10, tmp_path)
+    assert "1.000 (0.692–1.000)" in str(result)
+    assert "flattered" in result.front_table().caption
+    [axis] = result.plot().axes
+    assert "flattered" in axis.get_title()
+    ends = [y for bars in axis.collections for bar in bars.get_segments() for _, y in bar]
+    assert (min(ends), max(ends)) == pytest.approx((result.validated["right_low"].min(), 1))
+
+
+@pytest.mark.parametrize("run", ["search", "sql"])
+def test_a_run_of_the_released_format_has_intervals(run):
+    result = load_run(ROOT / "tests/format1" / run)
+    for name in [*result.names, "product"]:
+        low, mean, high = (result.validated[name + end] for end in ("_low", "", "_high"))
+        assert (mean.between(low, high) & (low >= 0) & (low < high) & (high <= 1)).all()
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 1, 0]])
+@pytest.mark.parametrize(
+    ("x", "y", "best"), [("tokens", "a", [1, 3]), ("a", "tokens", [1, 3]), ("b", "a", [3, 1])]
+)
+def test_the_staircase_runs_through_the_better_of_two_that_tie(x, y, best, order):
+    points = pd.DataFrame({"tokens": [5, 5, 9, 9], "a": [0.2, 0.4, 0.4, 0.9], "b": [1, 1, 0, 0]})
+    assert staircase(points.iloc[order], x, y, "tokens").index.tolist() == best
+
+
+@pytest.mark.parametrize("count", [2, 8, 30])
+def test_the_labels_of_close_points_stay_apart_and_inside_the_plot(count):
+    points = pd.DataFrame({"#": range(1, count + 1), "tokens": 50.0, "is start": False})
+    points["right"] = 1 - 0.001 * points["#"]
+    points["made of"] = points["#"].astype(str) + " examples, and the instruction"
+    points.loc[0, ["tokens", "right"]] = [50 if count == 2 else 5, 0.999 if count == 2 else 0.1]
+    figure = plot_front(points, "tokens", "right", "tokens", points["#"] == 1, pd.DataFrame())
+    figure.draw_without_rendering()
+    [axis] = figure.axes
+    boxes = [label.get_window_extent() for label in axis.texts]
+    assert len(boxes) == count
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert all(axis.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_the_warning_of_luck_is_about_the_prompt_that_choose_returns():
+    """The rewards are pure noise, so every result is luck."""
+    nearest_over_a_baseline = 0
+    for seed in range(8):
+
+        def model(texts, seed=seed):
+            return [repr((seed, text)) for text in texts]
+
+        task = {"model": model, "rewards": {"r": noisy}, "learner": Compose(nearest=True)}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            result = learn(**task, max_samples=300)
+        assert any(LUCK.search(str(warning.message)) for warning in caught)
+        nearest_over_a_baseline += bool(result.choose().nearest and not result.best_step)
+    assert nearest_over_a_baseline
+
+
+def test_a_clear_gain_of_nearest_examples_is_not_doubted():
+    def model(texts):
+        """It follows an example only if that is the last, and is of the input's kind."""
+        parsed = map(parse, texts)
+        return [x.upper() if shown and list(shown)[-1][0] == x[0] else "?" for shown, x in parsed]
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        result = learn(model=model, learner=Compose(nearest=True))
+    assert result.choose().nearest
+    assert not any(LUCK.search(str(warning.message)) for warning in caught)
 
 
 def test_the_plot_marks_the_chosen_point(result):

@@ -57,7 +57,16 @@ def test_gains_agree_with_scores_and_copies_are_one_piece_of_evidence():
     evidence = compare(["b", "a"], rows, model=says_prompt, rewards=EXACT)
     gain = evidence.gains.set_index("measure").loc["right"]
     assert gain["gain"] == -evidence.scores["right"].diff()[1] == -0.25
-    assert gain["high"] - gain["low"] > 2  # 16 distinct rows would give 1.07
+    distinct = [row | {"input": f"row {i}"} for i, row in enumerate(rows)]
+    narrow = compare(["b", "a"], distinct, model=says_prompt, rewards=EXACT).gains.iloc[0]
+    assert gain["high"] - gain["low"] > 1.7 * (narrow["high"] - narrow["low"])
+
+
+def test_prompts_that_agree_on_ten_rows_may_differ_on_others():
+    rows = [{"input": f"row {i}", "reference": "a"} for i in range(10)]
+    gain = compare(["a 1", "a 2"], rows, model=says_prompt, rewards=EXACT).gains.iloc[0]
+    unseen = 1 - 0.025 ** (1 / 10)  # a share of rows that a sample of ten can miss
+    assert gain[["gain", "low", "high"]].tolist() == pytest.approx([0, -unseen, unseen])
 
 
 def test_validation_rows_are_not_trained_on():

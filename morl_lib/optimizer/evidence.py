@@ -8,7 +8,7 @@ import pandas as pd
 
 from morl_lib.rewards.guards import signs
 from morl_lib.rewards.overlap import Exact
-from morl_lib.runs.intervals import Estimate, difference
+from morl_lib.runs.intervals import Estimate, bounded_mean
 from morl_lib.runs.layout import fill_fields
 from morl_lib.runs.ledger import USAGE
 from morl_lib.runs.prompt import as_prompt
@@ -59,13 +59,15 @@ class Evidence:
 
     @property
     def gains(self) -> pd.DataFrame:
-        """Each mean minus the baseline's, with a 95% paired t interval over distinct rows."""
+        """Each mean minus the baseline's, with a 95% paired interval over distinct rows."""
         by_row = [objectives(part, self.names).groupby(part["row"]) for part in self.parts()]
         *means, baseline = [groups.mean() for groups in by_row]
         rows = []
         for prompt, own in zip(self.prompts, means, strict=False):
-            for name in own:
-                gain = difference(own[name].to_numpy(), baseline[name].to_numpy(), self.keys)
+            by_key = (own - baseline).groupby(self.keys)
+            copies = by_key.size().to_numpy()
+            for name, gaps in by_key.mean().items():
+                gain = bounded_mean(gaps.to_numpy(), least=-1, copies=copies)
                 rows.append((str(prompt), name, gain.value, gain.low, gain.high))
         return pd.DataFrame(rows, columns=["prompt", "measure", "gain", "low", "high"])
 

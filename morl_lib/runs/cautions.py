@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from morl_lib.rewards.guards import letters, signs
-from morl_lib.runs.intervals import difference
+from morl_lib.runs.intervals import may_be_luck
 from morl_lib.runs.job import Job
 from morl_lib.runs.result import FINISHED, Result
 from morl_lib.runs.rows import row_keys
@@ -24,11 +24,10 @@ LIMITS = {  # the share of outputs that is worth a warning, and what is wrong wi
 }
 MOST_ALIKE = 0.8  # the share of outputs that may be one text
 MOST_CUT_OFF = 0.2  # the share that may reach the limit of tokens
-FEWEST_ROWS = 6  # on fewer, the chance of winning every row by luck is above 5%
 
 
 def cautions(result: Result, job: Job) -> Iterator[str]:
-    """The warnings about a result, from the validation outputs of its prompts."""
+    """The warnings about a result. They concern the prompt that `choose()` returns."""
     yield from unreadable_judgements(result.summary["usage"])
     if result.stop_reason not in FINISHED:
         yield "Interrupted: this is the best prompt so far."
@@ -36,22 +35,19 @@ def cautions(result: Result, job: Job) -> Iterator[str]:
     if result.validated.empty:
         yield "The budget ended before any validation, so this prompt is the best in training."
         return
-    if not result.floors_met:
+    best = result.checks[0]
+    if job.goal.shortfall(best[job.goal.names].mean().to_numpy()):
         yield f"No prompt met the floors {job.goal.floors}; this prompt came nearest."
-    entries = result.summary["validated"]
-    keys = [(entry["step"], entry["text"]) for entry in entries]
-    place = keys.index((result.best_step, result.best_prompt))
-    best = result.checks[place]
     for name in job.goal.names:
         if not result.history[name].any():
             yield f"The reward {name!r} was never earned: every output of the run scored 0."
         elif not best[name].any():
             yield f"The best prompt never earned the reward {name!r} on validation inputs."
     whose = "the best prompt's validation outputs"
-    yield from cut_off_cautions(entries[place]["cut_off"], whose, job.task)
+    yield from cut_off_cautions(result.summary["validated"][0]["cut_off"], whose, job.task)
     if "output" in best:
         yield from output_faults(best, job.task.model.label_names())
-    yield from unproven_gains(result, job, best)
+    yield from unproven_gains(result, job)
     yield from beaten_without_model(result)
 
 
@@ -90,28 +86,31 @@ def output_faults(best: pd.DataFrame, labels: list[str]) -> Iterator[str]:
         yield f"On validation inputs the best prompt never predicted the labels {missing}."
 
 
-def unproven_gains(result: Result, job: Job, best: pd.DataFrame) -> Iterator[str]:
+def unproven_gains(result: Result, job: Job) -> Iterator[str]:
     """Warn if the result is a starting prompt, or if its gain over one may be noise."""
-    if result.best_step == 0 and str(result.best_prompt) in job.starting_prompts:
-        if not result.summary["validated"][0]["parts"].get("nearest"):
-            yield f"No learned prompt beat {called(result.best_prompt)}, so that is the result."
+    starts = {
+        place: entry["text"]
+        for place, entry in enumerate(result.summary["validated"])
+        if not entry["step"] and entry["text"] in job.starting_prompts
+    }
+    if 0 in starts:
+        yield f"No learned prompt beat {called(starts[0])}, so that is the result."
         return
+    best = result.checks[0]
     rows = best["row"].drop_duplicates()
     samples = len(best) // len(rows)
     keys = row_keys(job.validation).set_axis(job.validation["row"]).reindex(rows).fillna(rows)
-    for entry, start in zip(result.summary["validated"], result.checks, strict=True):
-        if entry["step"] or entry["text"] not in job.starting_prompts:
-            continue
-        rewards = torch.stack([job.task.tensor(side, samples) for side in (best, start)])
+    for place, start in starts.items():
+        sides = (best, result.checks[place])
+        rewards = torch.stack([job.task.tensor(side, samples) for side in sides])
         if job.goal.shortfall(rewards[1].mean((0, 1)).numpy()):
             continue  # a prompt that misses the floors is no rival
         ours, theirs = job.goal.choice_values(rewards).numpy()
-        gain = difference(ours, theirs, keys.to_numpy())
-        if len(rows) < FEWEST_ROWS or not gain.low > 0:
+        gains = pd.Series(ours - theirs)
+        if may_be_luck(gains.groupby(keys.to_numpy(str)).sum().to_numpy()):
             yield (
-                f"The gain over {called(entry['text'])} is within noise: "
-                f"{gain.text('+.3f', ' to ')} on {len(rows)} validation inputs. "
-                "Check it with `compare` on new inputs."
+                f"The gain over {called(start)} is within noise: {gains.mean():+.3f} on "
+                f"{len(rows)} validation inputs. Check it with `compare` on new inputs."
             )
 
 

@@ -1,6 +1,6 @@
-"""Which of the validated prompts is a run's result."""
+"""Which of the validated prompts is a run's result, and which suits a user's limits and weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from morl_lib.engine.settings import check_choice
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.task import CUT_OFF, TOKENS
@@ -133,3 +134,31 @@ class Choice:
             "tokens": None if np.isnan(tokens) else float(tokens),
             "cut_off": float(np.nan_to_num(candidate.cut_off).mean()),
         }
+
+
+def order_within_limits(
+    table: pd.DataFrame, goal: Goal, excess: np.ndarray, weights: Mapping[str, float] | None
+) -> np.ndarray:
+    """The positions of a table's prompts, the best first. It has a column for each mean reward.
+
+    First counts a prompt's `excess` of tokens, then the goal's floors, and then the product of its
+    means with the `weights` as powers. What is left undecided keeps the table's order.
+    """
+    means = table[goal.names].to_numpy(float)
+    if weights is None:
+        return goal.order(np.zeros(len(means)), means, demoted=excess)
+    logs = np.log(means.clip(min=np.finfo(float).tiny))  # high powers would round to 0
+    values = (logs * checked_weights(weights, goal.names)).sum(1)
+    return goal.order(values, means, demoted=excess)
+
+
+def checked_weights(weights: Mapping[str, float], names: list[str]) -> np.ndarray:
+    """The weight of each reward in `names`. One that is left out has the weight 1."""
+    for name, weight in weights.items():
+        check_choice("reward in weights", name, names)
+        if not 0 <= weight < np.inf:
+            raise ValueError(f"The weight of {name!r} must be 0 or more, and finite: not {weight}.")
+    ordered = np.array([weights.get(name, 1) for name in names], float)
+    if not ordered.any():
+        raise ValueError("At least one weight must be above 0.")
+    return ordered

@@ -1,4 +1,4 @@
-"""95% intervals for comparing two methods that were scored on the same inputs."""
+"""95% intervals for mean rewards, and for comparing methods that met the same inputs."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -7,6 +7,9 @@ import numpy as np
 import scipy  # which imports `stats` on first use
 
 BATCH = 100  # resamples at a time, which then stay in the processor's cache
+SIGN_FLIPS = 2000  # on up to ten rows, these are all the possible ones
+TAIL = 0.025  # the chance of a miss on each side of an interval
+UNCERTAINTY = ("_se", "_low", "_high")  # after a mean's name: its standard error and 95% interval
 
 
 class Estimate(NamedTuple):
@@ -24,6 +27,55 @@ class Estimate(NamedTuple):
         return f"{self.value:{form}} ({self.low:{form}}{between}{self.high:{form}})"
 
 
+def bounded_mean(
+    values: np.ndarray, least: float = 0, copies: np.ndarray | None = None
+) -> Estimate:
+    """The mean of values from `least` to 1, with an interval that covers it on few rows too.
+
+    Each end comes from a Bayesian bootstrap with one more row, at that end of the range, since a
+    small sample may have missed a rare failure or success. For values of 0 and 1 this is the
+    Clopper-Pearson interval, and on many rows it approaches the t interval.
+
+    A row with several `copies` counts that often in the mean, but is one piece of evidence.
+    """
+    copies = np.ones(len(values)) if copies is None else copies
+    mean = np.average(values, weights=copies)
+    effective = copies * copies.sum() / (copies**2).sum()  # they sum to the effective sample size
+    weights = np.append(effective, 1)
+    low = quantile_of_mean(np.append(values, least), weights, TAIL)
+    high = quantile_of_mean(np.append(values, 1), weights, 1 - TAIL)
+    return Estimate(mean, min(low, mean), max(high, mean))
+
+
+def quantile_of_mean(values: np.ndarray, weights: np.ndarray, level: float) -> float:
+    """A quantile of the mean under Dirichlet(`weights`), by the Beta with its mean and variance."""
+    lowest = values.min()
+    span = values.max() - lowest
+    if not span:
+        return float(lowest)
+    scaled = (values - lowest) / span
+    mean = np.average(scaled, weights=weights)
+    variance = np.average((scaled - mean) ** 2, weights=weights) / (weights.sum() + 1)
+    size = mean * (1 - mean) / variance - 1
+    return float(lowest + span * scipy.special.betaincinv(mean * size, (1 - mean) * size, level))
+
+
+def may_be_luck(gains: np.ndarray) -> bool:
+    """Whether random signs would too often give the rows' `gains` a sum as high as theirs."""
+    if len(gains) < 2:
+        return True
+    test = scipy.stats.permutation_test(
+        (gains,),
+        np.sum,
+        permutation_type="samples",
+        alternative="greater",
+        n_resamples=SIGN_FLIPS,
+        batch=BATCH,
+        rng=0,
+    )
+    return bool(test.pvalue > TAIL)
+
+
 def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
     """The ratio of two means `[inputs]`, with a paired bootstrap interval over the inputs."""
 
@@ -39,21 +91,15 @@ def ratio(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
         return Estimate(of_means(ours, theirs), *draws.confidence_interval)
 
 
-def difference(ours: np.ndarray, theirs: np.ndarray, clusters: Any = None) -> Estimate:
+def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
     """The difference of two means, with a t interval over both seeds and inputs.
 
     Each is `[seeds, inputs]`, or `[inputs]` for a fixed prompt. The variances of the paired inputs
     and of each side's seeds add up, with Satterthwaite's degrees of freedom. A bootstrap of three
     seeds would be far too narrow.
-
-    Inputs with the same label in `clusters` are copies of one row. Each counts in the mean, but
-    together they are one piece of evidence.
     """
     by_input = np.atleast_2d(ours).mean(0) - np.atleast_2d(theirs).mean(0)
     value = by_input.mean()
-    if clusters is not None:
-        _, cluster = np.unique(np.asarray(clusters, str), return_inverse=True)
-        by_input = np.bincount(cluster, by_input - value) * (cluster.max() + 1) / len(by_input)
     sources = [by_input, *(side.mean(1) for side in (ours, theirs) if side.ndim == 2)]
     sizes = np.array(list(map(len, sources)))
     if sizes.min() < 2:
@@ -69,5 +115,5 @@ def t_interval(value: float, error: float, freedom: float) -> Estimate:
     if not error:
         return Estimate(value, value, value, float(value >= 0))
     noise = scipy.stats.t(freedom, scale=error)
-    low, high = noise.interval(0.95)
+    low, high = noise.interval(1 - 2 * TAIL)
     return Estimate(value, value + low, value + high, noise.cdf(value))

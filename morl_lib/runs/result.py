@@ -15,12 +15,14 @@ from torch import Tensor
 from morl_lib.engine.settings import check_choice
 from morl_lib.methods import hvi
 from morl_lib.policy import Policy
-from morl_lib.runs.goal import Goal
+from morl_lib.runs.choice import order_within_limits
+from morl_lib.runs.goal import ROUNDING, Goal
+from morl_lib.runs.intervals import UNCERTAINTY, Estimate, bounded_mean
 from morl_lib.runs.layout import rough_tokens
 from morl_lib.runs.ledger import USAGE
 from morl_lib.runs.prompt import ExamplePool, Parts, Prompt, as_prompt
 from morl_lib.runs.saving.outputs import SavedOutputs
-from morl_lib.runs.show.text import Table, brief
+from morl_lib.runs.show.text import FLATTERED, Table, brief
 from morl_lib.runs.sql_learner import SQL
 from morl_lib.runs.task import TEXT_COLUMNS, objectives
 
@@ -110,8 +112,9 @@ class Result:
     def validated(self) -> pd.DataFrame:
         """Each prompt that was scored on all the validation rows, the best first.
 
-        It has the mean of each reward with its standard error over rows, and the mean `tokens` that
-        the model read. For a conditioned policy a row is a checkpoint, with its commonest prompt.
+        It has the mean of each reward, its standard error over rows (as in `right_se`), its 95%
+        interval (`right_low` and `right_high`), and the mean `tokens` that the model read. For a
+        conditioned policy a row is a checkpoint, with its commonest prompt.
         """
         rows = []
         for entry, outputs in zip(self.summary["validated"], self.checks, strict=True):
@@ -121,8 +124,9 @@ class Result:
                 tokens = (texts + outputs.get("input", "")).map(rough_tokens).mean()
             means = estimates(outputs, self.names)
             rows.append({"step": entry["step"], **means, self.cost_column: tokens})
-        measures = [f"{name}{end}" for name in [*self.names, "product"] for end in ("", "_se")]
-        table = pd.DataFrame(rows, columns=["step", *measures, "average", self.cost_column])
+        measures = [name + end for name in [*self.names, "product"] for end in ("", *UNCERTAINTY)]
+        columns = dict.fromkeys(["step", *measures, "average", self.cost_column])
+        table = pd.DataFrame(rows, columns=list(columns))
         prompts = [self.restored(entry) for entry in self.summary["validated"]]
         table.insert(1, "prompt", pd.Series(prompts, dtype=object))
         return table if self.conditioned else table.drop(columns="step").drop_duplicates("prompt")
@@ -156,43 +160,46 @@ class Result:
     ) -> Prompt:
         """The best prompt on the front within the limits. It samples no new outputs.
 
+        With no arguments it is the run's own choice, even if that only came nearest to its floors.
+
         Args:
             max_tokens: The most tokens that the model may read for an input, on average.
-            floors: The least acceptable mean of some rewards.
-            weights: Choose by the mean of the product of each reward to the power of its weight,
+            floors: The least acceptable mean of some rewards. By default the run's; `{}` is none.
+            weights: Choose by the product of the rewards' means, each to the power of its weight,
                 on validation rows alone. A reward that is left out has the weight 1.
         """
         if self.has_conditioned_policy:
             raise ValueError("This policy writes a prompt for each input. Use `prompt_for`.")
-        table = self.validated
-        if table.empty:
+        if self.validated.empty:
             if max_tokens is None and not floors and not weights:
                 return self.best_prompt
             raise ValueError("This run validated no prompt, so it has none to choose among.")
-        if weights is None:
-            table = table[self.is_on_front()]
-        else:
-            values = self.weighted(weights).sort_values(ascending=False, kind="stable")
-            table = table.loc[values.index]
-        goal = Goal(self.names, "product", "product", floors or {})
-        fits = goal.shortfall(table[self.names].to_numpy()) == 0
-        if max_tokens is not None:
-            fits &= table[self.cost_column].to_numpy() <= max_tokens
-        if not fits.any():
-            raise ValueError(f"No validated prompt is within those limits.\n{self.front_table()}")
-        return as_prompt(table["prompt"][fits].iloc[0])
+        if max_tokens is None and floors is None and weights is None:
+            return as_prompt(self.validated["prompt"].iloc[0])
+        floors = self.params["floors"] if floors is None else floors
+        goal = Goal(self.names, "product", "product", floors)
+        table = self.preferred(floors, front_first=weights is None)
+        limit = np.inf if max_tokens is None else max_tokens
+        excess = (table[self.cost_column].to_numpy() - limit).clip(min=0)
+        best = order_within_limits(table, goal, excess, weights)[0]
+        if excess[best] or goal.shortfall(table[self.names].to_numpy()[best]):
+            held = f", with the floors {dict(floors)}" if floors else ""
+            raise ValueError(
+                f"No validated prompt is within those limits{held}.\n{self.front_table()}"
+            )
+        return as_prompt(table["prompt"].iloc[best])
 
-    def weighted(self, weights: Mapping[str, float]) -> pd.Series:
-        """Each validated prompt's mean product, with the weights as the rewards' powers."""
-        for name, weight in weights.items():
-            check_choice("reward in weights", name, self.names)
-            if not weight >= 0:
-                raise ValueError(f"The weight of {name!r} must be 0 or more, not {weight!r}.")
-        powers = np.array([weights.get(name, 1) for name in self.names], float)
-        if not powers.any():
-            raise ValueError("At least one weight must be above 0.")
-        values = [(outputs[self.names] ** powers).prod(axis=1).mean() for outputs in self.checks]
-        return pd.Series(values)[self.validated.index]
+    def preferred(self, floors: Mapping[str, float], front_first: bool) -> pd.DataFrame:
+        """`validated` in the run's order, or by the product if `floors` lower one of the run's.
+
+        That order counts training scores too, so a beaten prompt may precede one on the front.
+        """
+        table = self.validated
+        own = self.params["floors"]
+        is_lowered = any(floors.get(name, 0) < floor - ROUNDING for name, floor in own.items())
+        values = table["product"] if is_lowered else np.zeros(len(table))
+        is_demoted = front_first & ~self.is_on_front()
+        return table.iloc[np.lexsort([-values, is_demoted])]
 
     @property
     def baselines(self) -> pd.DataFrame:
@@ -242,14 +249,14 @@ class Result:
         if any(prompt.examples or prompt.nearest for prompt in points["prompt"]):
             cells["examples"] = [prompt.summary(inputs=True) for prompt in points["prompt"]]
         for name in [*self.names, *(["product"] if len(self.names) > 1 else [])]:
-            pairs = zip(points[name], points[f"{name}_se"], strict=True)
-            cells[name] = [f"{mean:.3f} ± {error:.3f}" for mean, error in pairs]
+            intervals = points[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+            cells[name] = [Estimate(*each).text(".3f", "–") for each in intervals]
         cells[self.cost_column] = points[self.cost_column].round().astype(int)
         rows = self.checks[0]["row"].nunique()
-        caption = f"The front: means and standard errors over {rows} validation rows."
+        caption = f"The front: means and 95% intervals over {rows} validation rows."
         if points["#"][0] > 1:
             caption += f" Best on validation: #{points['#'][0]}."
-        return Table(cells, caption)
+        return Table(cells, f"{caption} {FLATTERED}")
 
     @property
     def conditioned(self) -> bool:
@@ -353,6 +360,10 @@ class Result:
 
 
 def estimates(outputs: pd.DataFrame, names: list[str]) -> dict[str, float]:
-    """The mean of each reward, of their product and of their average, with standard errors."""
+    """The mean of each reward, of their product and of their average, with `UNCERTAINTY`."""
     by_row = objectives(outputs, names).groupby(outputs["row"]).mean()
-    return {**by_row.mean(), **by_row.sem().add_suffix("_se")}
+    found = by_row.sem().add_suffix("_se").to_dict()
+    for name, values in by_row.items():
+        interval = bounded_mean(values.to_numpy(float))
+        found |= {f"{name}_low": interval.low, f"{name}_high": interval.high}
+    return {**found, **by_row.mean()}

@@ -7,10 +7,15 @@ from contextlib import ContextDecorator
 from typing import Any, cast
 
 import matplotlib.pyplot as plt
+import moocore
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
+
+from morl_lib.runs.show.text import FLATTERED
 
 COLOURS = sns.color_palette("colorblind")
 MARKERS = "os^Dv<>P"
@@ -24,12 +29,15 @@ TITLE_HEIGHT = 0.4  # inches
 SMOOTHING = 8  # a running mean covers an eighth of the run,
 LEAST_WINDOW = 3  # or this many batches of a short one
 
-Z = 1.96  # standard errors in a 95% interval
 FRONT = COLOURS[0]
 BASELINE = COLOURS[2]
 CHOSEN = COLOURS[3]
 BEATEN = "0.7"  # grey
 MOST_NAMED = 8  # points whose labels say what they are made of
+LABEL_GAP = 8  # from a point to the side of its label, in typographic points
+LABEL_HEIGHT = 10  # the height of a line of labels, likewise
+# Below and above a point, the nearest first. The staircase runs level with it.
+LABEL_LINES = [side * distance for distance in range(1, 25) for side in (-1, 1)]
 
 styled = cast(ContextDecorator, plt.rc_context(STYLE))
 
@@ -89,27 +97,54 @@ def plot_front(
     points: pd.DataFrame, x: str, y: str, cost: str, is_chosen: pd.Series, baselines: pd.DataFrame
 ) -> Figure:
     """`Result.plot`'s figure. `points` are as `Result.numbered` gives them."""
-    figure, [[axis]] = panel_grid(1, 1, "", size=4)
+    figure, [[axis]] = panel_grid(1, 1, "Validated prompts, with 95% intervals", size=4)
     figure.set_figwidth(6.8)
     draw_front(axis, points, points["#"] > 0, x, y, cost)
     mark_starts(axis, points[points["is start"]], x, y)
     draw_baselines(axis, baselines.filter([y]), x, y)
     mark_chosen(axis, points[is_chosen], x, y)
 
-    front = points[points["#"] > 0]
-    is_named = len(front) <= MOST_NAMED and front["made of"].nunique() > 1
-    for _, point in front.iterrows():
-        label = f"#{point['#']}  {point['made of']}" if is_named else f"#{point['#']}"
-        place = {"xytext": (8, -13), "textcoords": "offset points", "fontsize": 8}
-        axis.annotate(label, (point[x], point[y]), annotation_clip=False, **place)
     labels = {x: x, y: y, cost: f"{cost} read for each input"}
     axis.set(xlabel=labels[x], ylabel=labels[y])
-    axis.set_title("Validated prompts, with 95% intervals", fontsize=11)
+    axis.set_title(FLATTERED, fontsize=8)
     axis.margins(x=0.15, y=0.08)
     if x == cost:
         axis.set_xlim(left=0)
     figure.legend(loc="outside lower center", ncols=4, columnspacing=1, fontsize=9)
+
+    front = points[points["#"] > 0].sort_values("#")
+    names = "#" + front["#"].astype(str)
+    if len(front) <= MOST_NAMED and front["made of"].nunique() > 1:
+        names += "  " + front["made of"]
+    figure.draw_without_rendering()  # labels are placed in the final layout
+    label_points(axis, front[[x, y]].to_numpy(float), names.tolist())
     return figure
+
+
+def label_points(axis: Axes, places: np.ndarray, names: list[str]) -> None:
+    """Label each place at the nearest spot in the axes that covers no other label or place."""
+    scale = axis.figure.dpi / 72  # pixels in a typographic point
+    pixels = axis.transData.transform(places)
+    reach = scale * LABEL_GAP / 2
+    taken = [Bbox([pixel - reach, pixel + reach]) for pixel in pixels]
+    look: Any = {"textcoords": "offset points", "fontsize": 8, "va": "center", "in_layout": False}
+    for name, place, pixel in zip(names, places, pixels, strict=True):
+        label = axis.annotate(name, place, (0, 0), **look)
+        box = label.get_window_extent()
+        sides = (LABEL_GAP, -LABEL_GAP - box.width / scale)
+        offsets = [(side, line * LABEL_HEIGHT) for line in LABEL_LINES for side in sides]
+        spots = [box.translated(*scale * np.array(offset)) for offset in offsets]
+        faults = [(not is_within(spot, axis.bbox), spot.count_overlaps(taken)) for spot in spots]
+        best = faults.index(min(faults))
+        label.set_position(offsets[best])
+        taken.append(spots[best])
+        nearest = axis.transData.inverted().transform(pixel.clip(spots[best].min, spots[best].max))
+        line = np.column_stack([place, nearest])
+        axis.plot(*line, color=BEATEN, linewidth=0.5, scalex=False, scaley=False)
+
+
+def is_within(inner: Bbox, outer: Bbox) -> bool:
+    return all(outer.contains(*corner) for corner in inner.corners())
 
 
 def draw_front(
@@ -148,16 +183,24 @@ def draw_points(
     axis: Axes, points: pd.DataFrame, x: str, y: str, colour: object, label: str
 ) -> None:
     if len(points):
-        errors = [
-            Z * points[f"{name}_se"].fillna(0) if f"{name}_se" in points else None
-            for name in (x, y)
-        ]
+        errors = [error_bars(points, name) for name in (x, y)]
         look: Any = {"color": colour, "elinewidth": 0.8, "zorder": 3, "label": label}
         axis.errorbar(points[x], points[y], xerr=errors[0], yerr=errors[1], fmt="o", **look)
 
 
+def error_bars(points: pd.DataFrame, name: str) -> np.ndarray | None:
+    """How far each point's interval reaches below and above it. Tokens have no interval."""
+    if f"{name}_low" not in points:
+        return None
+    return np.abs([points[f"{name}_{end}"] - points[name] for end in ("low", "high")])
+
+
 def staircase(front: pd.DataFrame, x: str, y: str, cost: str) -> pd.DataFrame:
     """The points that no other beats on these two axes, from left to right."""
-    ordered = front.sort_values(x, ascending=x == cost)
-    quality = -ordered[y] if y == cost else ordered[y]
-    return ordered[quality >= quality.cummax()].sort_values(x)
+    return front[is_unbeaten(front, x, y, cost)].sort_values(x)
+
+
+def is_unbeaten(points: pd.DataFrame, x: str, y: str, cost: str) -> np.ndarray:
+    """Which points no other beats on these two axes."""
+    places = points[[x, y]].to_numpy(float)
+    return np.asarray(moocore.is_nondominated(places, maximise=[x != cost, y != cost]))

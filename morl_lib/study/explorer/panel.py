@@ -9,7 +9,6 @@ from os import PathLike
 from typing import Any
 
 import ipywidgets as w
-import moocore
 import numpy as np
 import pandas as pd
 from ipympl.backend_nbagg import Canvas, FigureManager
@@ -18,13 +17,15 @@ from matplotlib.figure import Figure
 
 from morl_lib.rewards.builtin import Reward
 from morl_lib.rewards.overlap import label
+from morl_lib.runs.choice import order_within_limits
 from morl_lib.runs.goal import Goal
+from morl_lib.runs.intervals import UNCERTAINTY
 from morl_lib.runs.models import ModelFunction
 from morl_lib.runs.saving.folder import load_run
 from morl_lib.runs.saving.storage import as_path
 from morl_lib.runs.show import figures
 from morl_lib.runs.show.figures import COLOURS, MARKERS, styled
-from morl_lib.runs.show.text import Table
+from morl_lib.runs.show.text import FLATTERED, Table
 from morl_lib.study.explorer import saved
 from morl_lib.study.explorer.trial import WIDE, Form, note, outputs_table, rebuilt
 from morl_lib.study.tables import scale
@@ -109,7 +110,7 @@ class Explorer:
         self.runs.rows = min(len(runs), SHOWN_RUNS)
         self.filters.children = [self.runs]
 
-        entries = [each for run in runs for each in self.candidates(run)]
+        entries = [each for run in runs for each in self.candidates(run).values()]
         has_product = len(self.names) > 1
         self.measures = [*self.names, "product"] if has_product else self.names
         # Prompts without examples are about equally long, so their trade-off is between rewards.
@@ -123,9 +124,11 @@ class Explorer:
 
         most_tokens = math.ceil(max((each.means[self.cost] for each in entries), default=1))
         self.weights = {name: slider(name, 1, MOST_WEIGHT, step=0.1) for name in self.names}
-        self.floors = {name: slider(name, 0, 100) for name in self.names}
+        self.own_floors = self.floors_of_runs()
+        self.floors = {name: slider(name, 100 * self.own_floors[name], 100) for name in self.names}
         self.max_tokens = slider("tokens", most_tokens, most_tokens)
-        for control in (self.runs, self.max_tokens, *self.weights.values(), *self.floors.values()):
+        self.runs.observe(self.change_runs, "value")
+        for control in (self.max_tokens, *self.weights.values(), *self.floors.values()):
             control.observe(self.choose, "value")
         weights = [w.Label("Weights"), *self.weights.values()] if has_product else []
         floors = [w.Label("Floors, on 0–100"), *self.floors.values()]
@@ -135,14 +138,42 @@ class Explorer:
     def chosen_runs(self) -> list[str]:
         return list(self.runs.value or self.runs.options)
 
+    def floors_of_runs(self) -> dict[str, float]:
+        """For each reward, the lowest floor that any of the chosen runs had."""
+        floors = [self.open(run).params["floors"] for run in self.chosen_runs()]
+        return {name: min(own.get(name, 0) for own in floors) for name in self.names}
+
+    def change_runs(self, _: Any = None) -> None:
+        """Move each floor to that of the chosen runs, unless the user has moved it."""
+        before = self.own_floors
+        self.own_floors = self.floors_of_runs()
+        for name, control in self.floors.items():
+            if control.value == 100 * before[name]:
+                control.value = 100 * self.own_floors[name]
+        self.choose()
+
+    def points(
+        self, runs: list[str], floors: dict[str, float], is_weighted: bool
+    ) -> list[saved.Point]:
+        """One run's points in its order of preference, or those of several by their product."""
+        if len(runs) == 1:
+            order = self.open(runs[0]).preferred(floors, front_first=not is_weighted).index
+            return [self.candidates(runs[0])[place] for place in order]
+        if self.is_tested:
+            points = list(map(self.tested, runs))
+        else:
+            points = [each for run in runs for each in self.candidates(run).values()]
+        return sorted(points, key=lambda each: -each.means["product"])
+
     def choose(self, _: Any = None) -> None:
         """Rank the prompts under the weights and limits, and select the first."""
         runs = self.chosen_runs()
         self.is_tested = len(runs) > 1 and all(map(self.has_test, runs))
-        if self.is_tested:
-            entries = list(map(self.tested, runs))
-        else:
-            entries = [each for run in runs for each in self.candidates(run)]
+        floors = {name: each.value / 100 for name, each in self.floors.items()}
+        weights = {name: each.value for name, each in self.weights.items()}
+        self.has_choice = any(weights.values())
+        is_weighted = self.has_choice and set(weights.values()) != {1}
+        entries = self.points(runs, floors, is_weighted)
         self.point.index = None
         if not entries:
             self.means = pd.DataFrame()
@@ -152,14 +183,13 @@ class Explorer:
             self.form.start(self.open(runs[0]).best_prompt, self.open(runs[0]), keep_edits=True)
             self.draw()
             return
-        weights = {name: each.value for name, each in self.weights.items()}
-        floors = {name: each.value / 100 for name, each in self.floors.items()}
         goal = Goal(self.names, "product", "product", floors)
-        tokens = np.array([each.means[self.cost] for each in entries])
-        excess = (tokens - self.max_tokens.value).clip(min=0)
-        self.has_choice = any(weights.values())
-        weights = weights if self.has_choice else dict.fromkeys(weights, 1)
-        self.ranked, self.means = saved.rank(entries, weights, goal, excess)
+        index = pd.MultiIndex.from_tuples([(each.run, each.key) for each in entries])
+        means = pd.DataFrame([each.means for each in entries], index)
+        excess = (means[self.cost].to_numpy() - self.max_tokens.value).clip(min=0)
+        order = order_within_limits(means, goal, excess, weights if is_weighted else None)
+        self.ranked = [entries[place] for place in order]
+        self.means = means.iloc[order]
 
         self.is_ranking = True
         self.point.options = [
@@ -190,9 +220,7 @@ class Explorer:
             verdict = "No prompt is that short. The nearest"
         elif goal.shortfall(best[self.names].to_numpy(float)):
             verdict = "No prompt meets the floors. The nearest"
-        caption = f"{verdict}: {self.point.options[0]}."
-        if "product" in self.measures:
-            caption += " The product has the weights as powers."
+        caption = f"{verdict}: {self.point.options[0]}. {FLATTERED}"
         names = [[each.run, each.title()] for each in self.ranked[:SHOWN_PROMPTS]]
         scores = self.scaled(self.means[:SHOWN_PROMPTS])[[*self.measures, self.cost]]
         scores = scores.rename(columns=self.label).reset_index(drop=True)
@@ -201,7 +229,9 @@ class Explorer:
 
     def scaled(self, means: pd.DataFrame) -> pd.DataFrame:
         """The means on the scales of a study's report."""
-        return means * [1 if n == self.cost else scale(n.removesuffix("_se")) for n in means]
+        measures = [*self.names, "product"]
+        scales = {name + end: scale(name) for name in measures for end in ("", *UNCERTAINTY)}
+        return means * [scales.get(name, 1) for name in means]
 
     def draw(self, _: Any = None) -> None:
         x = self.x.value
@@ -223,8 +253,6 @@ class Explorer:
         baselines = self.scaled(baselines.groupby(level=0).first())
         if self.is_tested:  # they were scored on validation rows
             baselines = baselines[:0]
-        if any(each.value != 1 for each in self.weights.values()):
-            baselines = baselines.drop(columns="product", errors="ignore")  # it has no weights
         figures.draw_baselines(axis, baselines, x, y)
 
         limits = {name: each.value for name, each in self.floors.items() if each.value}
@@ -288,8 +316,7 @@ class Scatter:
     def draw_points(self, points: pd.DataFrame, x: str, y: str, cost: str) -> None:
         """Draw `points`, which are by run and prompt. Of several methods, each has its own mark."""
         self.places = points[[x, y]].to_numpy(float)
-        is_best = moocore.is_nondominated(self.places, maximise=[x != cost, y != cost])
-        figures.draw_front(self.axis, points, is_best, x, y, cost)
+        figures.draw_front(self.axis, points, figures.is_unbeaten(points, x, y, cost), x, y, cost)
 
         methods = np.array([re.sub(r".*?([^/]+)/seed\d+$", r"\1", run) for run, _ in points.index])
         if len(set(methods)) > 1:

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
-from morl_lib.runs.goal import Goal
 from morl_lib.runs.identity.describe import differences
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.result import Result, estimates
@@ -115,38 +113,27 @@ class Point(NamedTuple):
     means: pd.Series
     """Its row of `Result.validated`."""
     is_start: bool
-    place: int | None = None
-    """In the order of `choose()`, if its run chose by the product, with no floors."""
 
     def title(self) -> str:
         if self.prompt.examples or self.prompt.nearest:
             return f"{brief(self.prompt.instruction)} with {self.prompt.summary(inputs=True)}"
         return brief(self.key)
 
-    def weighted_product(self, weights: Mapping[str, float]) -> dict[str, float]:
-        """The mean of Π r^w over outputs, so weights of 1 give the paper's product."""
-        powers = self.outputs[list(weights)] ** pd.Series(weights)
-        found = estimates(powers.assign(row=self.outputs["row"]), list(weights))
-        return {name: found[name] for name in ("product", "product_se")}
 
-
-def candidates(name: str, run: Result) -> list[Point]:
-    found = []
-    is_by_product = run.params["choose_by"] == "product" and not run.params["floors"]
-    order = run.validated.index[np.argsort(~run.is_on_front(), kind="stable")].tolist()
+def candidates(name: str, run: Result) -> dict[int, Point]:
+    """A run's points, by their index in `Result.validated`."""
+    found = {}
     for place, means in run.validated.iterrows():
         prompt = means["prompt"]
         is_policy = run.conditioned and means["step"] > 0
-        candidate = Point(
+        found[place] = Point(
             run=name,
             key=f"step {means['step']}" if is_policy else str(prompt),
             prompt=prompt,
             outputs=run.checks[place],
             means=means.drop(["prompt", "step", "average"], errors="ignore").astype(float),
             is_start=not is_policy and prompt in run.params["starting_prompts"],
-            place=order.index(place) if is_by_product else None,
         )
-        found.append(candidate)
     return found
 
 
@@ -170,23 +157,3 @@ def tested_result(name: str, run: Result, folder: Path) -> Point:
     means[run.cost_column] = run.validated[run.cost_column].iloc[0]
     key = f"step {run.best_step}" if is_policy else str(prompt)
     return Point(name, key, prompt, outputs, means, prompt in run.params["starting_prompts"])
-
-
-def rank(
-    entries: list[Point], weights: Mapping[str, float], goal: Goal, excess: np.ndarray
-) -> tuple[list[Point], pd.DataFrame]:
-    """The candidates and their means, best first.
-
-    They are sorted by their `excess` of tokens, then the floors, and then the weighted product.
-    With one run and weights of 1, the run's order is kept: it also uses training scores.
-    """
-    index = pd.MultiIndex.from_tuples([(each.run, each.key) for each in entries])
-    means = pd.DataFrame(
-        [{**each.means, **each.weighted_product(weights)} for each in entries], index
-    )
-    places = [each.place for each in entries]
-    is_one_run = len({each.run for each in entries}) == 1
-    is_as_chosen = is_one_run and None not in places and set(weights.values()) == {1}
-    values = -np.array(places) if is_as_chosen else means["product"].to_numpy()
-    order = goal.order(values, means[goal.names].to_numpy(), demoted=excess)
-    return [entries[place] for place in order], means.iloc[order]
