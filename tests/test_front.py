@@ -125,6 +125,11 @@ def test_bad_weights_choose_nothing(weights):
         trade_off().choose(weights=weights)
 
 
+def test_no_reward_takes_the_name_of_anothers_interval():
+    with pytest.raises(ValueError, match="cannot be named 'risk_low'"):
+        learn(rewards={"risk": noisy, "risk_low": noisy})
+
+
 def test_the_floors_of_a_run_hold_unless_others_are_given():
     result = learn(floors={"right": 0.7})
     cheap = result.front.query("right < 0.7").iloc[0]

@@ -20,6 +20,7 @@ from morl_lib.rewards.builtin import BuiltIn, Reward, each, extras
 from morl_lib.runs import ledger, limits
 from morl_lib.runs.hf import HFModel, as_model
 from morl_lib.runs.identity.describe import describe
+from morl_lib.runs.intervals import UNCERTAINTY
 from morl_lib.runs.layout import MASK, fill_fields, named_in
 from morl_lib.runs.models import Model, Request, saveable
 from morl_lib.runs.prompt import Example, Prompt
@@ -58,9 +59,11 @@ class Task:
             raise ValueError(
                 f"{len(self.rewards)} rewards exceed the limit of {limits.OBJECTIVES}."
             )
+        measures = [*self.rewards, "product"]
+        reserved = RESERVED | {f"{name}{end}" for name in measures for end in UNCERTAINTY}
         for name, reward in self.rewards.items():
-            if not isinstance(name, str) or name in RESERVED:
-                raise ValueError(f"A reward cannot be named {name!r}: avoid {sorted(RESERVED)}.")
+            if not isinstance(name, str) or name in reserved:
+                raise ValueError(f"A reward cannot be named {name!r}: avoid {sorted(reserved)}.")
             if not callable(reward):
                 raise TypeError(f"The reward {name!r} must be a function, not {reward!r:.80}.")
         for field in ("{prompt}", "{input}"):
