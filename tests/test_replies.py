@@ -80,6 +80,17 @@ def test_an_output_gets_the_room_that_the_context_leaves(serve, reason, room):
     assert [request["max_tokens"] for request in server.requests] == [1024, room]
 
 
+def test_a_reason_that_only_bounds_the_texts_length_takes_few_tries(serve):
+    def answer(request):
+        limit = request["max_tokens"]
+        bound = f"You asked for {limit}, and the text has at least {2049 - limit}"
+        return "fine" if limit <= 300 else refuses(f"The context length is 2048. {bound}.")
+
+    server = serve(answer)
+    assert outputs(Endpoint("m", server.url), ["a"]) == ["fine"]
+    assert len(server.requests) <= 4
+
+
 @pytest.mark.parametrize(
     "response",
     [

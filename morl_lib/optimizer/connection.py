@@ -58,7 +58,8 @@ class Connection:
         model = self.model
         messages = request.messages(model.system)
         length = rough_tokens(text_of(messages))
-        limit = model.body().get(OTHER_LIMIT_NAME) or model.limit(request.input)
+        first_limit = model.body().get(OTHER_LIMIT_NAME) or model.limit(request.input)
+        limit = first_limit
         limit_name = self.limit_name
         has_system = messages[0]["role"] == "system"
         moves_system = has_system and self.has_system_role is False
@@ -72,7 +73,7 @@ class Connection:
                 return result
 
             may_move_system = has_system and not (moves_system or self.has_system_role)
-            smaller_limit = result.smaller_limit(limit)
+            smaller_limit = result.smaller_limit(limit, is_first=limit == first_limit)
             if limit_name != OTHER_LIMIT_NAME and result.renames_limit():
                 self.limit_name = limit_name = OTHER_LIMIT_NAME
             elif may_move_system and result.objects_to_a_role():

@@ -15,14 +15,14 @@ from morl_lib.runs.models import Reply, saveable
 NO_RESPONSE = 504  # the status given to a time-out, and to a response that holds no reply
 NOT_CONNECTED = 503  # and to a request that never reached the server
 BAD_REQUEST = (400, 413, 422)  # the text may be at fault, or the settings
-BUSY = (408, 409, 429, 503, 529)  # the server did no work, and may be asked again
+BUSY = (409, 429, 503, 529)  # the server did no work, and may be asked again
 LEAST_CONTEXT = 500  # no server cuts a text to fewer tokens
 LEAST_TOKENS_PER_WORD = 0.9  # a server that read fewer has dropped part of the text
 LEAST_LIMIT = 16  # a text that leaves room for fewer output tokens is too long
 
 TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
 FILTERED = re.compile(
-    r"content.(filter|policy|management)|moderation|invalid_prompt", re.IGNORECASE
+    r"content.(filter|policy|management)|moderation|flagged|guardrail|invalid_prompt", re.IGNORECASE
 )
 ROLE = re.compile(r"(?i)\broles?\b|(system|developer) (message|instruction|prompt)")
 DURATION = r"(?:\d[\d.]* ?(?:hours?|minutes?|seconds?|min|sec|ms|[hms])(?![a-z]) ?)+"
@@ -38,10 +38,10 @@ class Fault(NamedTuple):
     """The seconds after which the server asks to be tried again."""
 
     def may_pass(self) -> bool:
-        return self.status in BUSY or self.status >= 500
+        return self.status in BUSY or self.may_be_billed()
 
     def may_be_billed(self) -> bool:
-        return self.status >= 500 and self.status not in BUSY
+        return (self.status == 408 or self.status >= 500) and self.status not in BUSY
 
     def renames_limit(self) -> bool:
         """Whether it wants `max_completion_tokens`, as a reasoning model does."""
@@ -60,18 +60,19 @@ class Fault(NamedTuple):
         is_refusal = self.status in (*BAD_REQUEST, 403) and is_about_the_text
         return bool(is_refusal) or "exceed_context_size" in self.reason
 
-    def smaller_limit(self, limit: int) -> int | None:
+    def smaller_limit(self, limit: int, is_first: bool) -> int | None:
         """A limit of output tokens to try next, if the reason objects to this one.
 
         A reason often names the context's size and the text's, whose difference is the room left.
+        Some give only a bound on the text's size, so a limit that fails again is halved.
         """
         numbers = set(map(int, re.findall(r"\d+", self.reason)))
         if self.status not in BAD_REQUEST or limit not in numbers:
             return None
-        numbers.remove(limit)
+        numbers -= {limit, self.status}
         sizes = [number for number in numbers if number - limit not in numbers]  # without a total
         gaps = [larger - smaller for larger in sizes for smaller in sizes]
-        room = max((gap for gap in gaps if 0 < gap < limit), default=limit // 2)
+        room = max((gap for gap in gaps if is_first and 0 < gap < limit), default=limit // 2)
         return room if room >= LEAST_LIMIT else None
 
 
