@@ -1,6 +1,7 @@
 """A user's own method or learner: the manual's examples, their faults, and a study of them."""
 
 import json
+import random
 import re
 import sys
 from contextlib import suppress
@@ -12,9 +13,10 @@ import torch
 from conftest import ROOT
 from kills import assert_same
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchjd.aggregation import MGDA, ConFIG, PCGrad, UPGrad
 from toys import INPUTS, Counting, echo, has, noisy, share_of
 
-from morl_lib import SQL, HFModel, Search, by_gradients, load_run, methods, optimize
+from morl_lib import SQL, HFModel, Search, by_gradients, load_run, methods, optimize, sql
 from morl_lib.study.cli import main
 from morl_lib.study.explorer import Explorer
 
@@ -107,23 +109,79 @@ def test_a_method_that_turns_bad_is_named_and_the_work_kept(learner, fault, mess
 
 
 @pytest.mark.parametrize("learner", ["sql"], indirect=True)
-def test_a_combiner_gets_the_objectives_that_vary_and_sets_the_step(learner):
+def test_a_combiner_gets_every_objective_and_sets_the_step(learner):
     def combine(gradients):
         rows.add(len(gradients))
         return methods.min_norm_gradient(gradients)
 
     rows, rewards = set(), {"flat": has(otherwise=0.5), "noisy": noisy}
     ours = learn(learner=learner, rewards=rewards, method=by_gradients(combine))
-    assert (rows, ours.params["choose_by"]) == ({1}, "product")
+    assert (rows, ours.params["choose_by"]) == ({2}, "product")
     mgda = learn(learner=learner, rewards=rewards, method="mgda")
     assert set(mgda.history.pop("weight of noisy").dropna()) == {1}
-    assert_same(ours, mgda)
+    assert ours.outputs.equals(mgda.outputs)
+    torch.testing.assert_close(ours.checkpoint, mgda.checkpoint)
     still = learn(learner=learner, method=by_gradients(lambda g: 0 * g[0]))
     assert torch.equal(still.checkpoint["0.weight"], learner.new_policy(0).mlp[0].weight)
     with pytest.raises(ValueError, match=r"method '<lambda>' must return the shape \[\d+\]"):
         learn(learner=learner, method=by_gradients(lambda g: g))
     with pytest.raises(ValueError, match=r"`climb` needs one number.*learner='sql'"):
         learn(learner=climb, method=by_gradients(combine))
+
+
+TIED_FIRST = {"flat": has(otherwise=0.5), "noisy": noisy, "also flat": has(otherwise=1.0)}
+
+
+@pytest.mark.parametrize("learner", ["sql"], indirect=True)
+@pytest.mark.parametrize("combine", [UPGrad(torch.tensor([0.7, 0.2, 0.1])), MGDA(), ConFIG()])
+def test_an_aggregator_learns_from_the_objectives_that_do_not_tie(learner, combine):
+    result = learn(learner=learner, rewards=TIED_FIRST, method=by_gradients(combine))
+    assert not torch.equal(result.checkpoint["2.weight"], learner.new_policy(0).mlp[2].weight)
+
+
+@pytest.mark.parametrize("learner", ["sql"], indirect=True)
+def test_a_tied_objective_keeps_its_place_and_adds_nothing(learner):
+    def summed(gradients):
+        seen.add(tuple(gradients.any(1).tolist()))
+        return gradients.sum(0)
+
+    seen = set()
+    learn(learner=learner, rewards=TIED_FIRST, method=by_gradients(summed))
+    assert seen == {(False, True, False)}
+
+
+def random_weights(rewards):
+    weights = torch.rand(2).to(rewards) + torch.tensor([random.random(), np.random.rand()])  # noqa: NPY002
+    return rewards.mean(1) @ weights
+
+
+def noisy_step(x, sample_prompts, score_outputs, method, updater):
+    def shaken(rewards):
+        return method(rewards) + torch.rand(len(rewards))
+
+    return sql.step(x, sample_prompts, score_outputs, shaken, updater)
+
+
+@pytest.mark.parametrize(
+    ("learner", "draws"),
+    [("sql", "method"), ("search", "method"), ("sql", "gradients"), ("sql", "step")],
+    indirect=["learner"],
+)
+def test_global_draws_follow_the_seed_and_leave_the_callers_alone(learner, draws, tmp_path):
+    options = {
+        "method": {"learner": learner, "method": random_weights},
+        "gradients": {"learner": learner, "method": by_gradients(PCGrad())},
+        "step": {"learner": learner.model_copy(update={"step": noisy_step})},
+    }[draws]
+    learn(learner=learner)  # loads the models
+    before = torch.get_rng_state(), random.getstate()
+    alone = learn(**options, model=Counting())
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert random.getstate() == before[1]
+    torch.rand(1)
+    with pytest.raises(ConnectionError):
+        learn(**options, model=Counting(5, ConnectionError), out=tmp_path)
+    assert_same(learn(**options, model=Counting(), out=tmp_path), alone)
 
 
 def test_trials_share_rows_and_noise_and_count_every_output(tiny):

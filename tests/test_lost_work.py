@@ -6,11 +6,13 @@ from collections import Counter
 
 import pytest
 from kills import assert_same
+from servers import Server, refuses
 from toys import INPUTS, Counting, echo, share_of
 
-from morl_lib import SQL, Search, Shortlist, load_run, optimize, rewards
+from morl_lib import SQL, Compose, Endpoint, Search, Shortlist, load_run, optimize, rewards
 from morl_lib.data import as_table
 from morl_lib.engine.pretrained import load_tokenizer
+from morl_lib.runs.identity.rescoring import MOST_OUTPUTS
 from morl_lib.runs.saving.storage import cache_folder
 from morl_lib.runs.task import Task
 from morl_lib.study import stand_in
@@ -69,12 +71,14 @@ def test_a_reward_that_fails_in_the_shortlist_goes_on_from_there(learn, tmp_path
     if mended:
         paid.bad.clear()
         assert_same(learn(rewards={"you": paid}, out=tmp_path), alone)
-        assert paid.scored == usual.scored
+        assert usual.scored <= paid.scored
+        assert (paid.scored - usual.scored).total() == MOST_OUTPUTS
     else:
         with pytest.warns(UserWarning, match=f"leaves out '{word}'"):
             assert learn(rewards={"you": paid}, out=tmp_path).stop_reason == "max_samples"
     learn(rewards={"you": (again := Paid())}, out=tmp_path, overwrite=True)
-    assert again.scored == usual.scored
+    assert usual.scored <= again.scored
+    assert (again.scored - usual.scored).total() == MOST_OUTPUTS
 
 
 def test_the_shortlist_does_not_copy_a_long_input_for_each_word():
@@ -89,6 +93,87 @@ def test_the_shortlist_does_not_copy_a_long_input_for_each_word():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 90e6
+
+
+@pytest.fixture
+def server():
+    """It says a word for each token that it may, and fails at the request number `fails_at`."""
+
+    def answer(request):
+        if len(made.requests) == made.fails_at:
+            return refuses("Raise max_tokens.", 401)
+        return "Score: 5. " + "you " * request["max_tokens"]
+
+    made = Server(answer)
+    made.fails_at = None
+    yield made
+    made.shutdown()
+    made.server_close()
+
+
+def endpoint(server, max_tokens=1):
+    return Endpoint("m", server.url, max_tokens=max_tokens, price=(1, 0), concurrency=1, retries=0)
+
+
+def steady(trials):
+    while trials.left >= 4:
+        trials.score([f"prompt {trials.left}"], 4)
+    return ["first", "second"]
+
+
+def paid_run(folder, model, **options):
+    task = {"rewards": {"you": share_of("you")}, "learner": steady, "max_samples": 160}
+    return optimize(INPUTS, model=model, out=folder, **task | options)
+
+
+def interrupt(history):
+    if len(history) == 5:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.filterwarnings("ignore:Interrupted", "ignore:The budget ended before any validation")
+@pytest.mark.parametrize("before", [None, 1.0])
+@pytest.mark.parametrize("cap", [0.01, 0.0025, 0.001])
+def test_an_unfinished_run_goes_on_within_a_first_or_lower_max_cost(server, tmp_path, before, cap):
+    paid_run(tmp_path, endpoint(server), max_cost=before, callback=interrupt)
+    sent = len(server.requests)
+    result = paid_run(tmp_path, endpoint(server), max_cost=cap)
+    affordable = round(cap * 1e4)
+    assert result.stop_reason in ("max_cost", "max_samples")
+    assert 0.8 * affordable <= len(server.requests) <= max(affordable, sent)
+    assert paid_run(tmp_path, endpoint(server), max_cost=cap).seconds == result.seconds
+
+
+@pytest.mark.parametrize("fails_at", [3, 30, 152], ids=["unsaved", "training", "validating"])
+def test_a_run_that_stopped_on_an_error_takes_a_larger_max_tokens(server, tmp_path, fails_at):
+    server.fails_at = fails_at
+    with pytest.raises(ConnectionError):
+        paid_run(tmp_path, endpoint(server, 2))
+    if fails_at > 4:
+        with pytest.raises(FileExistsError, match=r"model\.max_tokens: saved 2, now 1"):
+            paid_run(tmp_path, endpoint(server, 1))
+    result = paid_run(tmp_path, endpoint(server, 4))
+    assert result.validated["you"].tolist() == pytest.approx([0.8] * len(result.validated))
+    assert len(result.validated)
+    assert result.usage.loc["model", "input_tokens"] == 100 * (len(server.requests) - 1)
+    with pytest.raises(FileExistsError, match=r"model\.max_tokens: saved 4, now 5"):
+        paid_run(tmp_path, endpoint(server, 5))
+
+
+@pytest.mark.filterwarnings("ignore:No prompt")
+@pytest.mark.parametrize("role", ["judge", "rewriter"])
+def test_so_does_a_judge_or_a_rewriter(server, tmp_path, role):
+    def run(max_tokens):
+        helper = endpoint(server, max_tokens)
+        if role == "judge":
+            return paid_run(tmp_path, echo, rewards={"good": rewards.judge(helper, "Good?")})
+        return paid_run(tmp_path, echo, learner=Compose(rewriter=helper), instruction="Say.")
+
+    server.fails_at = 20 if role == "judge" else 1
+    with pytest.raises(ConnectionError):
+        run(100)
+    assert load_run(tmp_path).stop_reason == "error"
+    assert run(200).stop_reason == "max_samples"
 
 
 def cut_short(path):

@@ -119,7 +119,6 @@ def test_any_other_change_is_refused_unless_it_overwrites(learn, tmp_path, stop_
     for change, shown in [
         ({"seed": 1, "max_samples": 900}, "seed: saved 0, now 1$"),
         ({"rewards": {"noisy": noisy, "you": share_of("you")}}, "reward order: saved"),
-        ({"max_samples": 299}, "max_samples: saved 300, now 299"),
         ({"data": [*INPUTS, "one more"]}, r"data\.train: saved"),
         ({"model": lambda texts: texts}, r"model\.function: saved 'Counting'"),
     ]:
@@ -128,6 +127,22 @@ def test_any_other_change_is_refused_unless_it_overwrites(learn, tmp_path, stop_
     assert files(tmp_path) == before
     assert_same(learn(out=tmp_path, seed=1, overwrite=True), learn(seed=1))
     assert (tmp_path / "prompt.py").read_text() == "mine"
+
+
+@pytest.mark.parametrize("budget", [560, 240, 180])
+def test_an_unfinished_run_goes_on_within_a_lower_budget(learn, tmp_path, budget):
+    def interrupt(history):
+        if history["samples_used"].max() > 200:
+            raise KeyboardInterrupt
+
+    stopped = learn(out=tmp_path, max_samples=900, callback=interrupt)
+    result = learn(out=tmp_path, max_samples=budget)
+    assert result.stop_reason == "max_samples"
+    assert result.outputs[: len(stopped.outputs)].equals(stopped.outputs)
+    assert 0.85 * budget < result.samples_used <= max(budget, stopped.samples_used)
+    assert learn(out=tmp_path, max_samples=budget).seconds == result.seconds
+    with pytest.raises(FileExistsError, match=f"max_samples: saved {budget}, now 170"):
+        learn(out=tmp_path, max_samples=170)
 
 
 def test_a_model_is_known_by_its_contents(tiny, tmp_path):

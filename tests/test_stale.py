@@ -3,6 +3,7 @@
 import errno
 import functools
 import json
+import random
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,9 +11,11 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from toys import INPUTS, echo
+from kills import assert_same
+from servers import Server
+from toys import INPUTS, Counting, echo
 
-from morl_lib import load_run, optimize, rewards, score
+from morl_lib import Endpoint, load_run, optimize, rewards, score
 from morl_lib.runs.identity.describe import changes, describe
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.pool import build_pool, load_pool
@@ -205,6 +208,153 @@ def test_a_mended_greedy_model_is_asked_again(tmp_path):
     with pytest.raises(ZeroDivisionError):
         learn(tmp_path, reward, defined(source.replace("BAD", "''")))
     assert learn(tmp_path, reward, defined(source.replace("BAD", "t"))).stop_reason == "max_samples"
+
+
+def scoring(setup, value):
+    """A reward whose score for the output `o` is the expression `value`."""
+    return defined(f"{setup}\ndef f(outputs, *_): return [{value} for o in outputs]")
+
+
+UNSEEN = [
+    ("SECRET_WORDS = ['input X']", "float(o.endswith(SECRET_WORDS[0]))"),
+    ("import collections\nK = collections.defaultdict(lambda: X / 9)", "K[o]"),
+    ("import jinja2\nK = jinja2.Template('0.X')", "float(K.render())"),
+    ("import sacrebleu\nK = sacrebleu.CHRF(X)", "K.sentence_score(o, ['input 1']).score / 100"),
+]
+
+
+def unseen(value, edit=UNSEEN[2]):
+    return scoring(edit[0].replace("X", value), edit[1])
+
+
+@pytest.mark.filterwarnings("ignore:Interrupted")
+@pytest.mark.parametrize("stop_at", [None, 8], ids=["finished", "interrupted"])
+@pytest.mark.parametrize("edit", UNSEEN)
+def test_an_edit_that_only_the_scores_show_is_refused(tmp_path, edit, stop_at):
+    first = learn(tmp_path, unseen("1", edit), Counting(stop_at))
+    for budget in (80, 200):
+        with pytest.raises(FileExistsError, match=r"rewards\.r: the reward has changed"):
+            learn(tmp_path, unseen("2", edit), Counting(), budget)
+    again = learn(tmp_path, unseen("1", edit), Counting())
+    assert again.outputs["r"][: first.samples_used].equals(first.outputs["r"])
+
+
+def test_notebook_01_scores_again_and_a_dry_run_does_not(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", mine := SimpleNamespace(f=unseen("1")))
+    own = ["tasks.translation.rewards={r: {kind: function, path: 'mine:f'}}"]
+    study = Study.open("tiny", tmp_path, [*own, "runs=[{method: product, tasks: [translation]}]"])
+    [run] = study.grid()
+    study.train(run)
+    mine.f = unseen("2")
+    assert study.status(run) == "finished"
+    with pytest.raises(FileExistsError, match="the reward has changed"):
+        study.train(run)
+
+
+def test_reopening_scores_few_outputs_with_every_score_among_them(tmp_path):
+    reward = scoring("asked = []", "asked.append(o) or float(o == 'a input 1')")
+    asked = reward.__globals__["asked"]
+    learn(tmp_path, reward)
+    asked.clear()
+    load_run(tmp_path).outputs_where(split="train")
+    assert not asked
+    learn(tmp_path, reward)
+    assert (len(asked), len(set(asked)), "a input 1" in asked) == (16, 16, True)
+    (tmp_path / "texts.parquet").unlink()
+    learn(tmp_path, reward)
+    assert len(asked) == 16
+
+
+@pytest.mark.filterwarnings("ignore:Interrupted")
+@pytest.mark.parametrize("stop_at", [None, 8], ids=["finished", "interrupted"])
+@pytest.mark.parametrize("has_record", [True, False], ids=["recorded", "killed or older"])
+@pytest.mark.parametrize(
+    ("setup", "value"),
+    [
+        ("import random", "random.random()"),
+        ("import random", "0.5 + random.random() / 1e4"),
+        ("", "1 / len(outputs)"),
+        ("seen = set()", "(o not in seen, seen.add(o))[0]"),
+        ("import itertools\nn = itertools.count(1)", "1 / next(n)"),
+    ],
+)
+def test_a_reward_that_does_not_repeat_is_no_change(tmp_path, setup, value, has_record, stop_at):
+    first = learn(tmp_path, reward := scoring(setup, value), Counting(stop_at))
+    if not has_record:
+        (tmp_path / "rescoring.json").unlink(missing_ok=True)
+        reward = scoring(setup, value)
+    again = learn(tmp_path, reward, Counting())
+    assert again.outputs["r"][: first.samples_used].equals(first.outputs["r"])
+
+
+@pytest.mark.filterwarnings("ignore:Interrupted")
+@pytest.mark.parametrize("setup", ["import random as rng", "rng = np.random.default_rng(0)"])
+def test_scoring_again_takes_none_of_a_rewards_draws(tmp_path, setup):
+    random.seed(0)
+    alone = learn(None, scoring(setup, "rng.random()"))
+    random.seed(0)
+    learn(tmp_path, reward := scoring(setup, "rng.random()"), Counting(3))
+    assert_same(learn(tmp_path, reward, Counting()), alone)
+
+
+def test_scoring_again_pays_for_nothing(tmp_path):
+    server = Server(lambda request: "Score: 5")
+    judge = rewards.judge(Endpoint("m", server.url), "Good?")
+
+    def wrapped(outputs, inputs, references):
+        return judge(outputs, inputs, references)
+
+    first = learn(tmp_path, wrapped)
+    (tmp_path / "rescoring.json").unlink()
+    assert learn(tmp_path, wrapped).seconds == first.seconds
+    server.shutdown()
+    server.server_close()
+    assert len(server.requests) == first.usage.loc["judge", "requests"]
+
+
+def test_an_unseen_correction_is_validated_anew_and_later_edits_still_show(tmp_path):
+    task = {"learner": simple, "starting_prompts": ["mine"], "max_samples": 160, "out": tmp_path}
+    with pytest.raises(ConnectionError):
+        optimize(INPUTS, **task, model=Counting(19, ConnectionError), rewards={"r": unseen("9")})
+    assert load_run(tmp_path).validated["r"].tolist() == pytest.approx([0.9])
+    task |= {"model": Counting(), "max_samples": 320}
+    with pytest.warns(UserWarning, match="the reward has changed.*resumes"):
+        result = optimize(INPUTS, **task, rewards={"r": unseen("1")})
+    assert result.validated["r"].tolist() == pytest.approx([0.1] * len(result.validated))
+    assert optimize(INPUTS, **task, rewards={"r": unseen("1")}).seconds == result.seconds
+    with pytest.raises(FileExistsError, match="the reward has changed"):
+        optimize(INPUTS, **task, rewards={"r": unseen("2")})
+
+
+@pytest.mark.filterwarnings("ignore:Interrupted")
+@pytest.mark.parametrize("stop_at", [None, 4], ids=["finished", "interrupted"])
+def test_a_reward_may_gain_stands_for_and_is_then_known_by_it(tmp_path, stop_at):
+    first = learn(tmp_path, scoring("START = 1", "START > 0"), Counting(stop_at))
+    reward = scoring("START = 2", "START > 0")
+    with pytest.raises(FileExistsError, match="give the function the attribute `stands_for`"):
+        learn(tmp_path, reward, Counting())
+    reward.stands_for = "one"
+    result = learn(tmp_path, reward, model := Counting())
+    assert model.drawn == result.samples_used - first.samples_used
+    reward.stands_for = "two"
+    with pytest.raises(FileExistsError, match="stands_for: saved 'one', now 'two'"):
+        learn(tmp_path, reward, Counting())
+
+
+def test_a_model_that_changed_after_an_error_is_validated_anew(tmp_path):
+    def two(trials):
+        trials.score(["first", "second"], 4)
+        return ["first", "second"]
+
+    source = "n = []\ndef f(texts):\n n.append(1)\n return [str(RESULT)] * len(texts)"
+    task = {"rewards": {"r": scoring("", "float(o)")}, "learner": two, "out": tmp_path}
+    faulty = defined(source.replace("RESULT", "0.9 * (3 - len(n)) / (3 - len(n))"))
+    with pytest.raises(ZeroDivisionError):
+        optimize(INPUTS, **task, model=faulty, max_samples=160)
+    corrected = defined(source.replace("RESULT", "0.1"))
+    with pytest.warns(UserWarning, match="'f' has changed.*resumes"):
+        result = optimize(INPUTS, **task, model=corrected, max_samples=160)
+    assert result.validated["r"].tolist() == pytest.approx([0.1, 0.1])
 
 
 @pytest.mark.parametrize("name", ["history.parquet", "result.json"])

@@ -1,9 +1,9 @@
 """A run's goal: a method that combines the rewards, and lower bounds (floors) on their means."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from morl_lib import methods
 from morl_lib.engine.settings import Settings, check_choice
 from morl_lib.methods import ByGradients
 from morl_lib.runs.identity.describe import describe, name_of
+from morl_lib.runs.seeding import seeded
 
 ROUNDING = 1e-9  # a mean that is this close to its floor meets it
 
@@ -120,6 +121,8 @@ class Goal:
     method: Method
     choose_by: Method
     floors: Mapping[str, float]
+    seed: int = 0
+    """Fixes what a user's method draws from the global random generators."""
 
     def __post_init__(self) -> None:
         for what in ("method", "choose_by"):
@@ -158,15 +161,11 @@ class Goal:
                 names.append(method.__name__)
         return names
 
-    @cached_property
-    def combiner(self) -> Callable[[Tensor], Tensor] | None:
+    @property
+    def combiner(self) -> Any:
         """The function from gradients `[objectives, size]` to `[size]`, if the method is one."""
         method = resolve(self.method)
-        if not isinstance(method, ByGradients):
-            return None
-        if method.combine is methods.min_norm_gradient:
-            return method.combine
-        return lambda gradients: checked(method.combine, gradients, gradients.shape[1])
+        return method.combine if isinstance(method, ByGradients) else None
 
     @property
     def samples(self) -> int:
@@ -222,7 +221,7 @@ class Goal:
         recalls = torch.tensor(means)[:, None]
         if isinstance(function, Tchebycheff):  # its weights are the rewards', so labels are equal
             return methods.weighted_tchebycheff(recalls, torch.ones(means.shape[1])).numpy()
-        return checked(function, recalls, len(recalls)).numpy()
+        return self.call(function, recalls).numpy()
 
     def order(
         self, values: np.ndarray, means: np.ndarray, demoted: Any = 0, tiebreak: Any = 0
@@ -243,10 +242,17 @@ class Goal:
             weights = rewards.new_tensor(function.ordered(self.names))
             return methods.weighted_tchebycheff(rewards, weights, best_of)
         if best_of == 1:
-            return checked(function, rewards, len(rewards))
+            return self.call(function, rewards)
         if "best_of" not in inspect.signature(function).parameters:
             raise ValueError(f"The method {name_of(function)!r} takes no `best_of`. Leave it at 1.")
-        return checked(function, rewards, len(rewards), best_of=best_of)
+        return self.call(function, rewards, best_of=best_of)
+
+    def call(self, function: Callable[..., Any], rewards: Tensor, **options: Any) -> Tensor:
+        """A method's values. Its draws are seeded by the rewards, so a replay repeats them."""
+        if function in methods.METHODS.values():  # which draw nothing
+            return checked(function, rewards, len(rewards), **options)
+        with seeded(self.seed, zlib.crc32(rewards.numpy(force=True).tobytes())):
+            return checked(function, rewards, len(rewards), **options)
 
     def gaps(self, means: np.ndarray) -> np.ndarray:
         """Each floor minus its reward's mean, for means `[..., objectives]`."""

@@ -6,6 +6,7 @@ too little of the budget is left for that, the run *winds up* by validating thos
 """
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from morl_lib.engine.pretrained import SAME_AS_AUTO, Pretrained
-from morl_lib.runs.identity.describe import differences, edited
+from morl_lib.runs.identity.describe import adopt_meanings, differences, differing, edited
 from morl_lib.runs.identity.edits import edit_changes
 from morl_lib.runs.identity.provenance import changed_models
 from morl_lib.runs.job import MOST_VALIDATION, Job, Learner
@@ -32,7 +33,10 @@ Status = Literal["new", "partial", "finished"]
 Params = dict[str, Any]
 
 LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
-UNDO_HINT = " If the change does not affect what a function returns, undo it to use this run."
+UNDO_HINT = " To use this run, undo the change, or give the function the attribute `stands_for`."
+BUDGETS = ("max_samples", "max_cost")
+MODEL_OR_JUDGE = re.compile(r"(rewards\..+\.)?model\b")
+TOKEN_LIMIT = re.compile(r"(.+\.)?(model|rewriter)\.(options\.)?max_(new_|completion_)?tokens")
 
 
 class DamagedRun(ValueError, FileExistsError):
@@ -50,8 +54,11 @@ class StoredRun(NamedTuple):
     """Whether `max_samples` or `max_cost` is now larger."""
     was_finished: bool = False
     """Whether it had spent the budget that it had."""
-    edited_functions: tuple[tuple[str, str], ...] = ()
-    """The functions that have changed since it stopped on an error: each one's path and change."""
+    edited_functions: Mapping[str, str] = {}
+    """The functions that have changed since it stopped on an error: each one's change, by path."""
+    raised_limits: tuple[str, ...] = ()
+    """The paths of the models' token limits that are larger than when it stopped on an error."""
+    stopped_on_error: bool = False
 
 
 def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
@@ -66,54 +73,68 @@ def stored_run(job: Job, asked: Params, models: Mapping[str, Pretrained]) -> Sto
 
 def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrained]) -> StoredRun:
     saved = upgrade.read(folder / "params.json")
-    edits = tuple(edited(saved, asked).items())
+    limits = raised_limits(saved, asked)
     resumable = bool(Checkpoints(folder).states())
     if not (resumable or (folder / "result.json").is_file()):
         # It stopped before its first save, but may have paid for replies.
-        is_same = (folder / REPLIES).exists() and not setting_changes(saved, asked)
-        return StoredRun("new", saved, edited_functions=edits) if is_same else StoredRun("new")
+        if not (folder / REPLIES).exists() or setting_changes(saved, asked, BUDGETS + limits):
+            return StoredRun("new")
+        return StoredRun("new", saved, edited_functions=edited(saved, asked))
 
     as_then = asked  # without the defaults that have changed since its format
     if saved["format_version"] == 1:
         as_then = upgrade.as_asked_then(asked, saved, job.format_1_data)
-    refuse(folder, setting_changes(saved, as_then))
-    saved_models = progress(folder)["provenance"]["models"]
-    refuse(folder, changed_models(saved_models, models))
     reason = stop_reason(folder)
-    if reason != "error":
-        refuse(folder, [line for _, line in edits], UNDO_HINT)
-
+    was_finished = reason in FINISHED
+    on_error = reason == "error"
     has_more_money = max_cost(asked) > max_cost(saved)
     is_raised = asked["max_samples"] > saved["max_samples"] or has_more_money
+    may_differ = BUDGETS if is_raised or not was_finished else ()
+    refuse(folder, setting_changes(saved, as_then, BUDGETS + limits if on_error else may_differ))
+    saved_models = progress(folder)["provenance"]["models"]
+    refuse(folder, changed_models(saved_models, models))
+    if not on_error:
+        adopt_meanings(saved, asked)
+        refuse(folder, edited(saved, asked).values(), UNDO_HINT)
+
     if is_raised and not resumable:
         refuse(folder, ["the budget is larger, but the folder `resume` is gone"])
-    was_finished = reason in FINISHED
     broken = damaged(folder) if was_finished else []
     if broken and not resumable:
         raise DamagedFile(broken[0], "it is cut short or missing")
     # Resuming from the last checkpoint writes damaged files again.
     status: Status = "finished" if was_finished and not (is_raised or broken) else "partial"
-    replays = upgrade.replays(saved, saved_models) and as_then == asked and not has_more_money
-    return StoredRun(status, saved, replays, is_raised, was_finished, edits)
+    keeps_plan = asked["max_samples"] >= saved["max_samples"] and max_cost(asked) == max_cost(saved)
+    replays = upgrade.replays(saved, saved_models) and as_then == asked and keeps_plan
+    edits = edited(saved, asked)
+    return StoredRun(status, saved, replays, is_raised, was_finished, edits, limits, on_error)
 
 
 def max_cost(params: Params) -> float:
     return float(params["max_cost"] or math.inf)
 
 
-def setting_changes(saved: Params, asked: Params) -> list[str]:
-    """A line for each setting that differs. A larger budget is no change."""
+def raised_limits(saved: Params, asked: Params) -> tuple[str, ...]:
+    """The paths of the models' token limits that are now larger. A default counts as any size."""
+    return tuple(
+        path
+        for path, before, now in differing(saved, asked)
+        if TOKEN_LIMIT.fullmatch(path) and (before is None or now is None or now > before)
+    )
+
+
+def setting_changes(saved: Params, asked: Params, may_differ: tuple[str, ...]) -> list[str]:
+    """A line for each setting that differs, unless its path is among those that may."""
     if "model" not in saved:
         return ["its saved settings were cleared"]
     now = asked | {"format_version": saved["format_version"]}
-    now["max_samples"] = min(asked["max_samples"], saved["max_samples"])
-    if max_cost(asked) > max_cost(saved):
-        now["max_cost"] = saved["max_cost"]
     now["reward order"] = list(now["rewards"])
     before: Params = saved | {"reward order": list(saved["rewards"])}
     # Unlike a reward, the algorithm may not change even after an error.
     of_algorithm = edit_changes(before.pop("edits", {}), now.pop("edits", {}))
-    return [*of_algorithm, *differences(before, now)]
+    allowed = tuple(f"{path}: " for path in may_differ)
+    others = [line for line in differences(before, now) if not line.startswith(allowed)]
+    return [*of_algorithm, *others]
 
 
 def check_precision(folder: Path, provenance: dict[str, Any]) -> None:
@@ -135,12 +156,12 @@ def refuse(folder: Path, changes: Iterable[str], hint: str = "") -> None:
 
 def prepare_log(stored: StoredRun, log: Log, learner: Learner) -> None:
     """Prepare a restored log for resuming: as it is, carried over, or wound up."""
-    for place, change in stored.edited_functions:
+    for place, change in stored.edited_functions.items():
         if log.rows:
             warnings.warn(f"{change}. The run resumes, and keeps its old scores.", stacklevel=1)
         if place.endswith(("model", "rewriter")):
             log.ledger.forget_functions()
-    if has_stale_validation(log, [place for place, _ in stored.edited_functions]):
+    if has_stale_validation(log, [*stored.edited_functions, *stored.raised_limits]):
         has_budget = log.samples_left() > MOST_VALIDATION * log.job.max_samples
         log.carry_over("learning" if has_budget and can_start_again(log, learner) else "validating")
         return
@@ -152,6 +173,8 @@ def prepare_log(stored: StoredRun, log: Log, learner: Learner) -> None:
         warnings.warn("The raised budget adds too few outputs for a step.", stacklevel=1)
         log.end()
     else:
+        if stored.is_raised and is_out_of_money(log):
+            warnings.warn("`max_cost` leaves too little to keep learning. Raise it.", stacklevel=1)
         start_again(log, learner)
 
 
@@ -164,10 +187,12 @@ def is_raise_too_small(log: Log, learner: Learner) -> bool:
 
 
 def has_stale_validation(log: Log, edited_paths: list[str]) -> bool:
-    """Whether an edited reward gives other scores to the outputs that choose the result."""
+    """Whether the scores that choose the result came from a model or a reward that has changed."""
     task = log.job.task
     names = [name for name in task.rewards if f"rewards.{name}" in edited_paths]
-    names = [name for name in names if "probabilities" not in task.extras(name)]  # not saved
+    has_other_model = any(MODEL_OR_JUDGE.match(path) for path in edited_paths)
+    if has_other_model or any("probabilities" in task.extras(name) for name in names):  # not saved
+        return bool(log.numbers("validation"))
     if not names:
         return False
     with log.ledger.active():
@@ -182,10 +207,8 @@ def start_again(log: Log, learner: Learner) -> None:
     """Carry the run over, or wind it up if too little of the budget is left to learn."""
     if can_start_again(log, learner):
         log.carry_over("learning")
-        return
-    if is_out_of_money(log):
-        warnings.warn("`max_cost` leaves too little to keep learning. Raise it.", stacklevel=1)
-    wind_up(log)
+    else:
+        wind_up(log)
 
 
 def can_start_again(log: Log, learner: Learner) -> bool:
@@ -220,7 +243,7 @@ def wind_up(log: Log) -> None:
 def validate_inherited(log: Log) -> None:
     """Spend what is left of a run that winds up on its inherited and starting prompts."""
     prompts = dict.fromkeys([*log.inherited_prompts, *log.job.starting_prompts])
-    outputs = log.budgets[-1]
+    outputs = max(log.budgets[-1], 0)  # a lowered budget may be overspent
     finalists = [Finalist(prompt, 0) for prompt in prompts][:outputs]
     if finalists:
         with suppress(OutOfMoney):

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from morl_lib import sql
 from morl_lib.engine.pretrained import whole_words
+from morl_lib.methods import min_norm_gradient
 from morl_lib.policy import Policy, Rollout
 from morl_lib.runs import limits
 from morl_lib.runs.goal import Goal
@@ -23,8 +25,10 @@ from morl_lib.runs.identity import edits
 from morl_lib.runs.job import MOST_VALIDATION, Batch, InputOrder, Job, Learner, State
 from morl_lib.runs.log import Log
 from morl_lib.runs.rows import cross, with_prompts
+from morl_lib.runs.seeding import seeded
 from morl_lib.runs.shortlist import Shortlist
 from morl_lib.runs.task import CHUNK, Task
+from morl_lib.runs.ties import EveryObjective
 
 VALIDATION_SAMPLES = 4  # for each input, unless `validation_samples` is given
 VALIDATION_OUTPUTS = 128  # with few inputs, each gets more samples, up to this many in all
@@ -121,7 +125,8 @@ class SQL(Learner, sql.UpdateOptions):
         done = max(log.steps("train"), default=log.first_step)
         validate(done)
         for step in range(done + 1, log.first_step + plan.steps + 1):
-            batch = agent.train(step)
+            with seeded(job.seed, step) if agent.runs_users_code else nullcontext():
+                batch = agent.train(step)
             if not log.choice.candidates:  # until a validation, the greedy prompt is the result
                 [leader] = policy.greedy([batch.scored["input"].iloc[0]])
                 batch = batch._replace(leader=leader, checkpoint=policy.checkpoint())
@@ -223,7 +228,12 @@ class Agent:
             self.policy = options.untrained_policy(
                 job.task, job.train, job.seed, job.max_samples, job.folder
             )
-        self.updater = sql.Updater(self.policy, options, job.goal.combiner)
+        has_own_combiner = job.goal.combiner not in (None, min_norm_gradient)
+        self.runs_users_code = has_own_combiner or self.step is not sql.step
+        if has_own_combiner:
+            self.updater: sql.Updater = EveryObjective(self.policy, options, job.goal)
+        else:
+            self.updater = sql.Updater(self.policy, options)
         self.multipliers = LagrangeMultipliers(job.goal, options.best_of)
         self.order = InputOrder(len(job.train), job.seed)
         self.memory: deque[tuple[int, Rollout, Tensor]] = deque(maxlen=options.replay_capacity)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,18 +15,19 @@ from tqdm import tqdm
 from morl_lib.engine.pretrained import Pretrained, load_config
 from morl_lib.runs import resume
 from morl_lib.runs.cautions import cautions
-from morl_lib.runs.identity.describe import after_use, functions_in, unverified
+from morl_lib.runs.identity.describe import adopt_meanings, after_use, functions_in, unverified
 from morl_lib.runs.identity.edits import core_edits
 from morl_lib.runs.identity.provenance import provenance
+from morl_lib.runs.identity.rescoring import Rescoring
 from morl_lib.runs.job import Diverged, Job, Learner
 from morl_lib.runs.ledger import TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.runs.log import Log
 from morl_lib.runs.models import Model
 from morl_lib.runs.result import FINISHED, Result
-from morl_lib.runs.resume import StoredRun
+from morl_lib.runs.resume import UNDO_HINT, StoredRun
 from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.saving.outputs import SavedOutputs
-from morl_lib.runs.saving.storage import locked, write_json
+from morl_lib.runs.saving.storage import locked, read_json, write_json
 from morl_lib.runs.saving.upgrade import FORMAT_VERSION
 
 Callback = Callable[[pd.DataFrame], None]
@@ -36,7 +37,7 @@ class Training:
     """`run` opens a finished run. For any other it calls `start`, and then `train`."""
 
     def __init__(self, job: Job, learner: Learner) -> None:
-        self.job = job
+        self.job = replace(job, goal=replace(job.goal, seed=job.seed))
         self.learner = learner
         self.folder = job.folder
         if job.task.model.learns_words() and not learner.learns_label_words:
@@ -82,10 +83,20 @@ class Training:
             if folder and stored.status == "finished":  # by the process that had the lock
                 return self.open(folder)
             self.start(stored, checkpoint_seconds, overwrite)
-            return self.train(callback)
+            result = self.train(callback)
+            if folder:
+                with suppress(KeyboardInterrupt):  # the result is saved, and must not be lost
+                    Rescoring.of_log(self.log, folder).note_unrepeatable()
+            return result
 
     def open(self, folder: Path) -> Result:
+        saved = read_json(folder / "params.json")
+        if adopt_meanings(saved, self.params):  # so that a later change of `stands_for` is seen
+            with suppress(OSError):  # the folder may be read-only
+                write_json(folder / "params.json", saved)
         result = run_folder.load_run(folder)
+        changes = Rescoring.of_result(self.job, result, folder).changes()
+        resume.refuse(folder, changes.values(), UNDO_HINT)
         self.warn_of_unverified(result.params)
         return result
 
@@ -102,7 +113,7 @@ class Training:
         """Load the models and make the log, from the last checkpoint if there is one."""
         job = self.job
         folder = self.folder
-        self.has_edited_functions = bool(stored.edited_functions)
+        self.has_edited_functions = False
         if folder and stored.status == "partial":
             resume.check_precision(folder, self.provenance)
             for path in run_folder.damaged(folder, needed=[]):
@@ -123,14 +134,23 @@ class Training:
         self.log.before_save = lambda: self.save_progress(folder)
 
     def restore(self, folder: Path, saved: dict[str, Any], stored: StoredRun) -> None:
-        has_checkpoint = self.log.restore()
+        log = self.log
+        has_checkpoint = log.restore()
         if stored.status == "partial" and not has_checkpoint:  # only its result is left
             run_folder.clear(folder, word_scores_too=False)
             return
+        rescoring = Rescoring.of_log(log, folder)
+        changes = rescoring.changes()
+        if not stored.stopped_on_error:
+            resume.refuse(folder, changes.values(), UNDO_HINT)
+        edits = changes | dict(stored.edited_functions)
+        self.has_edited_functions = bool(edits)
         self.warn_of_unverified(saved)
-        if not stored.edited_functions and not unverified(saved):
+        if not edits and not unverified(saved):
             after_use(self.params, saved)
-        resume.prepare_log(stored, self.log, self.learner)
+        resume.prepare_log(stored._replace(edited_functions=edits), log, self.learner)
+        if log.rows and any(path.startswith("rewards.") for path in edits):
+            rescoring.note_correction()
 
     def train(self, callback: Callback | None) -> Result:
         """Spend the budget under a progress bar. An interrupt or an error keeps the work so far."""

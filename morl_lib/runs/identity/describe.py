@@ -55,17 +55,37 @@ def functions_in(saved: Any, path: str = "") -> dict[str, dict[str, Any]]:
     return found
 
 
-def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
-    """One line for each setting that differs. What a function does is left to `edited`."""
+def differing(saved: Any, given: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted path and both values of each setting that differs, apart from functions' code."""
     if not (isinstance(saved, dict) and isinstance(given, dict)):
         if saved != given:
-            yield f"{path}: saved {saved!r}, now {given!r}"
+            yield path, saved, given
         return
     keys = [key for key in saved | given if key not in UNCOMPARED]
     if is_function(saved) and is_function(given):
         keys = [key for key in saved if key in given and key != CODE]
     for key in keys:
-        yield from differences(saved.get(key), given.get(key), f"{path}.{key}" if path else key)
+        yield from differing(saved.get(key), given.get(key), f"{path}.{key}" if path else key)
+
+
+def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
+    """One line for each setting that differs. What a function does is left to `edited`."""
+    for place, before, now in differing(saved, given, path):
+        yield f"{place}: saved {before!r}, now {now!r}"
+
+
+def adopt_meanings(saved: Any, given: Any) -> bool:
+    """Put in `saved` each `stands_for` that a function has gained, and tell if there was one."""
+    before = functions_in(saved)
+    gained = {
+        path: function["stands_for"]
+        for path, function in functions_in(given).items()
+        if "stands_for" in function and CODE in before.get(path, {})
+    }
+    for path, meaning in gained.items():
+        del before[path][CODE]
+        before[path]["stands_for"] = meaning
+    return bool(gained)
 
 
 def edited(saved: Any, given: Any) -> dict[str, str]:

@@ -35,6 +35,7 @@ TABLES = ["history.parquet", "scores.parquet"]
 DATA_FILES = [*TABLES, "texts.parquet", "checkpoint.safetensors", "pool.json"]
 PROGRESS = "resume/progress.json"
 REPLIES = "resume/replies.jsonl"
+RESCORING = "rescoring.json"
 
 
 def load_run(folder: str | PathLike[str]) -> Result:
@@ -166,7 +167,7 @@ def clear(folder: Path, word_scores_too: bool = True) -> None:
     (folder / "result.json").unlink(missing_ok=True)
     for state in Checkpoints(folder).states():  # first, so a kill leaves no state without its parts
         state.unlink()
-    for name in DATA_FILES:
+    for name in [*DATA_FILES, RESCORING]:
         (folder / name).unlink(missing_ok=True)
     for name in ["resume", "evaluation", *([WORD_SCORES] if word_scores_too else [])]:
         if (folder / name).exists():
