@@ -22,6 +22,8 @@ from morl_lib.study.explorer import Explorer
 
 REWARDS = {"you": share_of("you"), "noisy": noisy}
 
+pytestmark = pytest.mark.filterwarnings("ignore:Interrupted")
+
 
 def test_the_manuals_examples_find_the_planted_prompt(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -94,6 +96,7 @@ def test_a_method_sees_one_input_at_a_time_and_chooses_the_result(learner):
         (lambda r: None, "returned None"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* has changed, in")
 def test_a_method_that_turns_bad_is_named_and_the_work_kept(learner, fault, message, tmp_path):
     def mine(rewards):
         return fault(rewards) if len(seen) > 2 and broken else rewards.mean((1, 2))
@@ -173,7 +176,6 @@ def test_global_draws_follow_the_seed_and_leave_the_callers_alone(learner, draws
         "gradients": {"learner": learner, "method": by_gradients(PCGrad())},
         "step": {"learner": learner.model_copy(update={"step": noisy_step})},
     }[draws]
-    learn(learner=learner)  # loads the models
     before = torch.get_rng_state(), random.getstate()
     alone = learn(**options, model=Counting())
     assert torch.equal(torch.get_rng_state(), before[0])
@@ -184,6 +186,7 @@ def test_global_draws_follow_the_seed_and_leave_the_callers_alone(learner, draws
     assert_same(learn(**options, model=Counting(), out=tmp_path), alone)
 
 
+@pytest.mark.filterwarnings("ignore:No prompt met the floors")
 def test_trials_share_rows_and_noise_and_count_every_output(tiny):
     def probe(trials):
         assert (trials.left, len(trials.outputs)) == (175, 0)
