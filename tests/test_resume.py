@@ -129,6 +129,7 @@ def test_any_other_change_is_refused_unless_it_overwrites(learn, tmp_path, stop_
     assert (tmp_path / "prompt.py").read_text() == "mine"
 
 
+@pytest.mark.filterwarnings("ignore:The budget ended before any validation")
 @pytest.mark.parametrize("budget", [560, 240, 180])
 def test_an_unfinished_run_goes_on_within_a_lower_budget(learn, tmp_path, budget):
     def interrupt(history):

@@ -333,7 +333,7 @@ def test_an_unseen_correction_is_validated_anew_and_later_edits_still_show(tmp_p
 def test_a_reward_may_gain_stands_for_and_is_then_known_by_it(tmp_path, stop_at):
     first = learn(tmp_path, scoring("START = 1", "START > 0"), Counting(stop_at))
     reward = scoring("START = 2", "START > 0")
-    with pytest.raises(FileExistsError, match="give the function the attribute `stands_for`"):
+    with pytest.raises(FileExistsError, match="give it the attribute `stands_for`"):
         learn(tmp_path, reward, Counting())
     reward.stands_for = "one"
     result = learn(tmp_path, reward, model := Counting())

@@ -33,7 +33,7 @@ Status = Literal["new", "partial", "finished"]
 Params = dict[str, Any]
 
 LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
-UNDO_HINT = " To use this run, undo the change, or give the function the attribute `stands_for`."
+SAME_MEANING_HINT = " If the function means what it did before, give it the attribute `stands_for`."
 BUDGETS = ("max_samples", "max_cost")
 MODEL_OR_JUDGE = re.compile(r"(rewards\..+\.)?model\b")
 TOKEN_LIMIT = re.compile(r"(.+\.)?(model|rewriter)\.(options\.)?max_(new_|completion_)?tokens")
@@ -95,7 +95,7 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     refuse(folder, changed_models(saved_models, models))
     if not on_error:
         adopt_meanings(saved, asked)
-        refuse(folder, edited(saved, asked).values(), UNDO_HINT)
+        refuse(folder, edited(saved, asked).values(), SAME_MEANING_HINT)
 
     if is_raised and not resumable:
         refuse(folder, ["the budget is larger, but the folder `resume` is gone"])

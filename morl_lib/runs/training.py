@@ -24,7 +24,7 @@ from morl_lib.runs.ledger import TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.runs.log import Log
 from morl_lib.runs.models import Model
 from morl_lib.runs.result import FINISHED, Result
-from morl_lib.runs.resume import UNDO_HINT, StoredRun
+from morl_lib.runs.resume import SAME_MEANING_HINT, StoredRun
 from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.saving.outputs import SavedOutputs
 from morl_lib.runs.saving.storage import locked, read_json, write_json
@@ -96,7 +96,7 @@ class Training:
                 write_json(folder / "params.json", saved)
         result = run_folder.load_run(folder)
         changes = Rescoring.of_result(self.job, result, folder).changes()
-        resume.refuse(folder, changes.values(), UNDO_HINT)
+        resume.refuse(folder, changes.values(), SAME_MEANING_HINT)
         self.warn_of_unverified(result.params)
         return result
 
@@ -142,7 +142,7 @@ class Training:
         rescoring = Rescoring.of_log(log, folder)
         changes = rescoring.changes()
         if not stored.stopped_on_error:
-            resume.refuse(folder, changes.values(), UNDO_HINT)
+            resume.refuse(folder, changes.values(), SAME_MEANING_HINT)
         edits = changes | dict(stored.edited_functions)
         self.has_edited_functions = bool(edits)
         self.warn_of_unverified(saved)
