@@ -130,3 +130,26 @@ def test_no_request_is_sent_after_an_interrupt(serve):
     with pytest.raises(KeyboardInterrupt):
         compare([""], ROWS, **TASK, model=Endpoint("m", server.url, timeout=1, concurrency=4))
     assert len(server.requests) == 4
+
+
+def test_a_first_cap_counts_what_was_spent_before_there_was_a_price(serve, tmp_path):
+    def stop(history):
+        if len(server.requests) >= 40:
+            raise KeyboardInterrupt
+
+    server = serve(imitate)
+    options = {"max_samples": 12_000, "out": tmp_path}
+    with pytest.warns(UserWarning, match="Interrupted"):
+        learn(Endpoint("m", server.url), **options, callback=stop)
+    result = learn(Endpoint("m", server.url, price=PRICE), **options, max_cost=0.2)
+    assert 150 < len(server.requests) <= 200
+    assert result.usage["cost"].sum() == pytest.approx(len(server.requests) / 1000)
+
+
+def test_more_money_leaves_a_run_alone_that_was_not_short_of_it(serve, tmp_path):
+    server = serve(imitate)
+    model = Endpoint("m", server.url, price=PRICE)
+    first = learn(model, max_cost=1, out=tmp_path)
+    server.requests.clear()
+    assert learn(model, max_cost=2, out=tmp_path).seconds == first.seconds
+    assert not server.requests

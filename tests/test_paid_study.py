@@ -8,6 +8,7 @@ import pytest
 import yaml
 from conftest import ROOT, rebuild_report, run_script
 
+from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.saving.storage import read_json
 from morl_lib.study import Study, confirmation, evaluate
 from morl_lib.study.cli import main
@@ -131,9 +132,10 @@ def test_a_local_model_beside_a_paid_judge_is_asked_anew(params, server):
     local = f"tasks.t.model={{name: {TINY}, temperature: 0, max_new_tokens: 9}}"
     study = trained(params, local, f"tasks.t.rewards.chrf={judge}", "compose.examples=1")
     evaluate(study)
-    kept = (study.folder / "t/baselines/no-prompt/replies.jsonl").read_text()
-    assert '"judge"' in kept
-    assert '"model"' not in kept
+    ledger = Ledger(study.folder / "t/baselines/no-prompt/replies.jsonl")
+    assert ledger.local
+    with ledger.paying(None, "the next evaluation"):
+        assert set(ledger.replies) == set(ledger.costs) != set()
 
 
 def test_notebook_00_pays_a_judge_once_and_counts_it(params, server):

@@ -80,3 +80,14 @@ def test_a_run_that_was_saved_in_int8_is_the_same_run(tiny, tmp_path):
     path.write_text(path.read_text().replace('"precision": "auto"', '"precision": "int8"'))
     assert "int8" in path.read_text()
     assert run().seconds == first.seconds
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_export_runs_in_the_runs_precision(tiny, precision):
+    model = HFModel(tiny("causal"), precision=precision, temperature=0, max_new_tokens=4)
+    task = {"model": model, "rewards": {"short": rewards.length(most=3)}}
+    result = optimize(INPUTS, **task, learner=lambda trials: ["thou"], max_samples=40)
+    exec(result.export(), names := {})
+    assert names["model"].dtype == getattr(torch, precision)
+    checks = result.outputs.query("prompt == 'thou'")
+    assert list(map(names["generate"], checks["input"])) == checks["output"].tolist()

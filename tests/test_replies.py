@@ -168,3 +168,16 @@ def test_a_judge_takes_the_connection_and_none_of_the_tasks_shaping(serve):
     asked, judged = server.requests
     assert set(asked) - set(judged) == {"guided_choice", "allowed_token_ids", "logit_bias"}
     assert judged["headers"] == {"x-tenant": "t"}
+
+
+@pytest.mark.filterwarnings(f"ignore:{REFUSED}")
+def test_a_refused_text_is_not_mistaken_for_an_edited_reward(serve, tmp_path):
+    def half(outputs, inputs, references):
+        return [0.5] * len(outputs)
+
+    server = serve(lambda r: refuses("It is too long") if "word1" in r["text"] else imitate(r))
+    options = {"rewards": TASK["rewards"] | {"half": half}, "out": tmp_path}
+    first = learn(Endpoint("m", server.url), **options)
+    assert set(first.outputs["half"]) == {0, 0.5}
+    assert not (tmp_path / "rescoring.json").exists()
+    assert learn(Endpoint("m", server.url), **options).seconds == first.seconds

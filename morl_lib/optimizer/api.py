@@ -93,7 +93,7 @@ def optimize(
         max_cost: The most dollars to spend on Endpoints: the model, judges and rewriter.
         seed: Fixes the learner's draws, the order of inputs and a local model's sampling.
         out: A folder to save the run in. If it already holds this run, the run resumes, or is
-            returned if finished. You may raise the budget; any other change is refused.
+            returned if finished. Its budget may rise, or fall if it is unfinished.
         overwrite: Delete the run in `out`, and start again.
         checkpoint_seconds: How often the run is saved in `out`; 0 saves every step.
         callback: Called with the history after every batch of outputs.

@@ -172,6 +172,13 @@ class Ledger:
     def count(self, role: str, what: str, number: int) -> None:
         self.write({"role": role, "usage": {what: number}})
 
+    def price_earlier(self, role: str, price: tuple[float, float]) -> None:
+        """Give a cost to a role's tokens so far, if they were counted when it had no price."""
+        usage = self.answered.get(role, Counter())
+        cost = usage_of([Reply("", usage["input_tokens"], usage["output_tokens"])], price)["cost"]
+        if cost and not usage["cost"]:
+            self.write({"role": role, "usage": {"cost": cost}, "earlier": True})
+
     def forget_functions(self) -> None:
         """Drop the replies of functions and local models, which the user may have changed."""
         self.write({"forget": True})
@@ -205,9 +212,10 @@ class Ledger:
             self.replies[key] = Reply(*reply)
             if entry.get("function"):
                 self.local.add(key)
-            if cost:
-                self.costs[key] = cost
-                self.used = round(self.used + cost, DIGITS)
+        paid_for = [entry["role"]] if entry.get("earlier") else entry.get("replies", {})
+        for key in paid_for if cost else []:
+            self.costs[key] = cost
+            self.used = round(self.used + cost, DIGITS)
 
 
 def usage_of(replies: list[Reply], price: tuple[float, float] = (0, 0)) -> dict[str, float]:

@@ -20,7 +20,7 @@ from morl_lib.runs.identity.describe import adopt_meanings, differences, differi
 from morl_lib.runs.identity.edits import edit_changes
 from morl_lib.runs.identity.provenance import changed_models
 from morl_lib.runs.job import MOST_VALIDATION, Job, Learner
-from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
+from morl_lib.runs.ledger import TRAINING_MONEY, Ledger, OutOfMoney
 from morl_lib.runs.log import MOST_INHERITED, Log
 from morl_lib.runs.result import FINISHED
 from morl_lib.runs.saving import upgrade
@@ -32,7 +32,7 @@ from morl_lib.runs.validation import Finalist, Validation
 Status = Literal["new", "partial", "finished"]
 Params = dict[str, Any]
 
-LEAST_MONEY = 0.05  # the share of `max_cost` that a learner needs, to start again
+NEARLY_SPENT = TRAINING_MONEY - 0.05  # past this share of `max_cost`, no learner starts again
 SAME_MEANING_HINT = " If the function means what it did before, give it the attribute `stands_for`."
 BUDGETS = ("max_samples", "max_cost")
 MODEL_OR_JUDGE = re.compile(r"(rewards\..+\.)?model\b")
@@ -88,8 +88,11 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     was_finished = reason in FINISHED
     on_error = reason == "error"
     has_more_money = max_cost(asked) > max_cost(saved)
-    is_raised = asked["max_samples"] > saved["max_samples"] or has_more_money
-    may_differ = BUDGETS if is_raised or not was_finished else ()
+    has_more_samples = asked["max_samples"] > saved["max_samples"]
+    is_raised = has_more_samples or (has_more_money and not ended_with_money(folder, saved))
+    may_differ: tuple[str, ...] = ("max_cost",) if has_more_money else ()
+    if is_raised or not was_finished:
+        may_differ = BUDGETS
     refuse(folder, setting_changes(saved, as_then, BUDGETS + limits if on_error else may_differ))
     saved_models = progress(folder)["provenance"]["models"]
     refuse(folder, changed_models(saved_models, models))
@@ -112,6 +115,12 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
 
 def max_cost(params: Params) -> float:
     return float(params["max_cost"] or math.inf)
+
+
+def ended_with_money(folder: Path, saved: Params) -> bool:
+    """Whether the run finished well within its `max_cost`, so that more money changes nothing."""
+    spent = Ledger(folder / REPLIES).spent()
+    return stop_reason(folder) == "max_samples" and spent < NEARLY_SPENT * max_cost(saved)
 
 
 def raised_limits(saved: Params, asked: Params) -> tuple[str, ...]:
@@ -226,7 +235,7 @@ def has_outputs_for(log: Log, learner: Learner) -> bool:
 
 def is_out_of_money(log: Log) -> bool:
     cap = log.job.max_cost
-    return cap is not None and log.ledger.spent() > (TRAINING_MONEY - LEAST_MONEY) * cap
+    return cap is not None and log.ledger.spent() > NEARLY_SPENT * cap
 
 
 def wind_up(log: Log) -> None:

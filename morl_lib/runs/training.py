@@ -32,6 +32,7 @@ from morl_lib.runs.saving.storage import locked, read_json, write_json
 from morl_lib.runs.saving.upgrade import FORMAT_VERSION
 
 Callback = Callable[[pd.DataFrame], None]
+ROLES = {"task": "model", "rewriter": "rewriter"}  # in the ledger, by their names in a provenance
 
 
 class Training:
@@ -54,8 +55,11 @@ class Training:
             self.params["edits"] = in_core | self.params.get("edits", {})
         models = learner.models() | job.task.models()
         self.models = {name: m for name, m in models.items() if isinstance(m, Pretrained)}
+        self.hosted: dict[str, Any] = {
+            n: m for n, m in models.items() if isinstance(m, Model) and m.is_hosted()
+        }
         if job.max_cost is not None:
-            check_prices([m for m in models.values() if isinstance(m, Model) and m.is_hosted()])
+            check_prices(list(self.hosted.values()))
 
     @cached_property
     def provenance(self) -> dict[str, Any]:

@@ -124,6 +124,8 @@ class Rescoring:
         outputs = self.read(steps[places].tolist())
         if "output" not in outputs:  # the run was shared without its texts
             return {}
+        if self.job.task.model.is_hosted():  # a text that the server refused scored 0 unasked
+            outputs = outputs[outputs["output"] != ""]
         splits = {"train": self.job.train, "validation": self.job.validation}
         rows = pd.concat(table.assign(split=split) for split, table in splits.items())
         keys = ["split", "row", "input"]
