@@ -250,7 +250,22 @@ def test_notebook_01_scores_again_and_a_dry_run_does_not(tiny, tmp_path, monkeyp
     mine.f = unseen("2")
     assert study.status(run) == "finished"
     with pytest.raises(FileExistsError, match="the reward has changed"):
+        study.status(run, rescore=True)
+    with pytest.raises(FileExistsError, match="the reward has changed"):
         study.train(run)
+
+
+def test_baselines_follow_an_edit_that_only_the_scores_show(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", mine := SimpleNamespace())
+    own = ["tasks.translation.rewards={r: {kind: function, path: 'mine:f'}}"]
+    for value in "12":
+        mine.f = unseen(value)
+        study = Study.open(
+            "tiny", tmp_path, [*own, "runs=[{method: product, tasks: [translation]}]"]
+        )
+        study.train(study.grid()[0], overwrite=True)
+        evaluate(study)
+    assert set(study.scores(study.baselines("translation")[0], "test")["r"]) == {0.2}
 
 
 def test_reopening_scores_few_outputs_with_every_score_among_them(tmp_path):

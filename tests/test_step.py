@@ -21,6 +21,7 @@ from morl_lib import SQL, load_run, optimize, sql
 from morl_lib.runs.identity import edits
 from morl_lib.study import Study
 from morl_lib.study.cli import main
+from morl_lib.study.evaluation import evaluate
 from morl_lib.study.project import code_cells, init
 from morl_lib.study.step_cell import step_of
 
@@ -72,7 +73,10 @@ def weights(result):
     return result.checkpoint["2.weight"]
 
 
-@pytest.mark.parametrize("change", [("", ""), ("# Line 2:", "# First,"), ("x: str", "x")])
+@pytest.mark.parametrize(
+    "change",
+    [("", ""), ("# Line 2:", "# First,"), ("x: str", "x"), ("z = sample", "z: Rollout = sample")],
+)
 def test_a_copy_of_the_step_gives_the_librarys_run(learn, step_with, change, tmp_path):
     plain = learn(out=tmp_path)
     model = Counting()
@@ -141,6 +145,53 @@ def test_only_what_the_step_needs_is_run_to_read_it(step_with):
     assert step.__name__ == "step"
     with pytest.raises(ValueError, match=r"Cannot read the step.*ZeroDivisionError"):
         step_with(cell="soft_q_loss = 1 / 0")
+
+
+@pytest.mark.parametrize(
+    "change", ["W[0] = 3", "W.insert(0, 3)", "for i in [0]:\n    W[i] += 2", "W = [3]"]
+)
+def test_a_value_that_is_changed_in_place_reaches_the_step(step_with, change):
+    step = step_with(("method(rewards)", "W[0] * method(rewards)"), cell=f"W = [1]\n{change}")
+    assert step.__globals__["W"][0] == 3
+
+
+def test_a_step_that_reads_the_seed_is_one_edit(step_with):
+    change = ("method(rewards)", "method(rewards) + seed + SHIFT")
+
+    def tag(seed, shift):
+        step = step_with(change, cell=f"SHIFT = {shift}")
+        step.__globals__["seed"] = seed
+        return edits.tag(edits.describe_step(step))
+
+    assert tag(0, 1) == tag(1, 1) != tag(0, 2)
+
+
+def test_an_edit_to_what_only_the_step_calls_is_recorded(step_with, monkeypatch):
+    step = step_with(("method(rewards)", "hvi(rewards)"))
+    assert list(edits.describe_step(step)) == ["step"]
+    monkeypatch.setitem(edits.RELEASED["core"], "hvi", "another")
+    assert list(edits.describe_step(step)) == ["hvi", "step"]
+
+
+def test_a_typed_constant_of_the_core_is_a_definition(monkeypatch):
+    monkeypatch.setattr(inspect, "getsource", lambda module: "MIX: float = 0.5")
+    assert list(edits.read_core()[0]) == ["MIX"]
+
+
+def test_saved_weights_are_never_run_through_another_policy(tmp_path, monkeypatch):
+    study = Study.open("tiny", tmp_path, ["tasks.translation=null"])
+    scored, unscored = [run for run in study.grid() if run.entry.has_policy][:2]
+    study.train(scored)
+    evaluate(study)
+    before = study.scores(scored, "test")
+    result = study.train(unscored)
+    monkeypatch.setitem(edits.RELEASED["core"], "Policy", "another")
+    with pytest.warns(UserWarning, match="left out of the tables, since `Policy` is now edited"):
+        evaluate(study)
+    assert study.evaluated_runs("style") == [scored]
+    assert study.scores(scored, "test").equals(before)
+    with pytest.raises(ValueError, match="other code in policy"):
+        result.policy()
 
 
 def test_an_edited_cell_reaches_table_1_through_morl_study(tiny, tmp_path, capsys):

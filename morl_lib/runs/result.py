@@ -17,6 +17,7 @@ from morl_lib.methods import hvi
 from morl_lib.policy import Policy
 from morl_lib.runs.choice import order_within_limits
 from morl_lib.runs.goal import ROUNDING, Goal
+from morl_lib.runs.identity.edits import policy_changes
 from morl_lib.runs.intervals import UNCERTAINTY, Estimate, bounded_mean
 from morl_lib.runs.layout import rough_tokens
 from morl_lib.runs.ledger import USAGE
@@ -282,6 +283,8 @@ class Result:
             raise FileNotFoundError(
                 "This needs checkpoint.safetensors, which the run folder lacks."
             )
+        for change in policy_changes(self.params.get("edits", {})):
+            raise ValueError(f"These weights are for other code in policy.py: {change}.")
         policy = SQL(**self.params[SQL.name]).new_policy(self.params["seed"])
         policy.restore(self.checkpoint)
         return policy

@@ -93,7 +93,7 @@ class SQL(Learner, sql.UpdateOptions):
 
     def describe(self) -> dict[str, Any]:
         step = self.edited_step()
-        return super().describe() | ({"edits": {"step": edits.describe_step(step)}} if step else {})
+        return super().describe() | ({"edits": edits.describe_step(step)} if step else {})
 
     def learn(self, job: Job, log: Log) -> None:
         plan = self.plan(job, log)

@@ -100,10 +100,14 @@ class Training:
             with suppress(OSError):  # the folder may be read-only
                 write_json(folder / "params.json", saved)
         result = run_folder.load_run(folder)
-        changes = Rescoring.of_result(self.job, result, folder).changes()
-        resume.refuse(folder, changes.values(), SAME_MEANING_HINT)
+        self.check_scores(result, folder)
         self.warn_of_unverified(result.params)
         return result
+
+    def check_scores(self, result: Result, folder: Path) -> None:
+        """Refuse a saved result whose outputs now get other scores."""
+        changes = Rescoring.of_result(self.job, result, folder).changes()
+        resume.refuse(folder, changes.values(), SAME_MEANING_HINT)
 
     def warn_of_unverified(self, saved: dict[str, Any]) -> None:
         places = unverified(saved)
@@ -141,6 +145,9 @@ class Training:
     def restore(self, folder: Path, saved: dict[str, Any], stored: StoredRun) -> None:
         log = self.log
         has_checkpoint = log.restore()
+        for name, model in self.hosted.items():
+            role = "judge" if name.startswith("reward:") else ROLES[name]
+            log.ledger.price_earlier(role, model.price or (0, 0))
         if stored.status == "partial" and not has_checkpoint:  # only its result is left
             run_folder.clear(folder, word_scores_too=False)
             return

@@ -101,11 +101,11 @@ def study(args: argparse.Namespace) -> None:
     jobs = check_integer("--jobs", args.jobs, 1)
     opened = Study.open(args.profile, args.out, args.set)
     if args.dry_run:
-        from morl_lib.study.step_cell import step_of
+        from morl_lib.study.step_cell import steps_in
 
         notebook = find_project(args.profile) / "notebooks" / "01_train.ipynb"
         given = {"profile": args.profile, "out": str(opened.folder), "overrides": args.set}
-        statuses, changes = survey(opened, select(opened, args.only), step_of(notebook, given))
+        statuses, changes = survey(opened, select(opened, args.only), steps_in(notebook, given))
         print(forecast(opened, statuses, jobs), *changes, sep="\n\n")
         return
 
@@ -150,6 +150,12 @@ def new_project(args: argparse.Namespace) -> None:
 
     for backup in init(args.folder, args.upgrade):
         print(f"Replaced {backup.name}. Yours is now {backup}.")
+    if args.upgrade:
+        print(
+            "Your other files are as they were. For this version's notebook 01, which holds the "
+            "step, move 01_train.ipynb and 01_train.py away and run this again. The same goes for "
+            "the folder `docs`."
+        )
     print(f"Next, in {args.folder}: `morl study params/quick.yaml`, or `jupyter lab`.")
 
 

@@ -19,7 +19,7 @@ from morl_lib.rewards.overlap import BLEU
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.identity import weights
 from morl_lib.runs.identity.describe import after_use, describe, functions_in, unverified
-from morl_lib.runs.identity.edits import core_edits
+from morl_lib.runs.identity.edits import core_edits, policy_changes
 from morl_lib.runs.identity.provenance import outdated, provenance
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.result import Result
@@ -89,6 +89,11 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
     made_now["stand_ins"] = list(map(weights.fingerprint, stand_ins_of(study, row)))
     recipe = recipe_of(study, row, task)
     if is_current(study, row, recipe, made_now, before):
+        return
+    changes = isinstance(row, Run) and row.entry.has_policy and policy_changes(study.edits(row))
+    if changes:  # its weights would be run through other code than they were trained with
+        (folder / "evaluation.json").unlink(missing_ok=True)
+        warnings.warn(f"{row} is left out of the tables, since {changes[0]}.", stacklevel=1)
         return
     max_cost = row.entry.max_cost if isinstance(row, Run) else None
     try:

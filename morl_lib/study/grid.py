@@ -16,7 +16,7 @@ from morl_lib.study.kernel import Call, Cluster, Kernel, Machine, NotebookError
 from morl_lib.study.params_file import without_keys
 from morl_lib.study.project import REPORT_NOTEBOOKS, check_notebooks, find_project
 from morl_lib.study.report import PARTS
-from morl_lib.study.step_cell import step_of
+from morl_lib.study.step_cell import parameters_of, steps_in
 from morl_lib.study.study import Baseline, Run, Step, Study
 from morl_lib.study.survey import select, survey
 
@@ -40,8 +40,8 @@ def run_study(
     shared = {"profile": str(profile), "out": str(study.folder), "overrides": list(overrides)}
     notebooks = find_project(profile) / "notebooks"
     check_notebooks(notebooks)
-    step = step_of(notebooks / "01_train.ipynb", shared)
-    statuses, changes = survey(study, select(study, only), step)
+    step_of = steps_in(notebooks / "01_train.ipynb", dict(shared))
+    statuses, changes = survey(study, select(study, only), step_of, rescore=True)
     if not check_flag("overwrite", overwrite) and changes:
         message = changes[0]
         if len(changes) > 1:
@@ -59,7 +59,7 @@ def run_study(
             print("Preparing data, models and shortlists. The first time, this takes minutes.")
             with locked(study.folder, wait=-1):  # another command may have other runs of this study
                 workers.submit([Call("00_prepare", study.folder, shared)])[0].result()
-            clear_changed(study, [run for run in pending if statuses[run] == "changed"], step)
+            clear_changed(study, [run for run in pending if statuses[run] == "changed"], step_of)
             failures = train_all(workers, study, pending, shared)
         try:
             if len(failures) < total:
@@ -72,13 +72,14 @@ def run_study(
     return study
 
 
-def clear_changed(study: Study, changed: list[Run], step: Step) -> None:
+def clear_changed(study: Study, changed: list[Run], step_of: Callable[[Run], Step]) -> None:
     """Clear each changed run, unless another command has replaced it since the survey."""
     for task in {run.task for run in changed}:  # its reward may be what has changed
         run_folder.clear(study.folder / str(Baseline(task, "untrained policy")))
+        study.forget_baselines(task)
     for run in changed:
         with suppress(BlockingIOError), locked(study.path(run)):  # its notebook will say so
-            statuses, _ = survey(study, [run], step)
+            statuses, _ = survey(study, [run], step_of, rescore=True)
             if statuses[run] == "changed":
                 run_folder.clear(study.path(run))
 
@@ -88,22 +89,14 @@ def train_all(
 ) -> list[str]:
     """Run notebook 01 for each pending run, and return a message for each that failed."""
 
-    def call(run: Run) -> Call:
-        own = {
-            "task": run.task,
-            "method": run.label,
-            "seed": run.seed,
-            "learner": run.entry.learner,
-        }
-        return Call("01_train", study.path(run), shared | own)
-
     def share(run: Run, future: Future[None]) -> float:
         if future.done():
             return 1.0
         drawn = run_folder.progress(study.path(run))["samples_used"]
         return float(drawn / study.profile.budget(run.entry))
 
-    futures = workers.submit([call(run) for run in pending])
+    calls = [Call("01_train", study.path(run), shared | parameters_of(run)) for run in pending]
+    futures = workers.submit(calls)
     follow("training", futures, lambda: list(map(share, pending, futures)))
     failures = []
     for run, future in zip(pending, futures, strict=True):

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from morl_lib.runs.identity.edits import global_names, reachable
 from morl_lib.study.project import code_cells
+from morl_lib.study.study import Run, Step
 
 
 def step_of(notebook: Path, parameters: dict[str, Any]) -> Any:
@@ -25,13 +27,28 @@ def step_of(notebook: Path, parameters: dict[str, Any]) -> Any:
         raise ValueError(f"Cannot read the step that {notebook} defines: {error!r}") from error
 
 
+def parameters_of(run: Run) -> dict[str, Any]:
+    """Notebook 01's parameters that choose a run."""
+    return {"task": run.task, "method": run.label, "seed": run.seed, "learner": run.entry.learner}
+
+
+def steps_in(notebook: Path, shared: dict[str, Any]) -> Callable[[Run], Step]:
+    """Each run's step, which may read that run's parameters beside the `shared` ones."""
+    return lambda run: step_of(notebook, shared | parameters_of(run))
+
+
 def run_for_step(statements: list[ast.stmt], file: str, parameters: dict[str, Any]) -> Any:
     passed = list(map(step_argument, statements))
     argument = next(filter(None, passed), None)
     if argument is None:
         return None
     earlier = statements[: passed.index(argument)]
-    names = list(map(global_names, earlier))
+    imports = [each for each in earlier if isinstance(each, ast.Import | ast.ImportFrom)]
+    imported = {name for each in imports for name in global_names(each)[1]}
+    names = []
+    for statement in earlier:
+        read, assigned = global_names(statement)
+        names.append((read, assigned | changed_in_place(statement, imported)))
     reads: dict[str, set[str]] = {}
     for read, assigned in names:
         for name in assigned - parameters.keys():
@@ -44,6 +61,26 @@ def run_for_step(statements: list[ast.stmt], file: str, parameters: dict[str, An
         if assigned & needed:  # each is compiled by itself, as in a kernel, for the same bytecode
             exec(compile(ast.Module([statement], []), file, "exec"), namespace)
     return eval(compile(ast.Expression(argument), file, "eval"), namespace)
+
+
+def changed_in_place(statement: ast.stmt, imported: set[str]) -> set[str]:
+    """The names whose values a statement may change, as in `W[1] = 3` or `W.mul_(2)`."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return set()
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
+            names |= root_of(node)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            names |= root_of(node.value.func) - imported
+    return names
+
+
+def root_of(node: ast.expr) -> set[str]:
+    """The name at the start of `a.b[c]`, if there is one."""
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return {node.id} if isinstance(node, ast.Name) else set()
 
 
 def step_argument(statement: ast.stmt) -> ast.expr | None:

@@ -15,6 +15,7 @@ from morl_lib.engine.settings import check_choice, check_flag, check_integer
 from morl_lib.policy import Policy
 from morl_lib.runs.goal import NAMED
 from morl_lib.runs.identity import edits
+from morl_lib.runs.identity.describe import functions_in
 from morl_lib.runs.imports import imported, is_path
 from morl_lib.runs.job import Job, Learner, build_job
 from morl_lib.runs.learners import LEARNERS
@@ -236,15 +237,30 @@ class Study:
         train = settings.short(splits["train"])
         return {"train": checksum(train), "validation": checksum(splits["validation"])}
 
-    def status(self, run: Run, step: Step = None, any_edit: bool = False) -> Status:
+    def status(
+        self, run: Run, step: Step = None, any_edit: bool = False, rescore: bool = False
+    ) -> Status:
         """How far a run has got. Raises `FileExistsError` if its folder has other settings.
 
         `any_edit` also accepts a run that was trained with edited code, as evaluation does.
+        `rescore` also calls the user's rewards, to see whether they repeat a finished run's scores.
         """
         training = Training(self.job(run), self.learner(run, step))
         if any_edit:
             training.params["edits"] = self.edits(run)
-        return training.stored().status
+        status = training.stored().status
+        if rescore and status == "finished" and self.has_own_rewards(run.task):
+            training.check_scores(run_folder.load_run(self.path(run)), self.path(run))
+        return status
+
+    def has_own_rewards(self, task: str) -> bool:
+        return bool(functions_in(self.profile.tasks[task].task().describe()["rewards"]))
+
+    def forget_baselines(self, task: str) -> None:
+        """When a run is replaced, a user's reward may have changed where no checksum shows it."""
+        if self.has_own_rewards(task):
+            for row in [*self.baselines(task), *self.transfers(task)]:
+                (self.evaluation_path(row) / "evaluation.json").unlink(missing_ok=True)
 
     def train(
         self, run: Run, callback: Callback | None = None, overwrite: bool = False, step: Step = None
@@ -260,6 +276,8 @@ class Study:
                 each(history)
 
         overwrite = check_flag("overwrite", overwrite)
+        if overwrite:
+            self.forget_baselines(run.task)
         callback = call_each if any(callbacks) else None
         training = Training(self.job(run), self.learner(run, step))
         return training.run(self.profile.checkpoint_seconds, callback, overwrite)

@@ -1,6 +1,6 @@
 """Which of a study's runs are asked for, how far each has got, and how long the rest may take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 
@@ -49,14 +49,20 @@ def select(study: Study, only: Sequence[str]) -> list[Run]:
 
 
 def survey(
-    study: Study, chosen: list[Run], step: Step = None, any_edit: bool = False
+    study: Study,
+    chosen: list[Run],
+    step_of: Callable[[Run], Step] = lambda run: None,
+    **options: bool,
 ) -> tuple[dict[Run, str], list[str]]:
-    """Each run's status, and the differences of those that are "changed"."""
+    """Each run's status, and the differences of those that are "changed".
+
+    The `options` are those of `Study.status`.
+    """
     statuses = {}
     changes = []
     for run in chosen:
         try:
-            statuses[run] = str(study.status(run, step, any_edit))
+            statuses[run] = str(study.status(run, step_of(run), **options))
         except FileExistsError as error:
             statuses[run] = "changed"
             changes.append(str(error))

@@ -35,6 +35,8 @@ def checksum(statement: ast.AST) -> str:
             return [plain(item) for item in node if not is_docstring(item)]
         if not isinstance(node, ast.AST):
             return repr(node)
+        if isinstance(node, ast.AnnAssign) and node.value:
+            node = ast.Assign([node.target], node.value)
         parts = {name: plain(part) for name, part in ast.iter_fields(node) if name not in NOT_CODE}
         return [type(node).__name__, {k: v for k, v in parts.items() if v not in ("None", [])}]
 
@@ -68,7 +70,7 @@ def read_core() -> tuple[dict[str, ast.stmt], dict[str, set[str]]]:
     reads: dict[str, set[str]] = {}
     for module in (methods, losses, policy, sql):
         for statement in ast.parse(inspect.getsource(module)).body:
-            if isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.Assign):
+            if isinstance(statement, ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign):
                 read, assigned = global_names(statement)
                 statements |= dict.fromkeys(assigned, statement)
                 reads |= dict.fromkeys(assigned, read)
@@ -87,6 +89,13 @@ def core_edits(names: Iterable[str], unused: Iterable[str] = ()) -> dict[str, An
         for name in sorted(reachable(names, reads))
         if checksum(CORE[name]) != RELEASED["core"].get(name)
     }
+
+
+def policy_changes(saved: dict[str, Any]) -> list[str]:
+    """How the code of `Policy` differs from that of a run with these `saved` edits."""
+    names = reachable(["Policy"], CORE_READS)
+    then = {name: edit for name, edit in saved.items() if name in names}
+    return edit_changes(then, core_edits(names))
 
 
 def definition_of(function: Any) -> ast.stmt | None:
@@ -118,14 +127,17 @@ def own_functions(step: Any) -> list[Any]:
 
 
 def describe_step(step: Callable[..., Any]) -> dict[str, Any]:
-    """What a run saves of an edited step: its text, and checksums of its code and values."""
+    """The edits that a user's step brings: its own, and any in the part of the core that it calls.
+
+    Its own has its text, and checksums of its code and values.
+    """
     functions = own_functions(step)
     definitions = list(filter(None, map(definition_of, functions)))
     texts = [inspect.getsource(each.__code__) for each in functions if definition_of(each)]
-    return describe(step) | {
-        "checksum": digest(list(map(checksum, definitions))),
-        "text": "\n\n".join(texts),
-    }
+    own = {"checksum": digest(list(map(checksum, definitions))), "text": "\n\n".join(texts)}
+    instructions = [part for each in functions for part in fingerprint.all_steps(each.__code__)]
+    called = {each.argval for each in instructions if each.opcode in dis.hasname}
+    return core_edits(called) | {"step": describe(step) | own}
 
 
 def edit_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -146,6 +158,9 @@ def identity(edit: dict[str, Any]) -> list[Any]:
 
 
 def tag(edits: dict[str, Any]) -> str:
-    """A short name for a run's edits, or "" if it has none."""
-    parts = [[name, identity(edit), edit.get(CODE)] for name, edit in edits.items()]
+    """A short name for a run's edits, or "" if it has none. A step may read the run's `seed`."""
+    parts = []
+    for name, edit in edits.items():
+        values = [pair for pair in edit.get(CODE, {}).items() if pair[0].split(".")[-1] != "seed"]
+        parts.append([name, identity(edit), sorted(values)])
     return digest(parts)[:TAG_LENGTH] if edits else ""
