@@ -179,8 +179,12 @@ def test_a_typed_constant_of_the_core_is_a_definition(monkeypatch):
 
 
 def test_saved_weights_are_never_run_through_another_policy(tmp_path, monkeypatch):
-    study = Study.open("tiny", tmp_path, ["tasks.translation=null"])
-    scored, unscored = [run for run in study.grid() if run.entry.has_policy][:2]
+    study = Study.open(
+        "tiny",
+        tmp_path,
+        ["runs=[{method: product, tasks: [style]}, {method: hvi, tasks: [style]}]"],
+    )
+    scored, unscored = study.grid()
     study.train(scored)
     evaluate(study)
     before = study.scores(scored, "test")

@@ -24,6 +24,7 @@ from morl_lib.runs.result import Result
 from morl_lib.runs.resume import Status
 from morl_lib.runs.rows import checksum
 from morl_lib.runs.saving import upgrade
+from morl_lib.runs.saving.folder import load_run
 from morl_lib.runs.saving.storage import DamagedFile, as_path, read_json, read_table
 from morl_lib.runs.task import Task, objectives
 from morl_lib.runs.training import Callback, Training, check_prices
@@ -250,7 +251,7 @@ class Study:
             training.params["edits"] = self.edits(run)
         status = training.stored().status
         if rescore and status == "finished" and self.has_own_rewards(run.task):
-            training.check_scores(run_folder.load_run(self.path(run)), self.path(run))
+            training.check_scores(load_run(self.path(run)), self.path(run))
         return status
 
     def has_own_rewards(self, task: str) -> bool:
