@@ -15,8 +15,10 @@ import pyarrow as pa
 import pytest
 import xlwt
 from datasets import ClassLabel, Dataset, DatasetDict
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 from morl_lib.data import DataFile, as_table, data_file, files
+from morl_lib.data.workbooks import by_value
 from morl_lib.runs import limits
 from morl_lib.runs.rows import REFERENCE_LIST, checksum, references_of
 from morl_lib.runs.saving.storage import digest
@@ -446,6 +448,23 @@ SHOWN = [  # a value, its format, and what a spreadsheet then saves as CSV
     (12345678901234, "General", "12345678901234"),
     (True, "General", "TRUE"),
     (" 007 ", "0.00", "007"),
+    (-0.001, "0.00", "0.00"),
+    (-1234567.891, '#,##0.0,"K"', "-1,234.6K"),
+    (0, '0.0;-0.0;"none"', "none"),
+    (1234.5, BUILTIN_FORMATS[44], "$1,234.50"),
+    (-1234.5, BUILTIN_FORMATS[42], "$(1,235)"),
+    (0.5, "0.0#", "0.5"),
+    (3.5, 'General" kg"', "3.5 kg"),
+    (999.996, "0.00E+00", "1.00E+03"),
+    (0.00001, "##0.0E+0", "10.0E-6"),
+    (21340042, "00000-0000", "02134-0042"),
+    (5551234, "[<=9999999]###-####;(###) ###-####", "555-1234"),
+    (5551234567, "[<=9999999]###-####;(###) ###-####", "(555) 123-4567"),
+    (DAY, "[$-407]dddd, d. mmmm yyyy", "Montag, 4. März 2024"),
+    (DAY, "DDD D-MMM-YY h:mm AM/PM", "Mon 4-Mar-24 12:00 AM"),
+    (datetime.time(0, 5, 9), "mm:ss.0", "05:09.0"),
+    (-0.5, "[h]:mm:ss", "-12:00:00"),
+    (1.25, "# ?/?", "1.25"),  # a fraction is not shown
 ]
 
 
@@ -470,6 +489,13 @@ def test_the_cells_of_an_xls_file_are_read_as_they_are_shown():
     book.save("book.xls")
     with pytest.warns(UserWarning, match="holds an error"):
         assert rows("book.xls") == [[text] for _, _, text in SHOWN]
+
+
+@pytest.mark.parametrize("format", [None, "excel"])
+def test_cells_can_be_read_by_value_for_stored_runs(format):
+    book = DataFile(workbook(["input"], [1.0], [True], [DAY]), format=format)
+    assert by_value(lambda: rows(book)) == [["1"], ["True"], ["2024-03-04 00:00:00"]]
+    assert rows(book)[1] == ["TRUE"]
 
 
 def test_the_cells_of_an_ods_file_are_read_as_they_are_shown():

@@ -2,37 +2,47 @@
 
 import datetime
 import io
-import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from decimal import Decimal
+from contextvars import ContextVar
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 import pandas as pd
 
 from morl_lib.data.cells import NoValue, check_count
 from morl_lib.data.data_file import DataFile
+from morl_lib.data.number_formats import DAY_ZERO, shown
 from morl_lib.data.sheets import HEADER_WITHIN, Rows, as_frame, find_header, rows_that_name, width
 from morl_lib.engine.settings import check_choice
 
 ERROR = NoValue("holds an error, such as #N/A")
 FORMULA = NoValue("is a formula that gave no text, or was never computed")
-DIGITS = 15  # that a spreadsheet keeps of a number
-SMALLEST_PLAIN = 1e-9  # a smaller number is shown with an exponent
-# Built-in formats, as the readers spell them and as a spreadsheet in US English shows them.
-BUILT_IN = {
-    "mm-dd-yy": "m/d/yyyy",
-    "m/d/yy h:mm": "m/d/yyyy h:mm",
-    r"[$-F800]dddd\,\ mmmm\ dd\,\ yyyy": "dddd, mmmm d, yyyy",
-    "mmss.0": "mm:ss.0",
-    r'_("$"* #,##0.00_)_("$"* \(#,##0.00\)_("$"* "-"??_)_(@_)': '$#,##0.00;$(#,##0.00);$"-"',
-}
-DOT_IN_DATE = re.compile(r'("[^"]*"|\\.)|\.(?!0)')  # the group passes over literal text
 XLS_SHORT_DATE = 14  # the number of the built-in format that openpyxl calls "mm-dd-yy"
+MAC_DAY_ZERO = datetime.datetime(1904, 1, 1)
+BY_VALUE = ContextVar("BY_VALUE", default=False)
+
+T = TypeVar("T")
+
+
+def by_value(read: Callable[[], T]) -> T:
+    """Call `read` with cells read as version 0.2 read them, which its stored runs need."""
+    token = BY_VALUE.set(True)
+    try:
+        return read()
+    finally:
+        BY_VALUE.reset(token)
+
+
+def cell_text(value: Any, code: str | None = None) -> str:
+    if value is None or not BY_VALUE.get():
+        return shown(value, code)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return f"{value} 00:00:00" if type(value) is datetime.date else str(value)
 
 
 def read_xlsx(file: DataFile, column: str, reference: str) -> pd.DataFrame:
@@ -52,7 +62,7 @@ def read_workbook(file: DataFile, column: str, reference: str) -> pd.DataFrame:
 
     with opening(file, "a workbook") as handle:
         content = handle.read()
-        kind = xlrd.inspect_format(content=content) or ""
+        kind = "" if BY_VALUE.get() else xlrd.inspect_format(content=content)
     if kind == "xlsx":
         with suppress(ValueError):  # calamine opens some that openpyxl refuses
             return read_xlsx(file, column, reference)
@@ -83,7 +93,7 @@ def xlsx_sheets(
             return ERROR if cell.data_type == "e" else FORMULA
         if isinstance(cell.value, str):
             return unescape(cell.value)
-        return shown(cell.value, cell.number_format)
+        return cell_text(cell.value, cell.number_format)
 
     sheets = {}
     with (
@@ -112,7 +122,7 @@ def xls_sheets(content: bytes) -> Iterator[tuple[str, Any]]:
         key = book.xf_list[cell.xf_index].format_key
         code = "mm-dd-yy" if key == XLS_SHORT_DATE else book.format_map[key].format_str
         value = bool(cell.value) if cell.ctype == xlrd.XL_CELL_BOOLEAN else cell.value
-        return shown(value, code, from_1904=bool(book.datemode))
+        return shown(value, code, MAC_DAY_ZERO if book.datemode else DAY_ZERO)
 
     for sheet in book.sheets():
         yield sheet.name, (map(text_of, row) for row in sheet.get_rows())
@@ -161,39 +171,14 @@ def unformatted_sheets(content: bytes) -> Iterator[tuple[str, Any]]:
     from python_calamine import CalamineWorkbook, CellError
 
     def text_of(value: Any) -> str | NoValue:
-        return ERROR if isinstance(value, CellError) else shown(value)
+        return ERROR if isinstance(value, CellError) else cell_text(value)
 
     book = CalamineWorkbook.from_filelike(io.BytesIO(content))
     for name in book.sheet_names:
         sheet = book.get_sheet_by_name(name)
         check_count(sheet.total_height, f"the sheet {name!r}")
-        rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+        rows = sheet.to_python(skip_empty_area=False, preserve_errors=not BY_VALUE.get())
         yield name, (map(text_of, row) for row in rows)
-
-
-def shown(value: Any, code: str | None = None, from_1904: bool = False) -> str:
-    """A value in the number format `code`. One with no format keeps all its digits."""
-    from openpyxl.styles.numbers import is_date_format
-    from xlfmt import format_value
-
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return str(value).upper()
-    if code and code.lower() not in ("general", "@"):
-        code = BUILT_IN.get(code, code)
-        if is_date_format(code):  # xlfmt would drop the dots of "dd.mm.yyyy"
-            code = DOT_IN_DATE.sub(lambda found: found[1] or r"\.", code)
-        is_duration = isinstance(value, datetime.timedelta)
-        number = value / datetime.timedelta(days=1) if is_duration else value
-        with suppress(ArithmeticError, ValueError):
-            text = str(format_value(number, code, date1904=from_1904))
-            if set(text) != {"#"}:  # as for a date before 1900
-                return text
-    if not isinstance(value, float):
-        return str(value)
-    digits = f"{value:.{DIGITS}G}"
-    return f"{Decimal(digits):f}" if SMALLEST_PLAIN <= abs(value) < 1 else digits
 
 
 def sheet_rows(rows: Iterable[Iterable[str | NoValue]]) -> Rows:
