@@ -28,6 +28,7 @@ ON_FIRST_USE = {
     ("morl_lib.runs.prompt", "morl_lib.optimizer.export"),
     ("morl_lib.runs.prompt", "morl_lib.optimizer.nearest"),
     ("morl_lib.runs.result", "morl_lib.data"),
+    ("morl_lib.runs.saving.upgrade", "morl_lib.data.workbooks"),
 }
 MOST_CORE_LINES = 3000
 LIST_MODULES = """

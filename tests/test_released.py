@@ -24,7 +24,7 @@ FORMATS = {"d50ee6f": 1, "dbeac01": 1, "d5b8fab": 2}
 # Both versions run this.
 PROGRAM = """
 import functools, sys, zlib
-import morl_lib
+import morl_lib, openpyxl
 from morl_lib import SQL, Search, Shortlist, optimize
 from morl_lib.study.evaluation import evaluate
 from morl_lib.study.study import Study
@@ -62,7 +62,32 @@ def learn(name, policy, out, stop_at=None):
     options = {"learner": learner, "starting_prompts": ["mine"], "max_samples": 300}
     return optimize(inputs, **task, **options, out=out), sum(calls[: stop_at and stop_at - 1])
 
+def learn_on_workbook(out, stop_at=None, **options):
+    calls = []
+    def model(texts):
+        calls.append(len(texts))
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return texts
+    model.stands_for = "an echo"
+    def by_reference(outputs, inputs, references):
+        return noisy([a + b for a, b in zip(outputs, references)], None, None, "")
+    task = {"model": model, "rewards": {"a": by_reference}, "learner": mine, "max_samples": 300}
+    return optimize("book.xlsx", **task, out=out, **options), sum(calls)
+
+def save_workbook(first):
+    book = openpyxl.Workbook()
+    book.active.append(["input", "reference"])
+    for row in range(2, 14):
+        book.active.cell(row, 1, f"input {row}")
+        book.active.cell(row, 2, first if row == 2 else row / 100).number_format = "0%"
+    book.save("book.xlsx")
+
 if __name__ == "__main__":
+    if hasattr(morl_lib, "Compose"):
+        save_workbook(0.5)
+        learn_on_workbook("whole-workbook")
+        learn_on_workbook("partial-workbook", stop_at=5)
     for name in NAMES:
         learn(name, sys.argv[1], f"whole-{name}")
         learn(name, sys.argv[1], f"partial-{name}", stop_at=5)
@@ -134,6 +159,23 @@ def test_its_runs_open_and_go_on(released, program, tiny, name):
     later = result.outputs[len(kept) :].query("split == 'validation'")
     assert {before.best_prompt, result.best_prompt} <= set(later["prompt"])
     assert program["learn"](name, tiny("causal"), folder)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:Using the run")
+def test_its_runs_on_a_workbook_keep_their_rows(released, program, monkeypatch):
+    if not (released / "book.xlsx").exists():
+        pytest.skip("this version had no such learner")
+    monkeypatch.chdir(released)
+    learn = program["learn_on_workbook"]
+    whole, drawn = learn("whole-workbook")
+    assert drawn == 0
+    assert_same_numbers(learn("partial-workbook")[0], whole)
+    assert learn("partial-workbook")[1] == 0
+    anew, _ = learn("partial-workbook", overwrite=True)
+    assert anew.params["data"] != whole.params["data"]
+    program["save_workbook"](0.6)
+    with pytest.raises(FileExistsError, match="data"):
+        learn("whole-workbook")
 
 
 def test_the_papers_learner_gives_its_numbers(released, program, tmp_path):

@@ -20,7 +20,7 @@ from morl_lib.rewards.builtin import Reward
 from morl_lib.runs.cautions import cut_off_cautions, unreadable_judgements
 from morl_lib.runs.goal import Goal, Method, default_choice
 from morl_lib.runs.identity.describe import after_use
-from morl_lib.runs.job import build_job
+from morl_lib.runs.job import Job, build_job
 from morl_lib.runs.learners import AnyLearner, as_learner
 from morl_lib.runs.ledger import Ledger
 from morl_lib.runs.models import Model, ModelFunction, Reply
@@ -114,25 +114,29 @@ def optimize(
         raise ValueError(f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds!r}.")
 
     sources = [data] if validation is None else [data, validation]
-    tables = [read(source, task, input_column, reference_column) for source in sources]
-    task_on_data = task.for_data(*tables)
-    train, held_out = hold_out(tables, learner.balances_labels)
-    format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
-    job = build_job(
-        learner,
-        task_on_data,
-        starts,
-        instructions,
-        validate_instructions=True,
-        train=train,
-        validation=held_out,
-        goal=goal,
-        max_samples=max_samples,
-        seed=seed,
-        max_cost=max_cost,
-        folder=None if out is None else as_path(out),
-        format_1_data=format_1_data,
-    )
+
+    def build() -> Job:
+        tables = [read(source, task, input_column, reference_column) for source in sources]
+        task_on_data = task.for_data(*tables)
+        train, held_out = hold_out(tables, learner.balances_labels)
+        format_1_data = partial(upgrade.optimize_data, tables, task, learner.balances_labels)
+        return build_job(
+            learner,
+            task_on_data,
+            starts,
+            instructions,
+            validate_instructions=True,
+            train=train,
+            validation=held_out,
+            goal=goal,
+            max_samples=max_samples,
+            seed=seed,
+            max_cost=max_cost,
+            folder=None if out is None else as_path(out),
+            format_1_data=format_1_data,
+        )
+
+    job = build() if overwrite else upgrade.as_read_then(build(), build)
     return Training(job, learner).run(checkpoint_seconds, callback, overwrite)
 
 
@@ -160,7 +164,7 @@ def hold_out(tables: list[pd.DataFrame], balanced: bool) -> tuple[pd.DataFrame, 
         warnings.warn(
             "Every row of the data is also a validation row, so validation scores are on rows "
             "that were trained on, and are optimistic.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return train, shuffled(tables[1])
 

@@ -50,13 +50,16 @@ class Job:
     def describe(self) -> dict[str, Any]:
         return {
             **self.task.describe(),
-            "data": {"train": checksum(self.train), "validation": checksum(self.validation)},
+            "data": self.checksums(),
             **self.goal.describe(),
             "starting_prompts": list(map(str, self.starting_prompts)),
             "max_samples": self.max_samples,
             "max_cost": self.max_cost,
             "seed": self.seed,
         }
+
+    def checksums(self) -> dict[str, str]:
+        return {"train": checksum(self.train), "validation": checksum(self.validation)}
 
     def describe_functions(self) -> dict[str, Any]:
         """The part of `describe` that may contain a user's function."""

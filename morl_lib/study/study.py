@@ -229,6 +229,11 @@ class Study:
             format_1_data=partial(self.format_1_data, run.task) if settings.data else None,
         )
 
+    def stored_job(self, run: Run) -> Job:
+        """A run's job, with its rows as they were read when it began."""
+        unread = Study(self.profile, self.folder)
+        return upgrade.as_read_then(self.job(run), partial(unread.job, run))
+
     def format_1_data(self, task: str) -> dict[str, str]:
         """The checksums that format 1 stored of a task's training and validation rows."""
         settings = self.profile.tasks[task]
@@ -246,7 +251,7 @@ class Study:
         `any_edit` also accepts a run that was trained with edited code, as evaluation does.
         `rescore` also calls the user's rewards, to see whether they repeat a finished run's scores.
         """
-        training = Training(self.job(run), self.learner(run, step))
+        training = Training(self.stored_job(run), self.learner(run, step))
         if any_edit:
             training.params["edits"] = self.edits(run)
         status = training.stored().status
@@ -280,7 +285,8 @@ class Study:
         if overwrite:
             self.forget_baselines(run.task)
         callback = call_each if any(callbacks) else None
-        training = Training(self.job(run), self.learner(run, step))
+        job = self.job(run) if overwrite else self.stored_job(run)
+        training = Training(job, self.learner(run, step))
         return training.run(self.profile.checkpoint_seconds, callback, overwrite)
 
     def spending(

@@ -4,13 +4,17 @@ Format 1 recorded only a function's name, and lacks the options added since. It 
 output and sentence as the paper does, and split rows by their exact input alone.
 """
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from morl_lib.engine.pretrained import SAME_AS_AUTO
+from morl_lib.runs.job import Job
 from morl_lib.runs.learners import LEARNERS, as_learner
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.rows import checksum, split
@@ -97,6 +101,20 @@ def as_asked_then(
     if asked["data"] != saved["data"] and format_1_data and format_1_data() == saved["data"]:
         asked |= {"data": saved["data"], "columns": saved["columns"]}
     return asked
+
+
+def as_read_then(job: Job, build: Callable[[], Job]) -> Job:
+    """Up to 0.2, a workbook's cells were read by value. A run that began so keeps those rows."""
+    with suppress(OSError, ValueError, KeyError), warnings.catch_warnings(action="ignore"):
+        saved = job.folder and read(job.folder / "params.json")
+        if saved and saved["data"] != job.checksums():
+            from morl_lib.data.workbooks import by_value
+
+            then = by_value(build)
+            in_format_1 = saved["format_version"] == 1 and then.format_1_data
+            if by_value(in_format_1 or then.checksums) == saved["data"]:
+                return replace(then, format_1_data=lambda: saved["data"])
+    return job
 
 
 def stripped(labels: Any) -> Any:
