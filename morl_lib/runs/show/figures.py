@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from contextlib import ContextDecorator
+from itertools import pairwise
 from typing import Any, cast
 
 import matplotlib.pyplot as plt
@@ -127,6 +128,13 @@ def label_points(axis: Axes, places: np.ndarray, names: list[str]) -> None:
     pixels = axis.transData.transform(places)
     reach = scale * LABEL_GAP / 2
     taken = [Bbox([pixel - reach, pixel + reach]) for pixel in pixels]
+    drawn = []  # the other marks, and the lines' segments, which a label avoids if it can
+    for each in axis.lines:
+        corners = each.get_transform().transform(each.get_path().vertices)
+        if each.get_linestyle() == "None":
+            drawn += [Bbox([corner - reach, corner + reach]) for corner in corners]
+        else:
+            drawn += [Bbox(np.sort(ends, axis=0)).padded(1) for ends in pairwise(corners)]
     look: Any = {"textcoords": "offset points", "fontsize": 8, "va": "center", "in_layout": False}
     for name, place, pixel in zip(names, places, pixels, strict=True):
         label = axis.annotate(name, place, (0, 0), **look)
@@ -134,7 +142,10 @@ def label_points(axis: Axes, places: np.ndarray, names: list[str]) -> None:
         sides = (LABEL_GAP, -LABEL_GAP - box.width / scale)
         offsets = [(side, line * LABEL_HEIGHT) for line in LABEL_LINES for side in sides]
         spots = [box.translated(*scale * np.array(offset)) for offset in offsets]
-        faults = [(not is_within(spot, axis.bbox), spot.count_overlaps(taken)) for spot in spots]
+        faults = [
+            (not is_within(spot, axis.bbox), spot.count_overlaps(taken), spot.count_overlaps(drawn))
+            for spot in spots
+        ]
         best = faults.index(min(faults))
         label.set_position(offsets[best])
         taken.append(spots[best])
