@@ -368,3 +368,23 @@ def test_a_study_of_them_reaches_every_table_and_opens_without_them(tiny, tmp_pa
         len(pairs) == len(set(map(frozenset, pairs[["first", "second"]].to_numpy()))) == 7 * 6 / 2
     )
     assert (pairs["low"] <= pairs["high"]).all()
+
+
+@pytest.mark.parametrize("kind", ["sql", "function"])
+def test_a_method_gets_other_draws_at_each_step_though_the_rewards_repeat(tiny, kind):
+    def method(rewards):
+        draws.add(torch.rand(1).item())
+        return rewards.mean((1, 2))
+
+    def repeat(trials):
+        for _ in range(10):
+            trials.score(["a", "b"], 1)
+        return ["a"]
+
+    draws = set()
+    policy = SQL(policy=tiny("causal"), hidden_size=8, prompts=2, samples=1, shortlist=None)
+    task = {"model": list, "rewards": {"half": lambda outputs, *_: [0.5] * len(outputs)}}
+    optimize(
+        INPUTS, **task, learner=policy if kind == "sql" else repeat, method=method, max_samples=60
+    )
+    assert len(draws) >= 10

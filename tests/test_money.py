@@ -127,8 +127,11 @@ def test_no_request_is_sent_after_an_interrupt(serve):
         return "late"
 
     server = serve(hang)
+    # A shell that runs the tests in the background has them ignore the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         compare([""], ROWS, **TASK, model=Endpoint("m", server.url, timeout=1, concurrency=4))
+    signal.signal(signal.SIGINT, before)
     assert len(server.requests) == 4
 
 

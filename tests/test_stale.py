@@ -419,3 +419,12 @@ def test_a_studys_baselines_and_pool_follow_an_edited_reward(tiny, tmp_path, mon
     with pytest.raises(FileExistsError, match="'edited:reward' has changed"):
         build_pool(study, "own", prompts=1, inputs=3, samples=1)
     assert load_pool(tmp_path / "out/pool")["own"].rewards.shape == (2, 1, 1, 1)
+
+
+def test_a_run_opens_though_its_reward_can_no_longer_be_called(tmp_path, monkeypatch):
+    reward = scoring("import os", "float(os.environ['SCORE'])")
+    monkeypatch.setenv("SCORE", "0.5")
+    first = learn(tmp_path, reward)
+    monkeypatch.delenv("SCORE")
+    with pytest.warns(UserWarning, match="could not be checked for edits"):
+        assert learn(tmp_path, reward).seconds == first.seconds

@@ -192,7 +192,7 @@ def test_a_misspelled_column_in_the_template_is_refused(field, column):
     rows = [{"input": "a", "plan": "b", "user": {"name": "c"}, "reference": "d"}]
     with pytest.raises(ValueError, match=f"has {{{field}}}.*Did you mean {{{column}}}"):
         outputs(list, rows, template=f"{{prompt}}{{input}} {{{field}}}")
-    literal = '{"plan": 1} {references} {tone}'
+    literal = '{"plan": 1} {references} {tone} {clan}'
     assert outputs(list, rows, template="{prompt}{input} " + literal) == ["a " + literal]
 
 
@@ -219,3 +219,9 @@ def test_a_column_of_objects_reaches_the_reward_the_model_and_the_export(tmp_pat
 def test_a_field_may_have_spaces_in_its_braces():
     rows = [{"input": "a", "plan": "b"}]
     assert outputs(list, rows, template="{prompt}{input} { plan }") == ["a b"]
+
+
+@pytest.mark.parametrize("text", ["วันนี้อากาศดีมาก ฉันชอบที่นี่", "コンピューターを使ってください"])
+def test_a_short_sentence_without_spaces_has_a_few_words(text):
+    scores = [rewards.length(most=most)([text], [""], None)[0] for most in (3, 8)]
+    assert scores[0] < 1 == scores[1]

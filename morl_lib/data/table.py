@@ -186,7 +186,10 @@ def check_spelling(field: str, frame: pd.DataFrame, reference_column: str, sourc
     """Refuse a template's field that is close to a column. Other text in braces is plain text."""
     names = {folded(name): name for name in [*frame.columns, *column_names(frame)]}
     names.pop(folded(reference_column), None)  # the model must not read the answer
-    close = get_close_matches(folded(field), names, n=1, cutoff=MISSPELLED)
+    alike = [
+        name for name in names if name[:1] == folded(field)[:1]
+    ]  # {date} is no slip for "rate"
+    close = get_close_matches(folded(field), alike, n=1, cutoff=MISSPELLED)
     if close:
         raise ValueError(
             f"The template has {{{field}}}, but {source} has no such column. Did you mean "

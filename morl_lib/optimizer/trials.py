@@ -21,6 +21,7 @@ from morl_lib.runs.ledger import TRAINING_MONEY, OutOfMoney
 from morl_lib.runs.log import Log
 from morl_lib.runs.prompt import check_texts
 from morl_lib.runs.rows import with_prompts
+from morl_lib.runs.seeding import seeded
 from morl_lib.runs.task import CHUNK, CUT_OFF, mean_scores
 from morl_lib.runs.validation import Finalist, Validation
 
@@ -188,7 +189,8 @@ class Trials:
 
         try:
             rewards = self.task.tensor(scored, samples)
-            values = self.goal.values(rewards, turns).numpy()
+            with seeded(step):  # for a user's method that draws
+                values = self.goal.values(rewards, turns).numpy()
             self._rank(prompts, np.column_stack([values, rewards.mean(1)]))
         finally:  # the outputs are kept even if a user's method fails on them
             if not is_saved:

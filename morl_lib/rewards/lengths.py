@@ -2,10 +2,14 @@
 
 from typing import Any, Literal, Self
 
+import regex
 from pydantic import PositiveInt, model_validator
 
 from morl_lib.engine.pretrained import load_tokenizer, tokenize
-from morl_lib.rewards.builtin import BuiltIn, References, spaced
+from morl_lib.rewards.builtin import BuiltIn, References
+
+# About one word of a script without spaces: a Chinese character, or a few of Japanese or Thai.
+UNSPACED_WORD = regex.compile(r"\p{Han}|\p{Hiragana}{1,3}|[\p{Katakana}ー]+|[\p{Thai}\p{Lao}]{1,5}")
 
 
 class Length(BuiltIn):
@@ -63,4 +67,4 @@ class PromptLength(BuiltIn):
 def sizes(texts: list[str], unit: str) -> list[int]:
     if unit == "characters":
         return list(map(len, texts))
-    return [len(spaced(text).split()) for text in texts]
+    return [len(UNSPACED_WORD.sub(" word ", text).split()) for text in texts]

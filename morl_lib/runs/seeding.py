@@ -6,14 +6,22 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
 
+KEYS: ContextVar[tuple[int | str, ...]] = ContextVar("keys", default=())
+
 
 @contextmanager
 def seeded(*keys: int | str) -> Iterator[None]:
-    """Within it, the global draws of torch, NumPy and Python depend only on the `keys`."""
+    """Within it, the global draws of torch, NumPy and Python depend only on the `keys`.
+
+    The keys of an enclosing use count too, so that each step of a run has other draws.
+    """
+    keys = (*KEYS.get(), *keys)
+    token = KEYS.set(keys)
     seed = zlib.crc32("/".join(map(str, keys)).encode())
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     python_state = random.getstate()
@@ -27,5 +35,6 @@ def seeded(*keys: int | str) -> Iterator[None]:
                 torch.cuda.manual_seed(seed)
             yield
     finally:
+        KEYS.reset(token)
         random.setstate(python_state)
         np.random.set_state(numpy_state)

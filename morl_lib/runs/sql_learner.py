@@ -22,6 +22,7 @@ from morl_lib.runs import limits
 from morl_lib.runs.goal import Goal
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.identity import edits
+from morl_lib.runs.identity.describe import functions_in
 from morl_lib.runs.job import MOST_VALIDATION, Batch, InputOrder, Job, Learner, State
 from morl_lib.runs.log import Log
 from morl_lib.runs.rows import cross, with_prompts
@@ -229,7 +230,8 @@ class Agent:
                 job.task, job.train, job.seed, job.max_samples, job.folder
             )
         has_own_combiner = job.goal.combiner not in (None, min_norm_gradient)
-        self.runs_users_code = has_own_combiner or self.step is not sql.step
+        has_own_method = bool(functions_in(job.goal.describe()))
+        self.runs_users_code = has_own_combiner or has_own_method or self.step is not sql.step
         if has_own_combiner:
             self.updater: sql.Updater = EveryObjective(self.policy, options, job.goal)
         else:

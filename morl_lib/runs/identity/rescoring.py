@@ -4,6 +4,7 @@ A noisy reward cannot be checked so, nor can one that depends on its batch or it
 To find those, a run makes the same check on itself when it stops, where that cannot affect it.
 """
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -78,11 +79,11 @@ class Rescoring:
                     if line:
                         lines[f"rewards.{name}"] = line
             except Exception as error:
-                error.add_note(
-                    "The reward was scoring saved outputs again, to show that it is unchanged. "
-                    "Give it the attribute `stands_for` to skip that, or use `load_run`."
+                warnings.warn(
+                    f"The reward {name!r} could not be checked for edits, since it raised "
+                    f"{type(error).__name__} on the saved outputs.",
+                    stacklevel=1,
                 )
-                raise
         return lines
 
     def change(self, name: str, sample: pd.DataFrame) -> str | None:
@@ -96,8 +97,9 @@ class Rescoring:
                 return None
         worst = np.abs(scores - saved).argmax()
         return (
-            f"rewards.{name}: the reward has changed, and gives {scores[worst]:.3f} in place of "
-            f"{saved[worst]:.3f} to the saved output {sample['output'].iloc[worst]!r:.80}"
+            f"rewards.{name}: the reward has changed, or does not repeat itself. It gives "
+            f"{scores[worst]:.3f} in place of {saved[worst]:.3f} to the saved output "
+            f"{sample['output'].iloc[worst]!r:.80}"
         )
 
     def note_unrepeatable(self) -> None:

@@ -13,7 +13,9 @@ NO_MATHS = "tex2jax_ignore mathjax_ignore"  # MathJax would read $…$ as a form
 WRAPPED = r">{\raggedright\arraybackslash}X"
 CELL = "text-align: left; padding: 0.3em 1em 0.3em 0.3em; line-height: 1.4"
 LONG_RUN = re.compile(r"\S{8}(?=\S{6})")  # may break after 8 characters, if 6 more follow
-FLATTERED = "The winner's score is flattered, since these rows chose it. Test it on other rows."
+FLATTERED = (
+    "The winner's score is flattered: it was chosen on these rows, so expect less on others."
+)
 
 
 def quote(text: str) -> str:
