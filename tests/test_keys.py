@@ -91,3 +91,25 @@ def test_a_password_that_breaks_the_address_is_refused_and_not_shown():
     with pytest.raises(ValueError, match="percent-encode") as raised:
         Endpoint("m", "http://me:hunter/2@localhost/v1")
     assert "hunter" not in str(raised.value)
+
+
+def test_a_key_is_found_in_a_list_and_in_its_escaped_forms(serve):
+    server = serve(lambda request: refuses(f"{request['path']} {request['headers']['x-a']}", 404))
+    options = {"fallbacks": [{"api_key": "hidden-1"}], "extra_query": {"key": "hidden-2/+="}}
+    model = Endpoint(
+        "m", server.url, options=options | {"extra_headers": {"X-A": '{"k":"hidden"}'}}
+    )
+    with pytest.raises(ConnectionError) as raised:
+        outputs(model, ["a"])
+    assert "hidden" not in f"{raised.value} {model.describe()}"
+
+
+def test_a_key_in_the_place_of_its_variable_is_refused():
+    with pytest.raises(ValueError, match="variable's name") as raised:
+        Endpoint("m", api_key_env=KEY)
+    assert KEY not in str(raised.value)
+
+
+def test_the_export_of_a_run_with_its_own_key_never_reads_openais(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", serve(imitate).url)
+    assert "OPENAI_API_KEY" not in learn(Endpoint("m", api_key="other-1")).export()

@@ -156,3 +156,19 @@ def test_more_money_leaves_a_run_alone_that_was_not_short_of_it(serve, tmp_path)
     server.requests.clear()
     assert learn(model, max_cost=2, out=tmp_path).seconds == first.seconds
     assert not server.requests
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_a_time_out_may_be_billed_for_the_longest_reply(serve, every):
+    def answer(request):
+        is_endless = len(server.requests) % every == 0
+        bills.append(100 + 10 * (request["max_tokens"] if is_endless else 10))
+        time.sleep(0.3 * is_endless)
+        return "a"
+
+    bills = []
+    server = serve(answer)
+    model = Endpoint("m", server.url, price=(1, 10), timeout=0.2, concurrency=1)
+    with pytest.raises(ValueError, match="does not pay"):
+        compare(list("abcdefgh"), ROWS, **TASK, model=model, max_cost=0.031)
+    assert sum(bills) / 1e6 < 0.031 + 0.0104  # the last request was dearer than any answer

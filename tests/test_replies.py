@@ -34,7 +34,30 @@ def test_a_server_that_breaks_stops_the_run_which_goes_on_once_it_is_well(
 def test_a_blank_from_a_server_that_is_well_is_an_answer(serve):
     server = serve(lambda request: "" if request["text"] == "hush" else "fine")
     assert outputs(Endpoint("m", server.url), ["hush"] * 30) == [""] * 30
-    assert len(server.requests) < 35
+    assert sum(request["text"] == "hush" for request in server.requests) == 2 * 30
+
+
+@pytest.mark.parametrize("broken", [says(""), refuses("Upstream error")])
+def test_a_brief_outage_leaves_no_trace(serve, broken):
+    server = serve(lambda _: broken if 10 < len(server.requests) <= 22 else "fine")
+    assert set(outputs(Endpoint("m", server.url), [f"text {i}" for i in range(40)])) == {"fine"}
+
+
+def test_the_blanks_that_a_base_model_samples_are_not_drawn_again(serve):
+    server = serve(lambda request: " 4" if request["text"].endswith("3,") else "\n\n")
+    assert outputs(Endpoint("m", server.url, chat=False), ["a", "b"]) == ["", ""]
+    assert len(server.requests) == 3
+
+
+def test_a_text_that_the_judges_server_refuses_scores_0(serve):
+    server = serve(lambda r: refuses("content filter") if "rude" in r["text"] else "Score: 5")
+    judge = {"j": rewards.judge(Endpoint("m", server.url), "?")}
+    with pytest.warns(UserWarning, match=REFUSED):
+        compared = compare(
+            [""], [*(f"rude {i}" for i in range(5)), "kind"], model=list, rewards=judge
+        )
+    assert compared.outputs["j"].tolist() == [0] * 5 + [0.5]
+    assert len(server.requests) == 6
 
 
 def test_a_refused_text_scores_0_at_its_real_length(serve):
@@ -46,12 +69,13 @@ def test_a_refused_text_scores_0_at_its_real_length(serve):
     assert compared.tokens[0] >= 280
 
 
-def test_a_text_that_the_server_shortened_is_too_long(serve):
+@pytest.mark.parametrize("word", ["word ", "天气", '{"key":"value"},'])
+def test_a_text_that_the_server_shortened_is_too_long(serve, word):
     status, body = says("fine")
     body["usage"]["prompt_tokens"] = 4096
     model = Endpoint("m", serve(lambda _: (status, body)).url)
     with pytest.warns(UserWarning, match="read only 4,096 tokens"):
-        assert outputs(model, ["word " * 16_000, "word " * 3000]) == ["", "fine"]
+        assert outputs(model, [word * 6000, word * 2000]) == ["", "fine"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +102,15 @@ def test_an_output_gets_the_room_that_the_context_leaves(serve, reason, room):
     server = serve(answer)
     assert outputs(Endpoint("m", server.url), ["a"]) == ["fine"]
     assert [request["max_tokens"] for request in server.requests] == [1024, room]
+
+
+def test_the_export_finds_room_too(serve, tmp_path):
+    def answer(request):
+        limit = request["max_tokens"]
+        return imitate(request) if limit < 300 else refuses(f"{limit} tokens do not fit.")
+
+    learn(Endpoint("m", serve(answer).url)).choose().export(tmp_path / "prompt.py")
+    assert runpy.run_path(tmp_path / "prompt.py")["generate"]("new", plan="a") == "NEW"
 
 
 def test_a_reason_that_only_bounds_the_texts_length_takes_few_tries(serve):

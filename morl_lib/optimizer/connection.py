@@ -107,12 +107,16 @@ class Connection:
             body["messages"] = messages
         else:
             body["prompt"] = without_trailing_spaces(messages[-1]["content"])
-        with self.within_limits(rough_tokens(sent), limit) as stake:
+        length = rough_tokens(sent)
+        with self.within_limits(length, limit) as stake:
             result = self.post(body, sent)
             if isinstance(result, Fault) and result.ran_out_of_tokens():
-                result = Reply("", rough_tokens(sent), limit, cut_off=True)
+                result = Reply("", length, limit, cut_off=True)
             if isinstance(result, Fault):
-                if not result.may_be_billed():
+                if result.timed_out():  # as the longest replies are the likeliest to do
+                    counted = stake * self.ledger.dearest[self.asker]
+                    self.write(usage={"cost": max(self.worst(length, limit) - counted, 0)})
+                elif not result.may_be_billed():
                     self.write(unanswered=-stake)
                 return result
             usage = usage_of([result], model.price or (0, 0))
@@ -124,7 +128,7 @@ class Connection:
             reason = "The model or its content filter refuses it."
         else:
             return Outcome(result, usage["cost"])
-        length = max(result.input_tokens, rough_tokens(sent))
+        length = max(result.input_tokens, length)
         return Outcome(Reply("", length, refused=True), usage["cost"], reason, blames_text=True)
 
     def post(self, body: dict[str, Any], sent: str) -> Reply | Fault:
@@ -139,6 +143,10 @@ class Connection:
             raise model.failure(
                 "The key or a header has a character that is not allowed."
             ) from None
+        except httpx2.TimeoutException:
+            return Fault(
+                responses.TIMED_OUT, f"There was no response in {model.timeout:g} seconds."
+            )
         except httpx2.RequestError as error:
             return Fault(responses.NO_RESPONSE, f"There was no response: {error}")
         if response.is_redirect:  # following it could take the key to another server
@@ -154,10 +162,10 @@ class Connection:
         """
         ledger = self.ledger
         price = self.model.price or (0, 0)
-        worst = usage_of([Reply("", length, limit)], price)["cost"]
+        worst = self.worst(length, limit)
 
         def fits_at_its_worst() -> bool:
-            return (self.in_flight + 1) * max(worst, ledger.dearest[self.asker]) <= ledger.left()
+            return (self.in_flight + 1) * self.worst(length, limit) <= ledger.left()
 
         with self.landed:
             self.landed.wait_for(lambda: not (worst and self.in_flight) or fits_at_its_worst())
@@ -177,6 +185,12 @@ class Connection:
             with self.landed:
                 self.in_flight -= 1
                 self.landed.notify_all()
+
+    def worst(self, length: int, limit: int) -> float:
+        """The most that a request may cost, for its input tokens and its limit on output."""
+        length = max(length, self.ledger.longest[self.asker])  # a server counts more than we can
+        usage = usage_of([Reply("", length, limit)], self.model.price or (0, 0))
+        return max(usage["cost"], self.ledger.dearest[self.asker])
 
     def write(self, **entry: Any) -> None:
         role, name = self.asker

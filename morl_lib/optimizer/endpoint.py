@@ -1,11 +1,12 @@
 """A hosted model, behind any server that speaks OpenAI's API."""
 
 import base64
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote_plus, unquote, urlencode, urlsplit
 
 from pydantic import (
     Field,
@@ -90,6 +91,13 @@ class Endpoint(Model):
             raise ValueError("`base_url` must start with http:// or https://.")
         if given and "@" in given and re.search(r":(?!\d*$)[^@\]]*$", urlsplit(given).netloc):
             raise ValueError("In `base_url`, percent-encode the password: write / as %2F.")
+        return given
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _check_variable(cls, given: str | None) -> str | None:
+        if given and (not given.isidentifier() or is_secret("", given)):
+            raise ValueError("`api_key_env` must be a variable's name. Give a key as `api_key`.")
         return given
 
     @field_validator("options")
@@ -228,6 +236,9 @@ class Endpoint(Model):
         values = [login, base64.b64encode(login.encode()).decode(), unquote(address.password or "")]
         values += [self.key(), *self.headers().values(), *query, *secrets_in(self.body())]
         values += [value.rpartition(" ")[2] for value in values]  # as after "Bearer"
+        values += [
+            form for value in values for form in (quote_plus(value), json.dumps(value)[1:-1])
+        ]
         for value in sorted(values, key=len, reverse=True):
             if len(value) >= SHORTEST_SECRET:
                 reason = reason.replace(value, "…")
@@ -248,15 +259,20 @@ def without(options: dict[str, Any], drops: Callable[[str, Any], Any]) -> dict[s
     return kept
 
 
-def secrets_in(options: dict[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, dict):
-            yield from secrets_in(value)
-        elif is_secret(name, value):
-            yield str(value)
+def secrets_in(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from secrets_in(part, str(key))
+    elif isinstance(value, list):
+        for part in value:
+            yield from secrets_in(part, name)
+    elif is_secret(name, value):
+        yield str(value)
 
 
 def public_part(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(public_part, value))
     if not isinstance(value, dict):
         return value
     return {key: public_part(part) for key, part in value.items() if not is_secret(key, part)}

@@ -15,7 +15,7 @@ from morl_lib.engine.stops import stop_for
 from morl_lib.lm import TAG_TOKENS, THOUGHT_TAGS, THOUGHT_TOKENS
 from morl_lib.optimizer import nearest
 from morl_lib.optimizer.endpoint import OPENAI, Endpoint
-from morl_lib.optimizer.responses import ROLE
+from morl_lib.optimizer.responses import LEAST_LIMIT, ROLE
 from morl_lib.runs import layout
 from morl_lib.runs.hf import HFModel
 from morl_lib.runs.layout import MASK
@@ -61,6 +61,7 @@ def as_code(text: str, parts: dict[str, Any], pool: list[Any], params: dict[str,
         revision=revision,
         precision="bfloat16" if params.get("precision") == "bfloat16" else "float32",
         openai_address=OPENAI,
+        least_limit=LEAST_LIMIT,
         role_error=ROLE.pattern,
         mask=MASK,
         thought_tags=THOUGHT_TAGS,

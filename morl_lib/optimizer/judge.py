@@ -137,7 +137,9 @@ def ask(book: ledger.Ledger, model: Model, texts: list[str]) -> tuple[dict[str, 
             said = tidy_output(reply.output)
             first_replies.setdefault(text, said)
             score = verdict(said)
-            if score is not None:
+            if reply.refused:
+                scores[text] = Score(0, "The judge's server refused this text.")
+            elif score is not None:
                 scores[text] = Score(score, said)
         texts = [text for text in texts if text not in scores]
         if not texts:

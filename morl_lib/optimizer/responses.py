@@ -12,12 +12,14 @@ from morl_lib.engine.text import with_opened_thoughts
 from morl_lib.runs.layout import rough_tokens
 from morl_lib.runs.models import Reply, saveable
 
-NO_RESPONSE = 504  # the status given to a time-out, and to a response that holds no reply
+TIMED_OUT = 504  # the status given to a request that got no response in time
+NO_RESPONSE = 502  # and to a response that was lost, or holds no reply
 NOT_CONNECTED = 503  # and to a request that never reached the server
 BAD_REQUEST = (400, 413, 422)  # the text may be at fault, or the settings
 BUSY = (409, 429, 503, 529)  # the server did no work, and may be asked again
 LEAST_CONTEXT = 500  # no server cuts a text to fewer tokens
-LEAST_TOKENS_PER_WORD = 0.9  # a server that read fewer has dropped part of the text
+# No tokenizer needs fewer tokens for a word, a letter or digit, or a Chinese character.
+LEAST_TOKENS = {r"\S+": 0.9, r"\w": 0.15, "[\u3400-\u9fff]": 0.4}
 LEAST_LIMIT = 16  # a text that leaves room for fewer output tokens is too long
 
 TOO_LONG = re.compile(r"context.(length|size|window)|maximum model length|too long", re.IGNORECASE)
@@ -41,7 +43,10 @@ class Fault(NamedTuple):
         return self.status in BUSY or self.may_be_billed()
 
     def may_be_billed(self) -> bool:
-        return (self.status == 408 or self.status >= 500) and self.status not in BUSY
+        return (self.timed_out() or self.status >= 500) and self.status not in BUSY
+
+    def timed_out(self) -> bool:
+        return self.status in (408, TIMED_OUT, 524)
 
     def renames_limit(self) -> bool:
         """Whether it wants `max_completion_tokens`, as a reasoning model does."""
@@ -114,7 +119,8 @@ def reply_in(choice: dict[str, Any], usage: dict[str, Any], sent: str) -> Reply:
 
 def was_shortened(reply: Reply, sent: str) -> bool:
     """Whether the server dropped part of the text to fit its context, as Ollama does."""
-    return LEAST_CONTEXT <= reply.input_tokens < LEAST_TOKENS_PER_WORD * len(sent.split())
+    least = max(tokens * len(re.findall(unit, sent)) for unit, tokens in LEAST_TOKENS.items())
+    return LEAST_CONTEXT <= reply.input_tokens < least
 
 
 def status_in(error: Any, reason: str) -> int:

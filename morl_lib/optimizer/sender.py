@@ -3,6 +3,7 @@
 A blank may be the model's answer, or come from a server that has broken. Likewise an error that
 names no cause may be due to one text, or to the server. So such a reply is *held* until the server
 answers a later request. If there is none, a *probe* is sent: a request that it should answer.
+The server may have been down only briefly, so the held request is then asked once more.
 """
 
 import threading
@@ -19,23 +20,32 @@ MOST_HELD = 16  # replies, after which a probe is sent at once
 PROBES = 3  # tries, since a model that samples may write a blank by chance
 TRUSTED_REFUSALS = 8  # in a row. Further ones are held, even if they blame the text
 MOST_BLANKS = 40  # in a row, cut off or before any answer: then the settings must be at fault
-FIRST_PROBE = Request("Reply with the JSON object {}.")  # a JSON mode may need the word "JSON"
+CHAT_PROBE = Request("Reply with the JSON object {}.")  # a JSON mode may need the word "JSON"
+PLAIN_PROBE = Request("1, 2, 3,")  # which a model with no chat training continues
 
 
 class Sender:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.held: dict[str, Outcome] = {}  # by their keys in the ledger
-        self.answered: deque[Request] = deque(maxlen=PROBES)  # the latest
+        self.to_repeat: set[str] = set()  # keys that were held, and will be asked once more
+        self.is_repeating = False
+        self.answered: deque[Request] = deque(maxlen=PROBES - 1)  # the latest
         self.unanswered_in_a_row = 0
         self.blanks_in_a_row = 0  # those that count toward `MOST_BLANKS`
         self.lock = threading.RLock()
 
     def ask_all(self, requests: dict[str, Request]) -> None:
-        """Put each request's reply in the ledger, by its key.
+        """Put each request's reply in the ledger, by its key."""
+        self.to_repeat = set()
+        self.is_repeating = False
+        self.send(requests)
+        if self.to_repeat:
+            self.is_repeating = True
+            self.send({key: requests[key] for key in self.to_repeat})
 
-        After a failure or an interrupt it sends nothing more, and waits for those in flight.
-        """
+    def send(self, requests: dict[str, Request]) -> None:
+        """After a failure or an interrupt it sends nothing more, and waits for those in flight."""
         stopped = self.connection.stopped
         stopped.clear()
         self.held = {}
@@ -70,7 +80,8 @@ class Sender:
                 self.release(held_before)
                 return
             self.unanswered_in_a_row += 1
-            self.blanks_in_a_row += outcome.reply.cut_off or not self.answered
+            if not self.is_repeating:
+                self.blanks_in_a_row += outcome.reply.cut_off or not self.answered
             if self.blanks_in_a_row >= MOST_BLANKS:
                 self.blanks_in_a_row = 0
                 raise self.failure(outcome)
@@ -82,8 +93,11 @@ class Sender:
                 self.probe()
 
     def probe(self) -> None:
-        """Keep the held replies if the server still answers, and otherwise raise."""
-        known = list(reversed(self.answered)) or [FIRST_PROBE]
+        """Release the held replies if the server still answers, and otherwise raise."""
+        known = [
+            *reversed(self.answered),
+            CHAT_PROBE if self.connection.model.chat else PLAIN_PROBE,
+        ]
         for number in range(PROBES):
             outcome = self.connection.ask(known[number % len(known)])
             if is_answer(outcome):
@@ -93,9 +107,18 @@ class Sender:
         raise self.failure(outcome)
 
     def release(self, keys: list[str]) -> None:
-        for key in keys:
-            if key in self.held:
-                self.keep(key, self.held.pop(key))
+        for key in self.held.keys() & keys:
+            outcome = self.held.pop(key)
+            if self.is_repeating or self.is_ordinary(outcome):
+                self.keep(key, outcome)
+            else:
+                self.to_repeat.add(key)
+
+    def is_ordinary(self, outcome: Outcome) -> bool:
+        """Whether a working model often gives such a blank. Asking again would favour it."""
+        model = self.connection.model
+        samples_plain_text = not (model.chat or model.is_greedy())
+        return not outcome.reply.refused and (outcome.reply.cut_off or samples_plain_text)
 
     def keep(self, key: str, outcome: Outcome) -> None:
         self.connection.write(replies={key: outcome.reply}, cost=outcome.cost)

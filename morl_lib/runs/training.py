@@ -209,7 +209,8 @@ class Training:
             resume.validate_inherited(log)
         if not log.rows:
             raise ValueError(
-                f"max_cost={self.job.max_cost} does not pay for a learner's first step. Raise it."
+                f"max_cost={self.job.max_cost} does not pay for a learner's first step. Raise it. "
+                "A request that times out counts as a reply of the full `max_tokens`."
             )
         return "max_cost" if is_out_of_money else "max_samples"
 

@@ -71,6 +71,7 @@ class ReportPart:
     def headline(self, task: str, sentence: str, table: Table) -> None:
         """What the report says first of a task. `morl study` prints it, with the table."""
         print(sentence)
+        table = with_missing_runs(self.study, task, table)
         self.content["headlines"][task] = {"sentence": sentence, "table": repr(table)}
         self.save()
 
