@@ -73,10 +73,10 @@ def test_as_many_requests_are_in_flight_as_concurrency_allows(serve):
 @pytest.mark.parametrize(
     ("answer", "why"),
     [
-        (refuses("It was filtered", code="content_filter"), "It was filtered"),
-        (refuses("Too much", code="context_length_exceeded"), "Too much"),
-        (refuses("Too much", type="exceed_context_size_error"), "Too much"),
-        (refuses("Too much", 500, type="exceed_context_size_error"), "Too much"),
+        (refuses("It was filtered", code="content_filter"), "content filter.*It was filtered"),
+        (refuses("Too much", code="context_length_exceeded"), "too long"),
+        (refuses("Too much", type="exceed_context_size_error"), "too long"),
+        (refuses("Too much", 500, type="exceed_context_size_error"), "too long"),
         (refuses("… because max_tokens or model output limit was reached"), "cut off"),
         (says(None, refusal="I cannot."), "refuses it"),
         (says("Par", "content_filter"), "refuses it"),

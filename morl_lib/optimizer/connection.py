@@ -80,9 +80,10 @@ class Connection:
                 moves_system = True
             elif smaller_limit:
                 limit = smaller_limit
-            elif result.status in responses.BAD_REQUEST or result.blames_text():
+            elif result.status in responses.BAD_REQUEST or result.blame():
                 refused = Reply("", length, refused=True)
-                return Outcome(refused, 0, result.reason, result.blames_text())
+                reason = f"{result.blame()} The server says: {result.reason}".strip()
+                return Outcome(refused, 0, reason, blames_text=bool(result.blame()))
             elif result.may_pass() and retries < model.retries:
                 self.wait(result, retries)
                 retries += 1

@@ -59,11 +59,12 @@ class Fault(NamedTuple):
         is_refusal = self.status in (*BAD_REQUEST, 500)  # a chat template's error may give a 500
         return is_refusal and bool(ROLE.search(self.reason))
 
-    def blames_text(self) -> bool:
-        """Whether the reason says that this one text is at fault."""
-        is_about_the_text = TOO_LONG.search(self.reason) or FILTERED.search(self.reason)
-        is_refusal = self.status in (*BAD_REQUEST, 403) and is_about_the_text
-        return bool(is_refusal) or "exceed_context_size" in self.reason
+    def blame(self) -> str:
+        """What is wrong with this one text, if the reason says so. Otherwise it is empty."""
+        is_refusal = self.status in (*BAD_REQUEST, 403)
+        if (is_refusal and TOO_LONG.search(self.reason)) or "exceed_context_size" in self.reason:
+            return "It is too long."
+        return "A content filter refuses it." if is_refusal and FILTERED.search(self.reason) else ""
 
     def smaller_limit(self, limit: int, is_first: bool) -> int | None:
         """A limit of output tokens to try next, if the reason objects to this one.
