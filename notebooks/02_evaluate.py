@@ -209,6 +209,8 @@ def headline(name, splits):
     sentence += f"{means[leader]:.1f}. The baseline to beat, “{rival}”, has {means[rival]:.1f}."
     if round(gap.value, 1):
         doubt = "" if gap.low > 0 or gap.high < 0 else ", which may be luck"
+        if np.isnan(gap.low):
+            doubt = ", from one seed and so with no interval"
         sentence += f" The difference is {gap.text('+.1f', ' to ')}{doubt}."
     if means.get("copy the input", 0) > means[leader]:
         sentence += f" Merely copying the input scores {means['copy the input']:.1f}."
