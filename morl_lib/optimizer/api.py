@@ -22,15 +22,15 @@ from morl_lib.runs.goal import Goal, Method, default_choice
 from morl_lib.runs.identity.describe import after_use
 from morl_lib.runs.job import Job, build_job
 from morl_lib.runs.learners import AnyLearner, as_learner
-from morl_lib.runs.ledger import Ledger
+from morl_lib.runs.ledger import Ledger, check_prices
 from morl_lib.runs.models import Model, ModelFunction, Reply
 from morl_lib.runs.prompt import as_prompt, check_texts
 from morl_lib.runs.result import Result
 from morl_lib.runs.rows import cross, shuffled, split, warn_of_imbalance, without
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.storage import as_path, locked
-from morl_lib.runs.task import CUT_OFF, StopName, Task
-from morl_lib.runs.training import Callback, Training, check_prices
+from morl_lib.runs.task import CUT_OFF, StopName, Task, hosted
+from morl_lib.runs.training import Callback, Training
 
 AnyModel = str | os.PathLike[str] | Model | ModelFunction
 LOCAL_SAMPLES = 16  # for each input, by default, from a local model that samples
@@ -222,7 +222,7 @@ def compare(
     seed = check_integer("seed", seed, 0)
     check_dollars(max_cost)
     if max_cost is not None:
-        check_prices([m for m in task.models().values() if isinstance(m, Model) and m.is_hosted()])
+        check_prices(hosted(task.models().values()))
     table = read(data, task, input_column, reference_column)
     if best_of > 1 and "reference" in table:
         raise ValueError(

@@ -13,7 +13,7 @@ from morl_lib.engine.text import system_in_first_turn, without_trailing_spaces
 from morl_lib.optimizer import responses
 from morl_lib.optimizer.responses import Fault
 from morl_lib.runs.layout import rough_tokens
-from morl_lib.runs.ledger import Ledger, OutOfMoney, usage_of
+from morl_lib.runs.ledger import Ledger, OutOfMoney, cost_of, usage_of
 from morl_lib.runs.models import Reply, Request
 
 if TYPE_CHECKING:
@@ -57,7 +57,6 @@ class Connection:
         """Send a request, in a form that the server takes. It raises if the server fails."""
         model = self.model
         messages = request.messages(model.system)
-        length = rough_tokens(text_of(messages))
         first_limit = model.body().get(OTHER_LIMIT_NAME) or model.limit(request.input)
         limit = first_limit
         limit_name = self.limit_name
@@ -74,16 +73,17 @@ class Connection:
 
             may_move_system = has_system and not (moves_system or self.has_system_role)
             smaller_limit = result.smaller_limit(limit, is_first=limit == first_limit)
+            blame = result.blame()
             if limit_name != OTHER_LIMIT_NAME and result.renames_limit():
                 self.limit_name = limit_name = OTHER_LIMIT_NAME
             elif may_move_system and result.objects_to_a_role():
                 moves_system = True
             elif smaller_limit:
                 limit = smaller_limit
-            elif result.status in responses.BAD_REQUEST or result.blame():
-                refused = Reply("", length, refused=True)
-                reason = f"{result.blame()} The server says: {result.reason}".strip()
-                return Outcome(refused, 0, reason, blames_text=bool(result.blame()))
+            elif result.status in responses.BAD_REQUEST or blame:
+                refused = Reply("", rough_tokens(text_of(messages)), refused=True)
+                reason = f"{blame} The server says: {result.reason}".strip()
+                return Outcome(refused, 0, reason, blames_text=bool(blame))
             elif result.may_pass() and retries < model.retries:
                 self.wait(result, retries)
                 retries += 1
@@ -120,7 +120,7 @@ class Connection:
                 elif not result.may_be_billed():
                     self.write(unanswered=-stake)
                 return result
-            usage = usage_of([result], model.price or (0, 0))
+            usage = usage_of([result], model.price)
             self.write(unanswered=-stake, usage=usage)
 
         if responses.was_shortened(result, sent):
@@ -162,7 +162,6 @@ class Connection:
         dearest request so far, for the caller to take back once the true cost is known.
         """
         ledger = self.ledger
-        price = self.model.price or (0, 0)
         worst = self.worst(length, limit)
 
         def fits_at_its_worst() -> bool:
@@ -174,7 +173,7 @@ class Connection:
                 raise Stopped
             dearest = ledger.dearest[self.asker]
             longer_by = max(length - ledger.longest[self.asker], 0)
-            likely = dearest + usage_of([Reply("", longer_by)], price)["cost"]
+            likely = dearest + cost_of(longer_by, 0, self.model.price)
             if worst and likely > ledger.left():
                 raise OutOfMoney
             stake = likely / dearest if dearest else 1
@@ -190,8 +189,7 @@ class Connection:
     def worst(self, length: int, limit: int) -> float:
         """The most that a request may cost, for its input tokens and its limit on output."""
         length = max(length, self.ledger.longest[self.asker])  # a server counts more than we can
-        usage = usage_of([Reply("", length, limit)], self.model.price or (0, 0))
-        return max(usage["cost"], self.ledger.dearest[self.asker])
+        return max(cost_of(length, limit, self.model.price), self.ledger.dearest[self.asker])
 
     def write(self, **entry: Any) -> None:
         role, name = self.asker

@@ -120,8 +120,10 @@ def reply_in(choice: dict[str, Any], usage: dict[str, Any], sent: str) -> Reply:
 
 def was_shortened(reply: Reply, sent: str) -> bool:
     """Whether the server dropped part of the text to fit its context, as Ollama does."""
+    if reply.input_tokens < LEAST_CONTEXT:
+        return False
     least = max(tokens * len(re.findall(unit, sent)) for unit, tokens in LEAST_TOKENS.items())
-    return LEAST_CONTEXT <= reply.input_tokens < least
+    return reply.input_tokens < least
 
 
 def status_in(error: Any, reason: str) -> int:

@@ -22,6 +22,8 @@ from morl_lib.runs.identity.describe import CODE
 from morl_lib.runs.models import FunctionModel, Model, Reply, Request
 from morl_lib.runs.saving.storage import digest, naming_a_full_disk
 
+Price = tuple[float, float] | None  # dollars for a million input tokens, and for a million output
+
 USAGE = ["requests", "input_tokens", "output_tokens", "cost"]
 TRAINING_MONEY = 0.8  # the share of `max_cost` that a learner plans to spend before validation
 MOST_TRAINING_MONEY = 0.9  # the share that it may reach, with requests that were never answered
@@ -47,7 +49,7 @@ class Ledger:
         self.settled = 0.0  # the dollars that went into work that is finished
         self.judges: dict[int, tuple[Any, str]] = {}  # by id: a function, and its first key
         self.replies: dict[str, Reply] = {}
-        self.asked: set[str] = set()  # the keys of the requests made through this object
+        self.asked: set[str] = set()  # the keys of this object's requests to servers
         self.local: set[str] = set()  # the keys of the replies that no server gave
         self.costs: dict[str, float] = {}  # of each paid reply, in the order in which they came
         self.prepaid: set[str] = set()  # replies that a resumed run has yet to read again
@@ -142,7 +144,8 @@ class Ledger:
             digest(name, r._replace(seed=0 if is_repeatable else r.seed, words=words[r.words]))
             for r in requests
         ]
-        self.asked.update(keys)
+        if model.is_hosted():
+            self.asked.update(keys)
         for key in self.prepaid.intersection(keys):
             self.prepaid.remove(key)
             self.used = round(self.used + self.costs[key], DIGITS)
@@ -172,10 +175,10 @@ class Ledger:
     def count(self, role: str, what: str, number: int) -> None:
         self.write({"role": role, "usage": {what: number}})
 
-    def price_earlier(self, role: str, price: tuple[float, float]) -> None:
+    def price_earlier(self, role: str, price: Price) -> None:
         """Give a cost to a role's tokens so far, if they were counted when it had no price."""
         usage = self.answered.get(role, Counter())
-        cost = usage_of([Reply("", usage["input_tokens"], usage["output_tokens"])], price)["cost"]
+        cost = cost_of(usage["input_tokens"], usage["output_tokens"], price)
         if cost and not usage["cost"]:
             self.write({"role": role, "usage": {"cost": cost}, "earlier": True})
 
@@ -218,11 +221,27 @@ class Ledger:
             self.used = round(self.used + cost, DIGITS)
 
 
-def usage_of(replies: list[Reply], price: tuple[float, float] = (0, 0)) -> dict[str, float]:
+def usage_of(replies: list[Reply], price: Price = None) -> dict[str, float]:
     read = sum(reply.input_tokens for reply in replies)
     written = sum(reply.output_tokens for reply in replies)
-    cost = (read * price[0] + written * price[1]) / 1e6
+    cost = cost_of(read, written, price)
     return dict(zip(USAGE, [len(replies), read, written, cost], strict=True))
+
+
+def cost_of(input_tokens: int, output_tokens: int, price: Price) -> float:
+    per_input, per_output = price or (0, 0)
+    return (input_tokens * per_input + output_tokens * per_output) / 1e6
+
+
+def check_prices(endpoints: list[Any]) -> None:
+    if not endpoints:
+        raise ValueError("`max_cost` counts what an Endpoint costs, and this run has none.")
+    for model in endpoints:
+        if model.price is None:
+            raise ValueError(
+                f"`max_cost` needs the price of {model.name}, as in Endpoint(…, price=(1, 4)): "
+                "dollars for a million input tokens, and for a million output tokens."
+            )
 
 
 ACTIVE: ContextVar[Ledger | None] = ContextVar("ledger", default=None)

@@ -283,8 +283,9 @@ class Result:
             raise FileNotFoundError(
                 "This needs checkpoint.safetensors, which the run folder lacks."
             )
-        for change in policy_changes(self.params.get("edits", {})):
-            raise ValueError(f"These weights are for other code in policy.py: {change}.")
+        changes = policy_changes(self.params.get("edits", {}))
+        if changes:
+            raise ValueError(f"These weights are for other code in policy.py: {changes[0]}.")
         policy = SQL(**self.params[SQL.name]).new_policy(self.params["seed"])
         policy.restore(self.checkpoint)
         return policy

@@ -89,7 +89,7 @@ def examine(folder: Path, job: Job, asked: Params, models: Mapping[str, Pretrain
     on_error = reason == "error"
     has_more_money = max_cost(asked) > max_cost(saved)
     has_more_samples = asked["max_samples"] > saved["max_samples"]
-    is_raised = has_more_samples or (has_more_money and not ended_with_money(folder, saved))
+    is_raised = has_more_samples or (has_more_money and not ended_with_money(folder, saved, reason))
     may_differ: tuple[str, ...] = ("max_cost",) if has_more_money else ()
     if is_raised or not was_finished:
         may_differ = BUDGETS
@@ -117,10 +117,11 @@ def max_cost(params: Params) -> float:
     return float(params["max_cost"] or math.inf)
 
 
-def ended_with_money(folder: Path, saved: Params) -> bool:
+def ended_with_money(folder: Path, saved: Params, reason: str | None) -> bool:
     """Whether the run finished well within its `max_cost`, so that more money changes nothing."""
-    spent = Ledger(folder / REPLIES).spent()
-    return stop_reason(folder) == "max_samples" and spent < NEARLY_SPENT * max_cost(saved)
+    if reason != "max_samples":
+        return False
+    return Ledger(folder / REPLIES).spent() < NEARLY_SPENT * max_cost(saved)
 
 
 def raised_limits(saved: Params, asked: Params) -> tuple[str, ...]:
@@ -141,9 +142,7 @@ def setting_changes(saved: Params, asked: Params, may_differ: tuple[str, ...]) -
     before: Params = saved | {"reward order": list(saved["rewards"])}
     # Unlike a reward, the algorithm may not change even after an error.
     of_algorithm = edit_changes(before.pop("edits", {}), now.pop("edits", {}))
-    allowed = tuple(f"{path}: " for path in may_differ)
-    others = [line for line in differences(before, now) if not line.startswith(allowed)]
-    return [*of_algorithm, *others]
+    return [*of_algorithm, *differences(before, now, ignoring=may_differ)]
 
 
 def check_precision(folder: Path, provenance: dict[str, Any]) -> None:

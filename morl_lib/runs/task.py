@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeGuard
 
@@ -124,7 +124,7 @@ class Task:
         return parts
 
     def has_paid_rewards(self) -> bool:
-        return any(isinstance(m, Model) and m.is_hosted() for m in self.models().values())
+        return bool(hosted(self.models().values()))
 
     def pretrained(self) -> dict[str, Pretrained]:
         return {name: part for name, part in self.models().items() if isinstance(part, Pretrained)}
@@ -401,3 +401,9 @@ def mean_scores(prompts: list[str], scored: pd.DataFrame, names: list[str]) -> p
     has_layouts = any(isinstance(prompt, Prompt) for prompt in prompts)
     column = pd.Series(prompts, name="prompt", dtype=object if has_layouts else str)
     return column.to_frame().join(means)
+
+
+def hosted(parts: Iterable[Any]) -> list[Any]:
+    """The models that a server runs, among some models and rewards."""
+    models = (part.model if is_judge(part) else part for part in parts)
+    return [model for model in models if isinstance(model, Model) and model.is_hosted()]

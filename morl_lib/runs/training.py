@@ -21,18 +21,23 @@ from morl_lib.runs.identity.edits import core_edits
 from morl_lib.runs.identity.provenance import provenance
 from morl_lib.runs.identity.rescoring import Rescoring
 from morl_lib.runs.job import Diverged, Job, Learner
-from morl_lib.runs.ledger import MOST_TRAINING_MONEY, TRAINING_MONEY, Ledger, OutOfMoney
+from morl_lib.runs.ledger import (
+    MOST_TRAINING_MONEY,
+    TRAINING_MONEY,
+    Ledger,
+    OutOfMoney,
+    check_prices,
+)
 from morl_lib.runs.log import Log
-from morl_lib.runs.models import Model
 from morl_lib.runs.result import FINISHED, Result
 from morl_lib.runs.resume import SAME_MEANING_HINT, StoredRun
 from morl_lib.runs.saving import folder as run_folder
 from morl_lib.runs.saving.outputs import SavedOutputs
 from morl_lib.runs.saving.storage import locked, read_json, write_json
 from morl_lib.runs.saving.upgrade import FORMAT_VERSION
+from morl_lib.runs.task import hosted
 
 Callback = Callable[[pd.DataFrame], None]
-ROLES = {"task": "model", "rewriter": "rewriter"}  # in the ledger, by their names in a provenance
 
 
 class Training:
@@ -55,11 +60,8 @@ class Training:
             self.params["edits"] = in_core | self.params.get("edits", {})
         models = learner.models() | job.task.models()
         self.models = {name: m for name, m in models.items() if isinstance(m, Pretrained)}
-        self.hosted: dict[str, Any] = {
-            n: m for n, m in models.items() if isinstance(m, Model) and m.is_hosted()
-        }
         if job.max_cost is not None:
-            check_prices(list(self.hosted.values()))
+            check_prices(hosted(models.values()))
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
@@ -145,9 +147,7 @@ class Training:
     def restore(self, folder: Path, saved: dict[str, Any], stored: StoredRun) -> None:
         log = self.log
         has_checkpoint = log.restore()
-        for name, model in self.hosted.items():
-            role = "judge" if name.startswith("reward:") else ROLES[name]
-            log.ledger.price_earlier(role, model.price or (0, 0))
+        self.price_earlier_requests()
         if stored.status == "partial" and not has_checkpoint:  # only its result is left
             run_folder.clear(folder, word_scores_too=False)
             return
@@ -163,6 +163,17 @@ class Training:
         resume.prepare_log(stored._replace(edited_functions=edits), log, self.learner)
         if log.rows and any(path.startswith("rewards.") for path in edits):
             rescoring.note_correction()
+
+    def price_earlier_requests(self) -> None:
+        """Count what was spent before a model had its price."""
+        by_role = {
+            "model": [self.job.task.model],
+            "judge": list(self.job.task.rewards.values()),
+            "rewriter": list(self.learner.models().values()),
+        }
+        for role, parts in by_role.items():
+            for model in hosted(parts):
+                self.log.ledger.price_earlier(role, model.price)
 
     def train(self, callback: Callback | None) -> Result:
         """Spend the budget under a progress bar. An interrupt or an error keeps the work so far."""
@@ -263,14 +274,3 @@ class Training:
         run_folder.save_run(self.folder, summary, history, log.outputs(), checkpoint, pool)
         outputs = SavedOutputs(self.folder, list(next(log.outputs())))
         return Result(summary, self.params, history, outputs, checkpoint, pool)
-
-
-def check_prices(endpoints: list[Any]) -> None:
-    if not endpoints:
-        raise ValueError("`max_cost` counts what an Endpoint costs, and this run has none.")
-    for model in endpoints:
-        if model.price is None:
-            raise ValueError(
-                f"`max_cost` needs the price of {model.name}, as in Endpoint(…, price=(1, 4)): "
-                "dollars for a million input tokens, and for a million output tokens."
-            )

@@ -21,6 +21,7 @@ from morl_lib.runs.identity import weights
 from morl_lib.runs.identity.describe import after_use, describe, functions_in, unverified
 from morl_lib.runs.identity.edits import core_edits, policy_changes
 from morl_lib.runs.identity.provenance import outdated, provenance
+from morl_lib.runs.ledger import CapReached
 from morl_lib.runs.prompt import as_prompt
 from morl_lib.runs.result import Result
 from morl_lib.runs.rows import checksum, cross, references_of, with_prompts
@@ -30,7 +31,6 @@ from morl_lib.runs.saving.folder import damaged, load_run
 from morl_lib.runs.saving.outputs import SavedOutputs, write_outputs
 from morl_lib.runs.saving.storage import DamagedFile, write_json, write_table
 from morl_lib.runs.task import Task, objectives
-from morl_lib.study.costs import CapReached
 from morl_lib.study.profile import SECOND
 from morl_lib.study.report import about_money, write_report
 from morl_lib.study.stand_in import StandIn
@@ -56,7 +56,7 @@ def evaluate(study: Study) -> None:
             "Run notebooks/01_train.ipynb first, or `morl study`."
         )
     for run in set(study.grid()) - set(finished):  # its budget or settings may have changed
-        (study.evaluation_path(run) / "evaluation.json").unlink(missing_ok=True)
+        study.forget_evaluation(run)
     tasks = list(dict.fromkeys(run.task for run in finished))
     baselines = [baseline for task in tasks for baseline in study.baselines(task)]
     # Splits of one corpus may then share a baseline's passes.
@@ -92,7 +92,7 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
         return
     changes = isinstance(row, Run) and row.entry.has_policy and policy_changes(study.edits(row))
     if changes:  # its weights would be run through other code than they were trained with
-        (folder / "evaluation.json").unlink(missing_ok=True)
+        study.forget_evaluation(row)
         warnings.warn(f"{row} is left out of the tables, since {changes[0]}.", stacklevel=1)
         return
     max_cost = row.entry.max_cost if isinstance(row, Run) else None
@@ -106,9 +106,9 @@ def refresh(study: Study, row: Row, before: Study | None = None) -> None:
             test = outputs.query("split == 'test'")
             checks = audit(study, row, test)
     except CapReached:
-        (folder / "evaluation.json").unlink(missing_ok=True)  # its scores are out of date
+        study.forget_evaluation(row)  # its scores are out of date
         return
-    (folder / "evaluation.json").unlink(missing_ok=True)
+    study.forget_evaluation(row)
     (study.folder / "profile.json").unlink(missing_ok=True)  # or a table could mix old and new rows
     write_table(folder / "audit.parquet", checks)
     save(folder, outputs, list(task.rewards))

@@ -22,8 +22,8 @@ from morl_lib.runs.hf import HFModel
 from morl_lib.runs.imports import Function, imported, is_path, name_or_path, short_name
 from morl_lib.runs.job import Learner
 from morl_lib.runs.learners import LEARNERS, as_learner, learner_class
+from morl_lib.runs.ledger import check_prices
 from morl_lib.runs.sql_learner import SQL
-from morl_lib.runs.training import check_prices
 from morl_lib.study.params_file import merge, profile_path, read_params
 from morl_lib.study.tasks import FolderName, TaskSettings
 

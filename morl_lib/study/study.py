@@ -19,6 +19,7 @@ from morl_lib.runs.identity.describe import functions_in
 from morl_lib.runs.imports import imported, is_path
 from morl_lib.runs.job import Job, Learner, build_job
 from morl_lib.runs.learners import LEARNERS
+from morl_lib.runs.ledger import check_prices
 from morl_lib.runs.prompt import Prompt
 from morl_lib.runs.result import Result
 from morl_lib.runs.resume import Status
@@ -26,13 +27,13 @@ from morl_lib.runs.rows import checksum
 from morl_lib.runs.saving import upgrade
 from morl_lib.runs.saving.folder import load_run
 from morl_lib.runs.saving.storage import DamagedFile, as_path, read_json, read_table
-from morl_lib.runs.task import Task, objectives
-from morl_lib.runs.training import Callback, Training, check_prices
+from morl_lib.runs.task import Task, hosted, objectives
+from morl_lib.runs.training import Callback, Training
 from morl_lib.study import costs
 from morl_lib.study.params_file import lineage, profile_path
 from morl_lib.study.profile import Entry, Profile, load_profile
 from morl_lib.study.project import find_project
-from morl_lib.study.tasks import TaskSettings, hosted
+from morl_lib.study.tasks import TaskSettings
 
 Step = Callable[..., Any] | None
 
@@ -266,7 +267,7 @@ class Study:
         """When a run is replaced, a user's reward may have changed where no checksum shows it."""
         if self.has_own_rewards(task):
             for row in [*self.baselines(task), *self.transfers(task)]:
-                (self.evaluation_path(row) / "evaluation.json").unlink(missing_ok=True)
+                self.forget_evaluation(row)
 
     def train(
         self, run: Run, callback: Callback | None = None, overwrite: bool = False, step: Step = None
@@ -330,6 +331,10 @@ class Study:
 
     def is_evaluated(self, row: Run | Baseline) -> bool:
         return (self.evaluation_path(row) / "evaluation.json").is_file()
+
+    def forget_evaluation(self, row: Run | Baseline) -> None:
+        """Leave a row out of the tables until it is evaluated again."""
+        (self.evaluation_path(row) / "evaluation.json").unlink(missing_ok=True)
 
     def evaluation_summary(self, row: Run | Baseline) -> dict[str, Any]:
         return dict(read_json(self.evaluation_path(row) / "evaluation.json"))

@@ -1,6 +1,5 @@
 """A task as a params file writes it: its data, model, rewards and baselines."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -23,7 +22,7 @@ from morl_lib.runs.imports import Function
 from morl_lib.runs.models import Model
 from morl_lib.runs.rows import split, warn_of_imbalance, without
 from morl_lib.runs.saving import upgrade
-from morl_lib.runs.task import StopName, Task, is_judge
+from morl_lib.runs.task import StopName, Task, hosted
 from morl_lib.study.corpora import CORPORA, PAPER_CORPORA, SPLITS, corpus_tables
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -63,12 +62,6 @@ def file_from(given: Any, folder: Path) -> Any:
 def beside_params(given: Any, info: ValidationInfo) -> Any:
     folder = info.context["folder"] if info.context else Path()
     return None if given is None else file_from(given, folder)
-
-
-def hosted(parts: Iterable[Any]) -> list[Model]:
-    """The models that a server runs, among some models and rewards."""
-    models = (part.model if is_judge(part) else part for part in parts)
-    return [model for model in models if isinstance(model, Model) and model.is_hosted()]
 
 
 File = Annotated[Any, BeforeValidator(beside_params)]

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from morl_lib.engine.settings import Settings
@@ -68,10 +68,13 @@ def differing(saved: Any, given: Any, path: str = "") -> Iterator[tuple[str, Any
         yield from differing(saved.get(key), given.get(key), f"{path}.{key}" if path else key)
 
 
-def differences(saved: Any, given: Any, path: str = "") -> Iterator[str]:
+def differences(
+    saved: Any, given: Any, path: str = "", ignoring: Collection[str] = ()
+) -> Iterator[str]:
     """One line for each setting that differs. What a function does is left to `edited`."""
     for place, before, now in differing(saved, given, path):
-        yield f"{place}: saved {before!r}, now {now!r}"
+        if place not in ignoring:
+            yield f"{place}: saved {before!r}, now {now!r}"
 
 
 def adopt_meanings(saved: Any, given: Any) -> bool:
