@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tasks import INDUCTION, SMALL, benchmark, few_shot, pairs_of
+from tasks import SMALL, TUNED_ON, benchmark, few_shot, pairs_of
 
 from morl_lib import Compose, compare, optimize
 from morl_lib.runs.intervals import difference
@@ -66,7 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--outputs", type=int, default=300, help="the budget of a run")
     parser.add_argument("--test-rows", type=int, default=100)
-    parser.add_argument("--tasks", nargs="*", default=list(INDUCTION), choices=INDUCTION)
+    parser.add_argument("--tasks", nargs="*", default=list(TUNED_ON), choices=TUNED_ON)
     parser.add_argument("--ways", nargs="*", default=WAYS[:3], choices=WAYS, help=HELP)
     parser.add_argument("--seeds", nargs="*", type=int, default=[0])
     args = parser.parse_args()

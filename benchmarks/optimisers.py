@@ -1,7 +1,7 @@
-"""DSPy, CAPO and GEPA, made to ask our model for plain text and to keep to a budget of outputs.
+"""DSPy and CAPO, made to ask our model for plain text and to keep to a budget of outputs.
 
 Each takes a `Scorer`, an instruction, rows, a number of examples and a seed, and returns the prompt
-that it chose. They need `pip install "dspy[optuna]==3.5.1" gepa==0.1.4 promptolution==2.3.0`.
+that it chose. They need `pip install "dspy[optuna]==3.5.1" promptolution==2.3.0`.
 """
 
 import json
@@ -12,10 +12,8 @@ from contextlib import contextmanager, suppress
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 from tasks import few_shot, pairs_of
 
-from morl_lib import HFModel
 from morl_lib.engine.pretrained import load_tokenizer
 from morl_lib.runs.rows import with_prompts
 from morl_lib.runs.task import TOKENS, Task
@@ -23,16 +21,10 @@ from morl_lib.runs.task import TOKENS, Task
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or DSPy downloads a price list
 
 MIPRO_ROWS = 50  # the most that it validates whole; above that it wants more trials than we have
-GOOD_SCORE = 0.2  # for an output to become an example; on ASSET few reach it
 CAPO_ROWS = 80
 CAPO_BLOCK = 10  # at its defaults, 10 prompts and blocks of 30, one race takes 420 outputs
 CAPO_POPULATION = 4
 CAPO_EXAMPLES = 5  # its default limit
-GEPA_ROWS = 50
-GEPA_MINIBATCH = 3
-MOST_REWRITES = 30
-REWRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-REWRITE_TOKENS = 96
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -50,7 +42,7 @@ class Scorer:
         self.known = {}
 
     def __call__(self, prompts, inputs):
-        """For each pair, its `output`, rewards, `tokens` and `score`, the rewards' product."""
+        """For each pair: its `output`, whether that is `right`, and the `tokens` read."""
         pairs = list(zip(prompts, inputs, strict=True))
         new = [pair for pair in dict.fromkeys(pairs) if pair not in self.known]
         if len(self.known) + len(new) > self.budget:
@@ -59,19 +51,15 @@ class Scorer:
             rows = self.rows.loc[[text for _, text in new]].reset_index(drop=True)
             asked = with_prompts(rows, [prompt for prompt, _ in new])
             scored = self.task.sample(asked, 1, 0, details=True)
-            names = list(self.task.rewards)
-            scored = scored.assign(score=scored[names].prod(axis=1), tokens=scored[TOKENS])
-            kept = scored[["prompt", "input", "reference", "output", *names, "score", "tokens"]]
+            scored = scored.assign(tokens=scored[TOKENS])
+            kept = scored[["prompt", "input", "reference", "output", "right", "tokens"]]
             self.known.update(zip(new, kept.to_dict("records"), strict=True))
         return [self.known[pair] for pair in pairs]
-
-    def table(self):
-        return pd.DataFrame(self.known.values())
 
     def score_of(self, text, output):
         """Of an output that the model has given for this input."""
         records = reversed(self.known.values())
-        return next(r["score"] for r in records if (r["input"], r["output"]) == (text, output))
+        return next(r["right"] for r in records if (r["input"], r["output"]) == (text, output))
 
 
 def dspy_prompt(signature, demos):
@@ -132,7 +120,7 @@ def mipro(scorer, instruction, rows, examples, seed):
         def on_evaluate_start(self, call_id, instance, inputs):
             prompt = dspy_prompt(inputs["program"].signature, inputs["program"].demos)
             scored = scorer([prompt] * len(validation), validation["input"])
-            means[prompt] = np.mean([record["score"] for record in scored])
+            means[prompt] = np.mean([record["right"] for record in scored])
 
     class ExamplesOnly(dspy.MIPROv2):
         def _propose_instructions(self, *args, **kwargs):
@@ -142,7 +130,6 @@ def mipro(scorer, instruction, rows, examples, seed):
     with dspy_answering(lambda p, text: scorer([p], [text])[0]["output"], [Batching()]):
         optimiser = ExamplesOnly(
             metric=lambda row, guess, trace=None: scorer.score_of(row.input, guess.output),
-            metric_threshold=GOOD_SCORE,
             max_bootstrapped_demos=1,
             max_labeled_demos=examples,
             auto=None,
@@ -238,6 +225,7 @@ def capo(scorer, instruction, rows, examples, seed):
             crossover_template="<mother>",
             mutation_template="<instruction>",
             upper_shots=min(most_examples, len(table) - CAPO_ROWS),
+            length_penalty=0,  # all are judged on right answers, so none trades them for tokens
             create_fs_reasoning=False,
             df_few_shots=table[CAPO_ROWS:],
         )
@@ -245,56 +233,3 @@ def capo(scorer, instruction, rows, examples, seed):
             optimiser.optimize(n_steps=scorer.budget)
             raise RuntimeError("CAPO has hidden an error, or it would have spent its budget.")
         return optimiser.prompts[0].construct_prompt()
-
-
-def gepa(scorer, instruction, rows, examples, seed):
-    """GEPA rewrites the instruction. It chooses no examples, so random ones follow each of its."""
-    import gepa
-
-    validation = rows[:GEPA_ROWS]
-    shown = pairs_of(rows[GEPA_ROWS:][:examples])
-    rewriter = HFModel(REWRITER, temperature=0.7, top_k=50, max_new_tokens=REWRITE_TOKENS)
-    rewriting = Task(rewriter, {"none": lambda outputs, *_: [0] * len(outputs)}, "{prompt}{input}")
-    rewrites = []
-
-    def rewrite(request):
-        asked = pd.DataFrame({"row": [len(rewrites)], "prompt": "", "input": request})
-        try:
-            rewrites.extend(rewriting.sample(asked, 1, seed)["output"])
-        except Exception as error:  # GEPA would log it, and return its first prompt
-            raise SystemExit(f"The rewriter failed: {error!r}") from error
-        return rewrites[-1]
-
-    class Adapter:
-        propose_new_texts = None
-
-        def evaluate(self, batch, candidate, capture_traces=False):
-            records = scorer([few_shot(candidate["instruction"], shown)] * len(batch), batch)
-            outputs = [record["output"] for record in records]
-            scores = [record["score"] for record in records]
-            return gepa.EvaluationBatch(outputs, scores, records if capture_traces else None)
-
-        def make_reflective_dataset(self, candidate, eval_batch, components_to_update):
-            return {"instruction": list(map(case_of, eval_batch.trajectories))}
-
-    def case_of(record):
-        scores = ", ".join(f"{name} {record[name]:.2f}" for name in scorer.task.rewards)
-        feedback = f"Scores out of 1: {scores}. A good output is: {record['reference']}"
-        return {"Input": record["input"], "Output": record["output"], "Feedback": feedback}
-
-    def is_done(state):
-        needed = len(validation) + 2 * GEPA_MINIBATCH
-        is_spent = len(scorer.known) + needed > scorer.budget or state.i > scorer.budget
-        return is_spent or len(rewrites) >= MOST_REWRITES
-
-    result = gepa.optimize(
-        {"instruction": instruction},
-        rows["input"][GEPA_ROWS + examples :].tolist(),
-        validation["input"].tolist(),
-        adapter=Adapter(),
-        reflection_lm=rewrite,
-        reflection_minibatch_size=GEPA_MINIBATCH,
-        stop_callbacks=is_done,
-        seed=seed,
-    )
-    return few_shot(result.best_candidate["instruction"], shown)

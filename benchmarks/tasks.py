@@ -4,7 +4,6 @@ import json
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from morl_lib import DataFile, HFModel, rewards
@@ -14,20 +13,24 @@ from morl_lib.study.corpora import fetch
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = "{prompt}\nInput: {input}\nOutput:"
-INDUCTION = {
+# `compose` was tuned on these tasks of instruction induction, and on bookings.
+TUNED_ON = {
     "active_to_passive": "Write the input sentence in the passive voice.",
     "negation": "Negate the input sentence.",
     "sentiment": "Determine whether the movie review is positive or negative.",
     "singular_to_plural": "Convert the input word to its plural form.",
     "translation_en-es": "Translate the word into Spanish.",
 }
-INSTRUCTIONS = INDUCTION | {
-    "bookings": "Write the details of the restaurant booking as JSON.",
-    "asset": "Simplify the sentence.",
+# These chose no setting. Keep it so: they are for the comparison in `peers.py` alone.
+HELD_OUT = {
+    "letters_list": "Spell the input word, with a space between its letters.",
+    "orthography_starts_with": "List the words that start with the letter in brackets.",
+    "synonyms": "Write a word that means the same as the input word.",
 }
+BOOKINGS = {"bookings": "Write the details of the restaurant booking as JSON."}
+INSTRUCTIONS = TUNED_ON | HELD_OUT | BOOKINGS
 ROWS = 120  # to learn from; bookings gives all that it has
 TEST_ROWS = 100
-MOST_TOKENS = 512  # at which a prompt adds nothing to a hypervolume
 
 
 class Benchmark(NamedTuple):
@@ -43,17 +46,6 @@ def few_shot(instruction, examples):
 
 def pairs_of(rows):
     return list(zip(rows["input"], rows["reference"], strict=True))
-
-
-def shortness(outputs, inputs, references):
-    return [max(1 - len(a) / len(b), 0) for a, b in zip(outputs, inputs, strict=True)]
-
-
-def axes_of(name, means):
-    """`[prompts, 2]`: what a front is measured on, from the prompts' mean rewards and tokens."""
-    if name == "asset":
-        return means[["chrF", "shortness"]].to_numpy()
-    return np.column_stack([means["right"], (1 - means["tokens"] / MOST_TOKENS).clip(lower=0)])
 
 
 def induction(name, part):
@@ -82,22 +74,12 @@ def bookings(part):
     return as_table(rows)
 
 
-def asset(part):
-    references = [fetch(f"asset/asset.{part}.simp.{number}") for number in range(10)]
-    return as_table(
-        DataFile(fetch(f"asset/asset.{part}.orig"), format="lines", references=references)
-    )
-
-
 @cache
 def tables(name):
     """The rows to learn from and the test rows, which share none."""
     if name == "bookings":
         known = bookings("train_3")
         test = without(bookings("test"), known)
-    elif name == "asset":
-        known = asset("valid")
-        test = asset("test")
     else:
         known = induction(name, "induce")
         test = induction(name, "execute")
@@ -108,10 +90,10 @@ def tables(name):
 def benchmark(name, seed, model=SMALL, chat=False):
     known, test = tables(name)
     rows = known.sample(len(known) if name == "bookings" else ROWS, random_state=seed)
-    goals = {"right": rewards.exact()}
-    if name == "asset":
-        goals = {"chrF": rewards.chrf(), "shortness": shortness}
-    task = {"template": TEMPLATE, "stop": "line", "rewards": goals}
-    room = 0 if name == "asset" else None  # a simplification needs no more than its input
-    task["model"] = HFModel(model, temperature=0, chat=chat, room=room)
+    task = {
+        "model": HFModel(model, temperature=0, chat=chat),
+        "template": TEMPLATE,
+        "stop": "line",
+        "rewards": {"right": rewards.exact()},
+    }
     return Benchmark(INSTRUCTIONS[name], rows, test, task)

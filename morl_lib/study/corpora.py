@@ -32,7 +32,6 @@ PLAYS = f"{GITHUB}/harsh19/Shakespearizing-Modern-English/e2669eadf12b59573847ac
 TED = f"{GITHUB}/hlt-mt/WIT3/e43615b79232e9cc0fccc76d90fd1c658146d29d/archive/2017-01-ted-test"
 APE = f"{GITHUB}/keirp/automatic_prompt_engineer/eac521c79a78965245ce7745dcc9f6b0792c7ec7"
 POLYAI = f"{GITHUB}/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b"
-ASSET = f"{GITHUB}/facebookresearch/asset/9d659040d0d8942dbc4cd65cf357563b43fd9ab4"
 ADDRESSES = {  # how a path in the data folder starts, and what stands for that in its address
     "shakespeare/train.modern": f"{PLAYS}/data/train.modern",
     "shakespeare/train.original": f"{PLAYS}/data/train.original",
@@ -42,7 +41,6 @@ ADDRESSES = {  # how a path in the data folder starts, and what stands for that 
     "few-shot/": f"{RLPROMPT}/few-shot-classification/data/16-shot/",
     "instruction-induction/": f"{APE}/experiments/data/instruction_induction/raw/",
     "restaurant8k/": f"{POLYAI}/span_extraction/restaurant8k/",
-    "asset/": f"{ASSET}/dataset/",
 }
 
 
