@@ -32,18 +32,22 @@ def nearest_answer(rows, inputs):
     return [answers[difflib.get_close_matches(text, answers, 1, 0)[0]] for text in inputs]
 
 
+def shape(word):
+    """As in "Aa" for a name, and "0a" for 7pm."""
+    kinds = "".join("0" if c.isdigit() else "A" if c.isupper() else "a" for c in word)
+    return re.sub(r"(.)\1+", r"\1", kinds)
+
+
 def features(text):
-    """For each word: its neighbours, their endings, and their pattern of letters and digits."""
+    """For each word: itself and its neighbours, with their endings and shapes."""
     words = WORD.findall(text)
-    described = [{} for _ in words]
+    described = [{"bias": 1} for _ in words]
     for place, own in enumerate(described):
         for distance in NEIGHBOURS:
-            if 0 <= place + distance < len(words):
-                word = words[place + distance]
-                own[f"word {distance}"] = word.lower()
-                own[f"ending {distance}"] = word.lower()[-3:]
-                own[f"title {distance}"] = word.istitle()
-                own[f"digit {distance}"] = word[0].isdigit()
+            word = words[place + distance] if 0 <= place + distance < len(words) else ""
+            own[f"word {distance}"] = word.lower()
+            own[f"ending {distance}"] = word.lower()[-3:]
+            own[f"shape {distance}"] = shape(word)
     return described
 
 

@@ -105,14 +105,21 @@ def dspy_answering(answer, callbacks=()):
 def mipro(scorer, instruction, rows, examples, seed):
     """MIPROv2 chooses among sets of examples. It has no model to propose instructions.
 
-    Each set has one bootstrapped example, the fewest that it takes: the rows have references, so
-    more would spend outputs to little end.
+    It bootstraps examples by asking the model until an answer is right, which on a hard task takes
+    its whole budget. So a training row is answered with its reference, at no charge.
     """
     import dspy
     from dspy.utils.callback import BaseCallback
 
     validation = rows[:MIPRO_ROWS]
+    references = dict(pairs_of(rows[MIPRO_ROWS:]))
     means = {}
+
+    def answer(prompt, text):
+        return references[text] if text in references else scorer([prompt], [text])[0]["output"]
+
+    def right(row, guess, trace=None):
+        return 1 if row.input in references else scorer.score_of(row.input, guess.output)
 
     class Batching(BaseCallback):
         """DSPy asks one text at a time, so an evaluation's are asked together beforehand."""
@@ -127,9 +134,9 @@ def mipro(scorer, instruction, rows, examples, seed):
             return {0: [instruction]}
 
     sets = scorer.budget // MIPRO_ROWS
-    with dspy_answering(lambda p, text: scorer([p], [text])[0]["output"], [Batching()]):
+    with dspy_answering(answer, [Batching()]):
         optimiser = ExamplesOnly(
-            metric=lambda row, guess, trace=None: scorer.score_of(row.input, guess.output),
+            metric=right,
             max_bootstrapped_demos=1,
             max_labeled_demos=examples,
             auto=None,

@@ -15,6 +15,7 @@ import no_model
 import numpy as np
 import optimisers
 import pandas as pd
+from opik_peer import opik
 from tasks import BOOKINGS, HELD_OUT, benchmark, few_shot, pairs_of
 
 from morl_lib import Compose, optimize
@@ -22,7 +23,8 @@ from morl_lib import Compose, optimize
 BUDGET = 1000
 TASKS = [*HELD_OUT, *BOOKINGS]
 OURS = {"compose": Compose(), "nearest": Compose(nearest=True)}
-WAYS = ["no-model", "instruction", "random", *OURS, "mipro", "capo", "knn"]
+PEERS = {"mipro": optimisers.mipro, "capo": optimisers.capo, "opik": opik}
+WAYS = ["no-model", "instruction", "random", *OURS, *PEERS, "knn"]
 
 # A peer must be told how many examples to show. That is found for it, outside its budget.
 COUNTS = [1, 2, 4, 8, 16, 32]
@@ -73,7 +75,7 @@ def learn(name, way, bench, seed, out):
     if way == "knn":
         return optimisers.knn_prompts(bench.instruction, bench.rows, count, inputs), 0
     scorer = optimisers.Scorer(bench.task, bench.rows, BUDGET)
-    prompt = getattr(optimisers, way)(scorer, bench.instruction, bench.rows, count, seed)
+    prompt = PEERS[way](scorer, bench.instruction, bench.rows, count, seed)
     return [prompt] * len(inputs), len(scorer.known)
 
 
