@@ -55,8 +55,8 @@ notebooks: $(TINY_MODELS)
 	rm -rf outputs/tiny
 	$(AS_STORED) python tests/store_notebooks.py
 
-$(TINY_MODELS): tests/tiny_models.py $(wildcard morl_lib/study/sample/*.tsv) $(INSTALLED)
-	$(RUN) python tests/tiny_models.py
+$(TINY_MODELS): params/tiny_models.py $(wildcard morl_lib/study/sample/*.tsv) $(INSTALLED)
+	$(RUN) python params/tiny_models.py
 	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt

@@ -234,45 +234,98 @@ learned = {task: list(dict.fromkeys(r.label for r in study.evaluated_runs(task))
 
 
 # %%
+def in_words(baseline):
+    if baseline.startswith("published"):
+        return "the paper's prompt"
+    return "no prompt" if baseline == "no prompt" else "the instruction"
+
+
+def against_rival(task, leader):
+    """How the leader's score ends the finding, and a sentence with the interval."""
+    if not study.rival(task):
+        return ".", "No baseline to beat has scores."
+    rival = study.rival(task).label
+    comparison = compare(task, study.headline(task), leader, rival)
+    verdict = {"higher": "a clear gain", "lower": "a clear loss"}.get(comparison.result)
+    details = f"The difference from “{rival}” is {comparison.gap.text('+.1f', ' to ')}"
+    if np.isnan(comparison.gap.low):
+        verdict = "too few seeds to tell"
+        details += ". One seed gives no interval."
+    else:
+        details += ", with a 95% interval over seeds and test inputs."
+    if not round(comparison.gap.value, 1):
+        verdict = "no difference"
+    against = f" against {comparison.second_value:.1f} for {in_words(rival)}"
+    return f"{against}: {verdict or 'a gap that may be luck'}.", details
+
+
+def over_the_splits(name, leader, baselines):
+    """The same for a task with several splits, against the baseline with the best mean."""
+    if baselines.empty:
+        return ".", ""
+    rival = baselines.idxmax()
+    by_split = table1[study.headline(families[name][0])].loc[families[name]].unstack("method")
+    wins = (by_split[leader] > by_split[rival]).sum()
+    against = f" against {baselines[rival]:.1f} for {in_words(rival)}"
+    return f"{against}, and is ahead on {wins} of {len(by_split)} splits.", ""
+
+
+# %% [markdown]
+# A row named `no-<part>` is an *ablation*: the row before those, with that part taken out.
+
+
+# %%
+def ablations(task):
+    whole = None
+    parts = {}
+    for label in learned[task]:
+        if label.startswith("no-") and whole:
+            gap = compare(task, study.headline(task), whole, label).gap
+            parts.setdefault(whole, []).append((label.removeprefix("no-"), gap))
+        else:
+            whole = label
+    sentences = ""
+    for whole, gaps in parts.items():
+        changes = [f"its {part} {gap.text('+.1f', ' to ')}" for part, gap in gaps]
+        sentences += f" What each part adds to “{whole}”: {', '.join(changes)}."
+        if not any(gap.low > 0 or gap.high < 0 for _, gap in gaps):
+            sentences += " Any of those may be luck."
+    return sentences
+
+
+# %%
 def headline(name, splits):
+    """What was found, and the details. A row that copies or ignores its input cannot lead."""
     task = splits[0]
     measure = study.headline(task)  # the product, or else the task's only reward
     means = (over_splits[name] if name in families else table1.loc[task])[measure]
     is_learned = means.index.isin([label for split in splits for label in learned[split]])
     gamed = pd.concat(marks(study, split) for split in splits).groupby(level=0).max()[means.index]
     if (gamed[is_learned] != "").all():
-        return f"On {name}, every learned row is marked in Table 1: it copies or ignores its input."
+        return f"On {name}, every learned row has runs that copy or ignore their input.", ""
+
     leader = means[is_learned & (gamed == "")].idxmax()
-    sentence = f"On {name}, the best learned row is “{leader}”, whose “{measure}” score is "
     if name in families:
-        rival = means[~is_learned].idxmax() if not is_learned.all() else None
-        sentence += f"{means[leader]:.1f} over {len(splits)} splits."
-        sentence += f" The best baseline, “{rival}”, has {means[rival]:.1f}." if rival else ""
+        ending, details = over_the_splits(name, leader, means[~is_learned])
     else:
-        sentence += f"{means[leader]:.1f}. {against_rival(task, measure, leader)}"
+        ending, details = against_rival(task, leader)
+    finding = f"On {name}, the best learned row, “{leader}”, scores {means[leader]:.1f}{ending}"
+    finding += "" if name in families else ablations(task)
+    cheats = [f"“{label}”" for label in means.index[is_learned & (gamed != "")]]
+    if cheats:
+        finding += f" Left out, for runs that copy or ignore their input: {', '.join(cheats)}."
+
+    unit = "product of an output's rewards" if measure == "product" else f"reward “{measure}”"
+    details = f"On {name}, a score is {scale(measure)} × the mean {unit}, on test inputs. {details}"
     higher = means[(gamed != "") & (means > means[leader])]
     if len(higher):
         listed = ", ".join(f"“{method}” ({score:.1f})" for method, score in higher.items())
-        sentence += f" Higher scores come from outputs that copy or ignore their input: {listed}."
-    return sentence
-
-
-def against_rival(task, measure, leader):
-    if not study.rival(task):
-        return "No baseline to beat has scores."
-    comparison = compare(task, measure, leader, study.rival(task).label)
-    gap = comparison.gap
-    sentence = f"The baseline to beat, “{comparison.second}”, has {comparison.second_value:.1f}."
-    if round(gap.value, 1):
-        doubt = "" if gap.low > 0 or gap.high < 0 else ", which may be luck"
-        if np.isnan(gap.low):
-            doubt = ", from one seed and so with no interval"
-        sentence += f" The difference is {gap.text('+.1f', ' to ')}{doubt}."
-    return sentence
+        details += f" Copying or ignoring the input gives higher ones: {listed}."
+    return finding, details.strip()
 
 
 for name, splits in study.families().items():
-    report.headline(name, headline(name, splits), shown[name])
+    report.headline(name, *headline(name, splits), shown[name])
 
 # %% [markdown]
 # ## Do the paper's claims hold?

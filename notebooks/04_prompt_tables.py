@@ -32,6 +32,7 @@ import numpy as np
 import pandas as pd
 from IPython.display import display
 
+from morl_lib import load_run
 from morl_lib.methods import METHODS
 from morl_lib.study import (
     Comparison,
@@ -120,13 +121,9 @@ GAMING = {
 
 
 def caveats(run):
-    prompt = study.best_prompt(run)
     applies = {
         "It writes a prompt for each input, and this is only its most frequent.": (
             study.scores(run, "test", by="prompt").index.nunique() > 1
-        ),
-        "The model reads it as chat turns: `load_run(folder).export()` gives those.": (
-            prompt.parts.layout == "turns"
         ),
         "On validation, a reward was below its floor.": not study.summary(run)["floors_met"],
     }
@@ -134,38 +131,42 @@ def caveats(run):
     return " ".join([GAMING[study.gaming(run)], *sentences]).strip()
 
 
+def code_for(run):
+    """The exported code, if the prompt needs more than its text. Otherwise it is empty."""
+    prompt = study.best_prompt(run)
+    if not (prompt.words or prompt.nearest or prompt.parts.layout == "turns"):
+        return ""
+    return load_run(study.path(run)).export()
+
+
+def learns_words(task):
+    return any(study.best_prompt(run).words for run in study.evaluated_runs(task))
+
+
 def scored_prompts(task):
     """A line for each prompt, and its test means. The highest score comes first."""
     settings = study.profile.tasks[task]
     names = list(dict.fromkeys([study.headline(task), *settings.rewards]))
-    baselines = filter(study.is_evaluated, study.baselines(task))
-    lines = {
-        b: (b.label, b.prompt, GAMING[study.gaming(b)], not study.gaming(b))
-        for b in baselines
-        if b.prompt is not None
-    }
+    lines = {}
+    for row in filter(study.is_evaluated, study.baselines(task)):
+        if row.prompt is not None:
+            is_usable = not learns_words(task)  # a baseline's label words are not saved
+            is_offered = is_usable and not study.gaming(row)
+            note = GAMING[study.gaming(row)]
+            lines[row] = (row.label, row.prompt, note, is_offered, row.prompt if is_usable else "")
     # Each learner offers its best run on validation, so that no seed is chosen for its test score.
     # A prompt whose test outputs mostly copy or ignore their input is passed over.
     offered = study.best_runs(task).values()
     for run in study.evaluated_runs(task):
+        prompt = study.best_prompt(run)
         name = f"{run.label}, seed {run.seed}"
-        lines[run] = (name, study.best_prompt(run), caveats(run), run in offered)
+        lines[run] = (name, prompt, caveats(run), run in offered, code_for(run) or prompt)
 
-    columns = ["from", "prompt", "note", "offered"]
+    columns = ["from", "prompt", "note", "offered", "to copy"]
     about = pd.DataFrame(lines.values(), columns=columns, dtype=object)
     means = pd.DataFrame(study.scores(row, "test")[names].mean() for row in lines)
     means = (means * list(map(scale, names))).sort_values(names[0], ascending=False, kind="stable")
     return about.loc[means.index], means.rename(columns=settings.label)
-
-
-def label_words(about):
-    """A classifier's prompt may come with learned words for each label."""
-    words = [
-        (name, label, ", ".join(w.strip() for w, weight in own["words"].items() if weight > 0))
-        for name, prompt in zip(about["from"], about["prompt"], strict=True)
-        for label, own in (getattr(prompt, "words", None) or {}).items()
-    ]
-    return pd.DataFrame(words, columns=["from", "label", "words"])
 
 
 # %%
@@ -175,29 +176,41 @@ for task, (about, means) in prompts.items():
     texts = about[["from"]].assign(prompt=about["prompt"].map(quote))
     notes = about[["note"]] if about["note"].any() else None
     caption = f"{study.title(task)}. Means on test inputs, on the scales of Table 1."
-    tables.append(Table(pd.concat([texts, means, notes], axis=1), caption, to_copy=about["prompt"]))
-    if len(label_words(about)):
-        caption = f"{study.title(task)}. Each label's learned words, the strongest first."
-        tables.append(Table(label_words(about), caption))
+    if (about["to copy"] != about["prompt"]).any():
+        caption += " A prompt with label words, chat turns or nearest examples is copied as code."
+    rows = pd.concat([texts, means, notes], axis=1)
+    tables.append(Table(rows, caption, to_copy=about["to copy"]))
 report.show("Every prompt, with its scores", *tables)
 
 # %% [markdown]
-# The report opens with one prompt to copy for each task.
+# The report opens with one prompt to copy for each task. If that has several splits, the prompt
+# comes from the run with the best validation score on any of them.
+
 
 # %%
-for task, (about, means) in prompts.items():
-    if not about["offered"].any():
+def best_split(splits):
+    runs = [run for task in splits for run in study.best_runs(task).values()]
+    return max(runs, key=study.validation_product).task if runs else splits[0]
+
+
+for name, splits in study.families().items():
+    task = best_split(splits)
+    about, means = prompts[task]
+    offered = about[about["offered"].astype(bool)]
+    if offered.empty:
         continue
-    best = about["offered"].astype(bool).idxmax()  # the first that is offered
-    sentence = (
-        f"On {task}, this prompt from “{about['from'][best]}” has the highest test score "
-        f"({means.loc[best].iloc[0]:.1f}) among the fixed prompts and each learner's best on "
-        "validation, leaving out any that copy or ignore their input. Taking the highest "
-        f"flatters it a little. {about['note'][best]}"
-    )
-    if len(label_words(about)):
-        sentence += " It also needs label words. `load_run(folder).export()` writes both."
-    report.offer_prompt(task, about["prompt"][best], sentence)
+    best = offered.iloc[0]
+    source = f"“{best['from']}”" + (f" on {task}" if len(splits) > 1 else "")
+    sentence = f"It is from {source}, and its test score is {means.loc[best.name].iloc[0]:.1f}. "
+    if len(offered) > 1:
+        sentence += "It was picked for that score, which flatters it a little."
+    else:
+        sentence += "Of all the runs, it did best on validation rows."
+    code = "" if best["to copy"] == best["prompt"] else best["to copy"]
+    if code:
+        needs = "learned label words" if learns_words(task) else "chat turns or examples"
+        sentence += f" It needs its {needs}, which the code holds."
+    report.offer_prompt(name, task, best["prompt"], f"{sentence} {best['note']}".strip(), code)
 
 # %% [markdown]
 # The paper remarks that its methods' prompts share tokens, but does not test that. Untrained
@@ -264,7 +277,7 @@ report.show("The paper's remark on shared tokens", finding)
 # %%
 if (study.folder / "best-of.csv").is_file():
     scores = pd.read_csv(study.folder / "best-of.csv").drop(columns="prompt")
-    display(Table(scores, "Style, on test inputs. Each kept output costs `best of` outputs."))
+    display(Table(scores, "Style, on test inputs. “best of” counts the outputs drawn for one."))
     winners = pd.read_parquet(study.folder / "best-of-examples.parquet")
     texts = winners[["input", "output"]].map(quote)
     caption = "Our prompt's best of 16. These are the first test inputs, and not hand-picked."

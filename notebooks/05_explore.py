@@ -52,8 +52,10 @@ explorer
 # 4. **Edit its prompt, or type your own,** and press the button. Only this loads the model. Rewards
 #    that need models of their own wait for a second button. If the run used functions of yours,
 #    give them again: `Explorer(folder, model=…, rewards={…})`. An edited prompt is plain text; one
-#    that you leave as it is keeps its turns and its nearest examples.
-# 5. **Take it away.** `explorer.export("prompt.py")` or `"prompt.json"` saves the one in the box.
+#    that you leave as it is keeps its turns and its nearest examples. The box follows the selected
+#    point, and a button brings back an edit that it replaced.
+# 5. **Take it away.** `explorer.export("prompt.py")` or `"prompt.json"` saves the one in the box,
+#    and returns the file's path.
 #
 # Several runs of a study stand side by side as their results, with the report's test scores. Pick
 # one run to see every prompt that it validated, under the rewards that it trained with. Either way,

@@ -38,12 +38,16 @@ data = None  # a CSV, TSV, JSON, Parquet, Excel or text file; by default remarks
 input_column = "review"
 reference_column = None  # the wanted outputs, if your file has them; in remarks.csv, "subject"
 instruction = "Name the thing that the review is about."
+template = (
+    None  # what the model reads, with {prompt} and {input}; by default from the columns' names
+)
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 classifier = None  # a sentiment classifier, to reward positive outputs too
 precision = "auto"  # or "float32", in which processors agree most closely
 max_samples = 800
-max_tokens = None  # that the model may read for an input; by default half of the best prompt's
+max_tokens = None  # the most that the model may read for an input
 out = None  # the run's folder; by default outputs/subjects
+overwrite = False  # True deletes the run in that folder, as a change to the task requires
 
 # %% [markdown]
 # ## The inputs
@@ -55,9 +59,9 @@ out = None  # the run's folder; by default outputs/subjects
 check_parameters()
 project = find_project()
 if data is None:
-    rows = as_table(project / "notebooks/remarks.csv", input_column, reference_column or "subject")
-else:
-    rows = as_table(data, input_column, reference_column or "reference")
+    data = project / "notebooks/remarks.csv"
+    reference_column = reference_column or "subject"
+rows = as_table(data, input_column, reference_column or "reference")
 seen, unseen = split(rows, "test")
 shown = seen.filter(["input", "reference"]).head(3).map(quote)
 Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
@@ -72,7 +76,7 @@ Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
 
 # %%
 def faithful(outputs, inputs, references):
-    """The share of an output's words that the review has."""
+    """The share of an output's words that its input has."""
     shares = []
     for output, review in zip(outputs, inputs, strict=True):
         words = output.lower().split()
@@ -82,17 +86,21 @@ def faithful(outputs, inputs, references):
 
 if "reference" in rows:
     goals = {"right": rewards.exact(loose=True)}
-else:  # with a guard, since a copy of the review is faithful too
+else:  # with a guard, since a copy of the input is faithful too
     goals = {"faithful": faithful, "short": rewards.length(most=3), "new": rewards.not_copied()}
 if classifier:
     goals["positive"] = rewards.classifier(classifier, label="positive", precision=precision)
 
+input_name = input_column.capitalize()
+output_name = (reference_column or "output").capitalize()
+template = template or f"{{prompt}}\n{input_name}: {{input}}\n{output_name}:"
 task = {  # as plain text, which takes fewer tokens than a chat
     "model": HFModel(model, temperature=0, chat=False, precision=precision),
-    "template": "{prompt}\nReview: {input}\nSubject:",
+    "template": template,
     "stop": "line",
     "rewards": goals,
 }
+print("Template:", quote(template))
 print("Rewards:", *goals)
 
 # %% [markdown]
@@ -104,7 +112,8 @@ print("Rewards:", *goals)
 
 # %% tags=["nbval-ignore-output"]
 folder = Path(str(out or project / "outputs/subjects")).expanduser()
-result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
+options = {"max_samples": max_samples, "out": folder, "overwrite": overwrite}
+result = optimize(seen, **task, instruction=instruction, **options)
 
 # %%
 result.front_table()
@@ -113,11 +122,14 @@ result.front_table()
 # ## Pick one
 #
 # `choose` gives the best prompt within a limit on tokens, or above `floors` on the rewards. It
-# draws nothing, so try as many limits as you like.
+# draws nothing, so try as many limits as you like. Unless you set `max_tokens`, we take the
+# cheapest prompt that is as good as the best, to within one standard error.
 
 # %%
-tokens = result.front["tokens"]
-limit = max_tokens or max(tokens[0] / 2, tokens.min())
+scores = result.validated
+best = scores.iloc[0]
+as_good = scores[scores["product"] >= best["product"] - best["product_se"]]
+limit = max_tokens or as_good["tokens"].min()
 prompt = result.choose(max_tokens=limit)
 print(f"Within {limit:.0f} tokens:\n\n{prompt}")
 result.plot(chosen=prompt)
@@ -129,7 +141,8 @@ result.plot(chosen=prompt)
 # interval. It also counts the signs of gaming, and shows outputs.
 
 # %%
-compare([prompt, result.choose(), instruction], unseen, **task)
+rivals = [each for each in (prompt, result.choose()) if each != instruction]
+compare([*dict.fromkeys(rivals), instruction], unseen, **task)
 
 # %% [markdown]
 # ## Take it with you
@@ -147,6 +160,7 @@ examples["output"] = examples["input"].map(generate)
 Table(examples.map(quote), "Outputs of the exported code.")
 
 # %% [markdown]
+# [05_explore](05_explore.ipynb) lets you choose among this run's prompts with sliders.
 # For a hosted model, give an [`Endpoint`](../docs/chat-models.md) as the model. To compare methods
 # and seeds on your task, write it in a params file, as `params/reviews.yaml` does, and give that to
 # `morl study`.

@@ -41,6 +41,7 @@ from morl_lib.losses import shape_reward
 from morl_lib.study import (
     COLOURS,
     MARKERS,
+    PUBLISHED,
     RULES,
     WEAKEST,
     Comparison,
@@ -51,9 +52,9 @@ from morl_lib.study import (
     check_parameters,
     claims,
     confirmation,
+    find_project,
     load_pool,
     panels,
-    published_folder,
     quote,
     save_verdicts,
     styled,
@@ -88,7 +89,7 @@ def leave_out(source, pools):
 check_parameters()
 if save and without:
     raise ValueError("Only the verdicts of a whole pool are saved. Give `save` or `without`.")
-folder = Path(pool or published_folder() / "pool").expanduser()
+folder = Path(pool or find_project() / PUBLISHED / "pool").expanduser()
 pools = load_pool(folder)
 if without:
     pools = dict(leave_out(without, pools))
@@ -297,7 +298,7 @@ def results(task, runs):
         gap = difference(last["product"] - rival, task).text("+.1f", " to ")
         settled = f"{(policies[-1].amax(1) > SETTLED).sum()} of {seeds}"
         means = {measure: each.mean() for measure, each in last.items()}
-        rows.append({"method": name, **means, "product, less product's": gap, "settled": settled})
+        rows.append({"method": name, **means, "difference from product": gap, "settled": settled})
     return Table(pd.DataFrame(rows), f"{task}: the last policies, on unseen inputs.")
 
 
@@ -352,15 +353,15 @@ if not fresh:
 #
 # - *contradicted* if one of them is below 0, after Bonferroni's correction;
 # - *supported* if all are above 0;
-# - *no difference as large as the paper's* if each that is not above 0 has its whole interval
-#   within the largest difference between two methods in the paper's own Table 1;
+# - *a tie* if each has its whole interval within the largest difference between two methods in the
+#   paper's own Table 1;
+# - *partly supported* if some are above 0, and the others are ties;
 # - and otherwise *undecided*.
 #
 # These rules, the seeds and the sizes were fixed before any fresh output was drawn.
 
 # %% tags=["nbval-ignore-output"]
 MARGINS = {("style", "product"): 5.1, ("translation", "product"): 3.1, ("style", "average"): 3.4}
-SMALL = "no difference as large as the paper's"
 
 
 def on_fresh(rule, task, among):
@@ -380,7 +381,9 @@ def verdict(claim):
     if claim.verdict() != "undecided":
         return claim.verdict()
     not_higher = [each for each in claim.comparisons if each.result != "higher"]
-    return SMALL if all(map(is_small, not_higher)) else "undecided"
+    if not all(map(is_small, not_higher)):
+        return "undecided"
+    return "a tie" if not_higher == claim.comparisons else "partly supported"
 
 
 judged_fresh = {
@@ -393,7 +396,7 @@ for task, among in confirmed:
     made = [c.comparisons for key, c in judged_fresh.items() if key[1:] == (task, among)]
     distinct = {each[:4]: each for comparisons in made for each in comparisons}
     rows = [[*each[1:4], each.gap.text("+.1f", " to ")] for each in distinct.values()]
-    table = pd.DataFrame(rows, columns=["measure", "first", "second", "first less second"])
+    table = pd.DataFrame(rows, columns=["measure", "first", "second", "first minus second"])
     display(Table(table, f"{task}, {among}: differences, with 95% intervals."))
 
 # %% [markdown]
@@ -413,12 +416,28 @@ def on_pool(task, measure, first, second):
 
 def in_words(title, task):
     claim = judged_fresh[title, task, ALL]
-    gaps = [
-        f"{each.first} less {each.second} is {each.gap.text('+.1f', ' to ')} in the {each.measure}"
-        for each in claim.comparisons
-    ]
-    answer = f"there is {SMALL}" if verdict(claim) == SMALL else f"this is {verdict(claim)}"
-    return f"On {task} {answer}: {'; '.join(gaps)}."
+    gaps = []
+    for each in claim.comparisons:
+        undecided = "ties with" if is_small(each) else "may differ from"
+        verb = {"higher": "beats", "lower": "loses to"}.get(each.result, undecided)
+        gap = each.gap.text("+.1f", " to ")
+        gaps.append(f"{each.first} {verb} {each.second} in the {each.measure}, {gap}")
+    return f"On {task} this is {verdict(claim)}: {'; '.join(gaps)}."
+
+
+def headline():
+    """Which methods beat `average` on each task, and whether `product` is the best of all."""
+    sentences = []
+    for task in fresh:
+        made = [c for key, c in judged_fresh.items() if key[1:] == (task, ALL)]
+        higher = {each[1:4] for c in made for each in c.comparisons if each.result == "higher"}
+        better = [name for name in METHODS if ("product", name, "average") in higher]
+        who = " and ".join(filter(None, [", ".join(better[:-1]), *better[-1:]])) or "no method"
+        verb = "choose" if len(better) > 1 else "chooses"
+        sentences.append(f"On the {task} task, {who} {verb} better-balanced prompts than average.")
+    wins = [t for t in fresh if verdict(judged_fresh[RULES[0].title, t, ALL]) == "supported"]
+    where = f"on {' and '.join(wins)}" if wins else "on no task"
+    return " ".join([*sentences, f"The paper's favourite, product, is the clear best {where}."])
 
 
 pool_claims = [rule.judged_by(on_pool) for rule in RULES]
@@ -427,30 +446,23 @@ if save:
     save_verdicts(folder, pools, pool_claims, about)
 
 if judged_fresh:
-    rows = []
-    for title, task in dict.fromkeys(key[:2] for key in judged_fresh):
-        others = judged_fresh.get((title, task, WITHOUT))
-        rows.append(
-            [
-                title,
-                task,
-                verdict(judged_fresh[title, task, ALL]),
-                verdict(others) if others else "",
-            ]
-        )
-    verdicts = pd.DataFrame(rows, columns=["claim", "task", "verdict", f"{WITHOUT} prompts"])
-    display(Table(verdicts, "The verdicts on fresh outputs."))
+    columns = {}
+    for (title, task, among), claim in judged_fresh.items():
+        heading = f"on {task}" if among == ALL else f"on {task}, {WITHOUT} prompts"
+        columns.setdefault(heading, {})[title] = verdict(claim)
+    verdicts = pd.DataFrame(columns).sort_index().fillna("").reset_index(names="the paper's claim")
+    display(Table(verdicts, headline()))
 if judged_fresh and save:
     sentences = [
-        " ".join([title, *(in_words(title, task) for task in tasks)])
-        for title, tasks in verdicts.groupby("claim")["task"]
+        " ".join([title, *(in_words(title, t) for t in fresh if (title, t, ALL) in judged_fresh)])
+        for title in verdicts["the paper's claim"]
     ]
     about += (
-        " Each chose among its pool's prompts, and was scored on fresh outputs. That shows what a"
-        " method prefers among those prompts, and not what it would find. Brackets give 95%"
-        " intervals over both seeds and test inputs."
+        " Each chose among the same fixed prompts, and its choice was scored on fresh outputs. That"
+        " shows what a method prefers, and not what it would find. In a tie, any gap is smaller"
+        " than the largest between two methods in the paper."
     )
-    confirmation.save_verdicts(folder.parent, sentences, verdicts, about)
+    confirmation.save_verdicts(folder.parent, sentences, verdicts, about, headline())
 
 earlier = pd.DataFrame({"claim": c.title, "on the pool alone": c.verdict()} for c in pool_claims)
 if study:

@@ -19,10 +19,10 @@
 # %% [markdown]
 # # 08. Can a prompt turn a masked model into a classifier?
 #
-# A masked model fills a gap in a text. Put a prompt and a gap after a question, and the words that
-# the model expects there tell what kind of answer is wanted, with no training of weights. We learn
-# both the prompt and each label's words, and export a classifier. The 160 questions are
-# model-written and model-labelled.
+# A masked model fills a gap in a text. Put a prompt and a gap after an input, and the words that
+# the model expects there give its label, with no training of weights. We first learn a prompt for
+# label words that we give. Then we learn the words too, on your file if you name one, and export
+# the classifier. The sample reviews and questions are model-written and model-labelled.
 
 # %%
 import runpy
@@ -53,17 +53,40 @@ instruction = "It was"
 model = "distilbert/distilroberta-base"
 precision = "auto"  # "float32" gives the same numbers on every processor
 max_samples = 2000
-given_words = {"negative": "terrible", "positive": "great"}  # for the section on a rare label
+given_words = {"negative": "terrible", "positive": "great"}  # for the sections on reviews
 out = None  # the run's folder; by default outputs/classifier
-
-# %% [markdown]
-# ## The rows
-#
-# A quarter of each label's rows is put aside for the last comparison.
+overwrite = False  # True deletes the run in that folder, as a change to the task requires
 
 # %%
 check_parameters()
 project = find_project()
+TEMPLATE = "{input} {prompt} <mask> ."
+
+# %% [markdown]
+# ## A prompt for given words
+#
+# Each label of these short reviews has one word, so all the work is left to the prompt. We learn on
+# the probability of the right label, which moves with every word of the prompt, where accuracy
+# moves only when an answer flips. A quarter of the rows is put aside, to test the learned prompt
+# beside the one that it started from.
+
+# %% tags=["nbval-ignore-output"]
+reviews = as_table(project / "notebooks" / "opinions.csv", "sentence", "label")
+train, test = split(reviews, "test", balanced=True)
+by_words = {
+    "model": HFModel(model, labels=given_words, precision=precision),
+    "template": TEMPLATE,
+    "rewards": {"probability": rewards.label_probability()},
+}
+learned = optimize(train, **by_words, instruction="It was", max_samples=max_samples).best_prompt
+compare(list(dict.fromkeys([learned, "It was"])), test, **by_words)
+
+# %% [markdown]
+# ## Your rows
+#
+# Again, a quarter of each label's rows is put aside.
+
+# %%
 sample = "questions.csv" if labels == "learn" else "opinions.csv"
 rows = as_table(data or project / "notebooks" / sample, input_column, label_column)
 seen, unseen = split(rows, "test", balanced=True)
@@ -71,25 +94,28 @@ shown = seen[["input", "reference"]].drop_duplicates("reference").map(quote)
 Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
 
 # %% [markdown]
-# ## The prompt and its words
+# ## Learned words
 #
 # One pass over the training rows gives a prompt its words: for each label, a few whose weighted
 # log-probabilities tell that label from the others. The prompt is then scored on rows that its
-# words were not fitted on. We learn on the probability of the right label, which moves with every
-# word of the prompt, where accuracy moves only when an answer flips.
+# words were not fitted on. Good words can leave a prompt nothing to add. **On the sample questions
+# they do, so the run tries several prompts and keeps none**, and warns of that.
 
 # %% tags=["nbval-ignore-output"]
 task = {
     "model": HFModel(model, labels=labels, precision=precision),
-    "template": "{input} {prompt} <mask> .",
+    "template": TEMPLATE,
     "rewards": {"probability": rewards.label_probability()},
 }
 folder = Path(str(out or project / "outputs/classifier")).expanduser()
-result = optimize(seen, **task, instruction=instruction, max_samples=max_samples, out=folder)
+options = {"max_samples": max_samples, "out": folder, "overwrite": overwrite}
+result = optimize(seen, **task, instruction=instruction, **options)
+tried = result.validated[["prompt", "probability"]]
+Table(tried.assign(prompt=tried["prompt"].map(quote)), "On validation rows.", decimals=3)
 
 # %%
 prompt = result.best_prompt
-print("The prompt is", quote(prompt))
+print(f"The prompt is {quote(prompt)}." if prompt else "The words do best with no prompt.")
 words = [
     (label, ", ".join([word.strip() for word, weight in own["words"].items() if weight > 0][:8]))
     for label, own in (prompt.words or {}).items()
@@ -126,20 +152,14 @@ confusion(evidence.outputs)
 #
 # Say that one review in six is negative. A prompt that always says "positive" is then 83% right,
 # and accuracy hardly notices the rest. With `groups="reference"`, each label's rows are a group,
-# and the method weighs the groups' recalls against each other. Here each label has one given word,
-# so only the prompt can move the balance.
+# and the method weighs the groups' recalls against each other. We return to the given words, so
+# that only the prompt can move the balance.
 
 # %% tags=["nbval-ignore-output"]
-reviews = as_table(project / "notebooks" / "opinions.csv", "sentence", "label")
 place = reviews.groupby("reference").cumcount()
 lopsided = reviews[place < reviews["reference"].map({"negative": 8, "positive": 40})]
 checks = reviews[place >= 40]  # 40 of each label, so that both recalls can be measured
-by_label = {
-    "model": HFModel(model, labels=given_words, precision=precision),
-    "template": "{input} {prompt} <mask> .",
-    "rewards": {"recall": rewards.exact()},
-    "groups": "reference",
-}
+by_label = by_words | {"rewards": {"recall": rewards.exact()}, "groups": "reference"}
 instructions = ["It was", "I felt", "The rest was"]
 options = {"instruction": instructions, "validation": checks, "max_samples": max_samples}
 balanced = optimize(lopsided, **by_label, **options)

@@ -1,7 +1,8 @@
 # What each learner reaches as it draws outputs, and what each part of the search buys.
 note: >-
-  One seed on style, with the models of the cpu profile. Seeds differ by about 10 in the product, so
-  smaller gaps mean little. Each `no-` row is `small-search` without that part.
+  One seed, with the models of the cpu profile. Seeds differ by about 10 in the product, so smaller
+  gaps mean little. A “no-” row is “small-search” without one part: its scouts, which screen the
+  vocabulary for new tokens; its shortlist of tokens to start from; or its floor of 0.55 on style.
 
 max_samples: 6000
 runs:

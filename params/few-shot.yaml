@@ -17,6 +17,7 @@ evaluation: {test_inputs: null, test_samples: 1, figure_inputs: 1, volume_sample
 
 tasks:
   sst-2-100: &sst
+    about: roberta-large labels a film review as 0 (negative) or 1 (positive).
     corpus: sst-2-100
     model: {name: FacebookAI/roberta-large, labels: learn}
     template: "{input} {prompt} <mask> ."
@@ -28,8 +29,13 @@ tasks:
   sst-2-42: {<<: *sst, corpus: sst-2-42}
   sst-2-87: {<<: *sst, corpus: sst-2-87}
 
-  trec-100: {<<: *sst, corpus: trec-100}
-  trec-13: {<<: *sst, corpus: trec-13}
-  trec-21: {<<: *sst, corpus: trec-21}
-  trec-42: {<<: *sst, corpus: trec-42}
-  trec-87: {<<: *sst, corpus: trec-87}
+  trec-100: &trec
+    <<: *sst
+    about: >-
+      roberta-large labels what a question asks for: 0 (a description), 1 (an entity),
+      2 (an abbreviation), 3 (a person), 4 (a place) or 5 (a number).
+    corpus: trec-100
+  trec-13: {<<: *trec, corpus: trec-13}
+  trec-21: {<<: *trec, corpus: trec-21}
+  trec-42: {<<: *trec, corpus: trec-42}
+  trec-87: {<<: *trec, corpus: trec-87}

@@ -1,4 +1,4 @@
-# For the tests. `make tiny-models` builds its models, whose weights are random.
+# For testing code with no downloads. First build its models: `python params/tiny_models.py`.
 note: Tiny random models, for testing the code. The numbers mean nothing.
 
 seeds: [0]

@@ -130,3 +130,23 @@ def test_the_report_fits_a_phone_and_copies_a_prompt_exactly(browser):
         button.click()
         copied.add(page.evaluate("navigator.clipboard.readText()"))
     assert {"\u0652 Ye behold\u064e hath", "translate to English:"} <= copied
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (390, 800)], ids=["laptop", "phone"])
+@pytest.mark.parametrize("study", ["", "ablation", "compose", "few-shot", "h100", "search"])
+def test_a_reports_first_screen_has_its_finding_and_a_prompt(browser, study, size):
+    width, height = size
+    page = browser.new_page(viewport={"width": width, "height": height})
+    page.goto((ROOT / "outputs/published" / study / "report.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for part in (page.locator(".lead").last, page.get_by_role("button").first):
+        expect(part).to_be_in_viewport(ratio=1, timeout=1000)
+
+
+def test_a_classifier_that_is_copied_from_its_report_classifies(browser):
+    page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+    page.goto((ROOT / "outputs/published/few-shot/report.html").as_uri())
+    page.get_by_role("button").first.click()
+    exec(page.evaluate("navigator.clipboard.readText()"), names := {"__name__": "copied"})
+    reviews = ["a dull , lifeless mess .", "a warm and wonderful film ."]
+    assert list(map(names["generate"], reviews)) == ["0", "1"]

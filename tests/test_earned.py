@@ -193,9 +193,7 @@ def test_table_1_marks_gamed_rows_and_the_report_offers_none_of_them(study):
     assert marked.tolist() == ["", "copies", "the same", "the same"]
     assert table["product"]["honest"] < table["product"][["copy", "stock"]].min()
     assert table[EARNED]["honest"] > 10 > table[EARNED][["copy", "stock"]].abs().max()
-    assert (
-        "best learned row is “honest”" in tables["report"].content["headlines"]["mine"]["sentence"]
-    )
+    assert "row, “honest”, scores" in tables["report"].content["headlines"]["mine"]["finding"]
     assert prompts["report"].content["prompts"]["mine"]["text"] in ("honest", "")
 
 

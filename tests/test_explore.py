@@ -81,15 +81,50 @@ def test_the_floors_follow_the_chosen_runs_until_they_are_moved(tmp_path):
     assert chosen(explorer) == "a"
 
 
-def test_an_edited_prompt_outlasts_a_new_choice_and_no_weights_choose_nothing(folder):
+def test_the_selected_prompt_is_exported_and_an_edit_can_be_brought_back(folder, tmp_path):
     explorer = Explorer(folder / "a")
-    explorer.form.prompt.value = "mine"
+    explorer.form.prompt.value = "my edit"
     explorer.weights["the"].value = 0
-    assert (chosen(explorer), explorer.form.prompt.value) == (STARTS[0], "mine")
+    assert chosen(explorer) == STARTS[0]
+    path = tmp_path / "prompt.json"
+    assert explorer.export(path) == path
+    assert json.loads(path.read_text())[-1]["content"] == f"{STARTS[0]} {{input}}"
+    explorer.point.index = 1
+    explorer.form.restore.click()
+    assert "my edit {input}" in explorer.export(path).read_text()
+
+
+def test_no_weights_choose_nothing(folder):
+    explorer = Explorer(folder / "a")
+    explorer.weights["the"].value = 0
     explorer.weights["you"].value = 0
     assert "Raise a weight" in explorer.chosen.value
     assert explorer.means["product"].max() < 1
     assert "chosen" not in explorer.scatter.axis.get_legend_handles_labels()[1]
+
+
+def test_after_the_choice_prompts_go_by_their_scores_and_not_by_their_cost(tmp_path):
+    """The empty prompt scores 0, and is on the front only because it is the cheapest."""
+    starts = ["you you", "you the the the", "you the the the the the the"]
+    task = {"model": echo, "rewards": {"you": share_of("you")}, "template": "{prompt}\n{input}"}
+    inputs = [f"note {number}" for number in range(16)]
+    options = {"learner": lambda trials: [""], "starting_prompts": starts, "max_samples": 400}
+    result = optimize(inputs, **task, **options, out=tmp_path)
+    assert list(result.front["prompt"]) == [starts[0], ""]
+    assert [prompt for _, prompt in Explorer(tmp_path).means.index] == [*starts, ""]
+
+
+def test_the_box_grows_with_its_prompt(folder):
+    box = Explorer(folder / "a").form.prompt
+    box.value = "\n".join("abcdefghij")
+    assert box.rows >= 10
+
+
+def test_a_studys_task_says_what_its_labels_mean():
+    explorer = Explorer(ROOT / "outputs/published/few-shot")
+    assert "0 (negative) or 1 (positive)" in explorer.about.value
+    explorer.task.value = "trec-13"
+    assert "5 (a number)" in explorer.about.value
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +176,7 @@ def test_a_prompt_keeps_its_nearest_examples_when_tried_or_exported(composed, tm
     explorer.form.references.value = "cat\ndog"
     explorer.form.button.click()
     assert "right 100.0" in explorer.form.outcome.value
-    assert explorer.export(tmp_path / "a.json") == prompt.export(tmp_path / "b.json")
+    assert explorer.export(tmp_path / "a.json").read_text() == prompt.export(tmp_path / "b.json")
 
 
 def test_runs_of_the_released_format_group_with_new_ones(tmp_path):

@@ -10,10 +10,15 @@ import pytest
 from conftest import ROOT
 
 from morl_lib.study.cli import main
+from morl_lib.study.project import init
+
+
+def files_in(folder):
+    return {file.relative_to(folder) for file in folder.rglob("*")}
 
 
 @pytest.mark.full
-def test_the_wheel_runs_a_study_in_a_new_project(tiny, tmp_path):
+def test_the_wheel_runs_a_study_in_a_new_project(tmp_path):
     def run(*command):
         environment = os.environ | {"PYTHONPATH": ""}
         done = subprocess.run(
@@ -35,8 +40,9 @@ def test_the_wheel_runs_a_study_in_a_new_project(tiny, tmp_path):
 
     run(env / "bin/morl", "init", "new")
     assert len(list(tmp_path.glob("new/notebooks/*.ipynb"))) == 9
-    profile = (ROOT / "params/tiny.yaml").read_text().replace("../outputs/tiny-models", tiny(""))
-    (tmp_path / "new/params/tiny.yaml").write_text(profile)
+    init(tmp_path / "from-checkout")
+    assert files_in(tmp_path / "new") == files_in(tmp_path / "from-checkout")
+    run(env / "bin/python", "new/params/tiny_models.py")
     run(env / "bin/morl", "study", "new/params/tiny.yaml", "--set", "runs=[{method: product}]")
     made = {file.name for file in (tmp_path / "new/outputs/tiny").iterdir()}
     assert {"table1.csv", "table2.tex", "figure5.png", "figure6.pdf", "report.html"} <= made

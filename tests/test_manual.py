@@ -1,15 +1,23 @@
-"""The manual's links, and its page on reproducing the paper."""
+"""The manual's links, the README's code, and the page on reproducing the paper."""
 
+import ast
+import inspect
 import re
+import runpy
 import subprocess
 
+import nbformat
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, full
 
+from morl_lib import compare, rewards
+from morl_lib.sql import step
 from morl_lib.study.project import init
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.py")]
+PAGES += ROOT.glob("outputs/published/*.ipynb")
+MOST_TOKENS = 150  # as in the README's example
 
 
 def anchors(page):
@@ -17,13 +25,69 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for link in re.findall(r'(?<!")\]\((?!http)([^)]+)\)', page.read_text(encoding="utf-8")):
+def dead_links(page):
+    text = page.read_text(encoding="utf-8")
+    if page.suffix == ".ipynb":
+        cells = nbformat.reads(text, 4).cells
+        text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+    for link in re.findall(r'(?<!")\]\((?!http)([^)]+)\)', text):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    assert list(dead_links(page)) == []
+
+
+def test_links_lead_somewhere_in_a_new_project(tmp_path):
+    init(tmp_path)
+    pages = [tmp_path / "README.md", *tmp_path.glob("docs/*"), *tmp_path.glob("notebooks/*.ipynb")]
+    assert [(page.name, link) for page in pages for link in dead_links(page)] == []
+    assert "](method.md" in (tmp_path / "docs/README.md").read_text(encoding="utf-8")
+
+
+def test_the_manual_lists_every_page():
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    pages = {page.name for page in ROOT.glob("docs/*.md")} - {"README.md"}
+    assert set(re.findall(r"\]\(([\w-]+\.md)\)", index)) == pages
+
+
+def code_in_readme():
+    page = (ROOT / "README.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", page, re.S)
+
+
+def test_the_readme_shows_the_step_that_trains():
+    shown, _ = code_in_readme()
+    [function] = ast.parse(inspect.getsource(step)).body
+    [own] = ast.parse(shown).body
+    assert list(map(ast.unparse, own.body)) == list(map(ast.unparse, function.body[1:]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_real", [False, *full(True)])
+def test_the_readmes_example_runs_and_exports_its_prompt(is_real, tiny, tmp_path, monkeypatch):
+    """As it is written. The quick test puts a tiny model in the place of the real one."""
+    _, example = code_in_readme()
+    if not is_real:
+        example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny("chat"))
+    init(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(example, names := {})
+    result = names["result"]
+    assert result.stop_reason == "max_samples"
+    review = "The battery died within an hour."
+    output = runpy.run_path("prompt.py")["generate"](review)
+    if is_real:
+        assert output == "battery"
+    else:
+        task = {"model": names["model"], "template": result.params["template"], "stop": "line"}
+        task["rewards"] = {"short": rewards.length(most=3)}
+        scored = compare([result.choose(max_tokens=MOST_TOKENS)], [review], **task)
+        assert [output] == scored.outputs["output"].tolist()
 
 
 @pytest.mark.full

@@ -4,13 +4,13 @@ import html
 import json
 import re
 import shutil
-from pathlib import Path
 
 import nbformat
 import pandas as pd
 import pytest
 from conftest import ROOT, rebuild_report, run_script
 
+from morl_lib import load_run
 from morl_lib.runs.saving.storage import read_json, write_json
 from morl_lib.study import RULES, plots, write_report
 from morl_lib.study.notebook import open_study
@@ -43,7 +43,9 @@ def test_the_tables_follow_from_the_committed_scores(name, tmp_path):
 
     page = (STUDIES[name] / "report.html").read_text(encoding="utf-8")
     copied = {json.loads(html.unescape(text)) for text in re.findall('data-text="(.*?)"', page)}
-    assert {study.summary(run)["best_prompt"] for run in study.grid()} - {""} < copied
+    prompts = {load_run(study.path(run)).best_prompt for run in study.grid()}
+    assert {prompt.export() if prompt.words else prompt for prompt in prompts} - {""} <= copied
+    assert "`" not in re.sub('data-text=".*?"|“.*?”', "", page)
     rebuilt_page = (copy / "report.html").read_text(encoding="utf-8")
     assert without_images(rebuilt_page) == without_images(page)
     assert set(re.findall('href="#(.*?)"', page)) == set(re.findall('<h2 id="(.*?)"', page))
@@ -91,12 +93,10 @@ def test_the_published_verdicts_follow_from_the_committed_scores(tmp_path):
     assert list(saved_verdicts(PUBLISHED / "pool")["claims"]) == [rule.title for rule in RULES]
 
     manual = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
-    rows = [line.split("|")[2:-1] for line in manual.splitlines() if re.match(r"\| \d\. ", line)]
-    verdicts = notebook["verdicts"].set_index(["claim", "task"])
-    assert len(rows) == len(RULES)
-    for rule, row in zip(RULES, rows, strict=True):
-        on_translation = verdicts["verdict"].get((rule.title, "translation"), "")
-        assert list(map(str.strip, row)) == [*verdicts.loc[rule.title, "style"], on_translation]
+    manual = manual.replace("`", "")
+    rows = [line.split("|")[1:-1] for line in manual.splitlines() if re.match(r"\| \d\. ", line)]
+    assert [list(map(str.strip, row)) for row in rows] == notebook["verdicts"].values.tolist()
+    assert notebook["headline"]() in manual
 
 
 def test_the_report_shows_the_confirmation_or_else_the_pool(tmp_path):
@@ -129,9 +129,10 @@ def test_the_report_names_the_runs_that_were_scored_in_another_precision(shown):
 
 def test_the_headlines_name_the_best_prompt_and_the_doubt(shown):
     evaluation, prompts = (notebook["report"].content for notebook in shown)
-    style, translation = (each["sentence"] for each in evaluation["headlines"].values())
-    assert "“published: hvi”, has 66.6. The difference is -9.0 (-19.2 to +1.1), which may" in style
-    assert translation.endswith("has 66.9. The difference is -9.0 (-17.2 to -0.8).")
+    style, translation = evaluation["headlines"].values()
+    assert style["finding"].endswith("66.6 for the paper's prompt: a gap that may be luck.")
+    assert "from “published: hvi” is -9.0 (-19.2 to +1.1)" in style["details"]
+    assert translation["finding"].endswith("57.9 against 66.9 for the instruction: a clear loss.")
     offered = [each["text"] for each in prompts["prompts"].values()]
     assert offered == [" thou WhereasYe WhereasOY", "translate to English:"]
 
@@ -139,6 +140,16 @@ def test_the_headlines_name_the_best_prompt_and_the_doubt(shown):
     runs = about["from"][about["offered"].astype(bool) & about["from"].str.contains("seed")]
     best = Study.evaluated(PUBLISHED).best_runs("style").values()
     assert set(runs) == {f"{run.label}, seed {run.seed}" for run in best}
+
+
+def test_the_ablation_says_what_each_part_adds():
+    page = html.unescape((STUDIES["ablation"] / "report.html").read_text(encoding="utf-8"))
+    product = pd.read_csv(STUDIES["ablation"] / "table1.csv", index_col="method")["product"]
+    [lead] = re.findall('<p class="lead">(.*?)</p>', page)
+    gains = {part: float(gain) for part, gain in re.findall(r"its (\w+) ([-+]\d+\.\d)", lead)}
+    parts = ("scouts", "shortlist", "floor")
+    expected = {part: product["small-search"] - product[f"no-{part}"] for part in parts}
+    assert gains == pytest.approx(expected, abs=0.06)  # both are rounded
 
 
 def test_a_copy_is_never_the_bold_best(shown):
@@ -157,12 +168,29 @@ def test_notebooks_show_the_published_study_in_place_of_one_not_yet_run(saved_on
 def test_a_project_without_the_published_study_says_how_to_get_it(tmp_path, monkeypatch):
     init(tmp_path)
     monkeypatch.chdir(tmp_path / "notebooks")
-    with pytest.raises(FileNotFoundError, match="Copy outputs/published here"):
+    with pytest.raises(FileNotFoundError, match=r"Notebook 01 makes one.*copy outputs/published"):
         open_study("quick", None, [])
-    text = "".join(path.read_text(encoding="utf-8") for path in Path().glob("*.py"))
-    links = re.findall(r"\]\((\.\./[^#)]+)", text)
-    assert links
-    assert all(Path(link).exists() for link in links)
+
+
+def test_a_run_with_no_scores_yet_leaves_the_published_study_on_show(tmp_path, monkeypatch, capsys):
+    init(tmp_path)
+    monkeypatch.chdir(tmp_path / "notebooks")
+    write_json(tmp_path / "outputs/quick/style/sql-product/seed0/result.json", {})
+    with pytest.raises(FileNotFoundError, match=r"Notebook 02 scores.*copy outputs/published"):
+        open_study("quick", None, [])
+    shutil.rmtree(tmp_path / "outputs/published")
+    (tmp_path / "outputs/published").symlink_to(PUBLISHED)
+    study, may_write = open_study("quick", None, [])
+    assert (study.profile.name, may_write) == ("cpu", False)
+    assert "Notebook 02 scores its runs" in capsys.readouterr().out
+
+
+def test_a_new_project_has_the_pool_that_notebook_07_reads(tmp_path, monkeypatch):
+    init(tmp_path)
+    monkeypatch.chdir(tmp_path / "notebooks")
+    notebook = run_script("07_compare_methods", seeds=2, steps=25)
+    assert notebook["folder"] == tmp_path / "outputs/published/pool"
+    assert list(notebook["pools"]) == ["style", "translation"]
 
 
 def test_a_run_outside_the_grid_is_named(tiny, tmp_path, capsys):

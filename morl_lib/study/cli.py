@@ -172,7 +172,7 @@ def show(study: "Study") -> None:
     from morl_lib.study.report import about_money, collected, saved_parts
 
     for headline in collected(saved_parts(study), "headlines").values():
-        print(f"\n{headline['table']}\n\n{headline['sentence']}")
+        print(f"\n{headline['table']}\n\n{headline['finding']} {headline['details']}")
     money = about_money(study)
     if money:
         print(f"\n{money}")

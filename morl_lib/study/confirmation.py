@@ -13,7 +13,7 @@ from morl_lib.engine.settings import check_choice, check_integer
 from morl_lib.runs.rows import checksum
 from morl_lib.runs.saving.storage import locked, read_table, write_json, write_table
 from morl_lib.runs.task import Task
-from morl_lib.study.pool import grow, pool_scores
+from morl_lib.study.pool import VERDICTS, grow, pool_scores
 from morl_lib.study.study import Baseline, Study
 
 FOLDER = "confirmation"  # in a study's folder
@@ -50,11 +50,11 @@ def save_choices(study_folder: Path, choices: pd.DataFrame) -> None:
 
 
 def save_verdicts(
-    study_folder: Path, sentences: list[str], table: pd.DataFrame, about: str
+    study_folder: Path, sentences: list[str], table: pd.DataFrame, about: str, headline: str = ""
 ) -> None:
     """Save the verdicts that the report leads with."""
-    verdicts = {"about": about, "sentences": sentences, "table": table.to_dict("records")}
-    write_json(study_folder / FOLDER / "verdicts.json", verdicts)
+    verdicts = {"headline": headline, "about": about, "sentences": sentences}
+    write_json(study_folder / FOLDER / VERDICTS, verdicts | {"table": table.to_dict("records")})
 
 
 def load_scores(study_folder: Path, task: str) -> pd.DataFrame | None:

@@ -13,17 +13,17 @@ from IPython.display import display
 from morl_lib.engine.settings import check_choice, check_flag
 from morl_lib.runs.saving.storage import DamagedFile, as_path
 from morl_lib.runs.show.figures import learning_curves
-from morl_lib.study.project import find_project
+from morl_lib.study.project import PUBLISHED, find_project
 from morl_lib.study.study import Study
 from morl_lib.study.survey import survey
 
-PUBLISHED = "outputs/published"
+MAKE_RUNS = "Notebook 01 makes one, and `morl study` all of them."
 
 
 def check_parameters() -> None:
     """Refuse a parameter that the notebook does not declare; papermill itself only warns.
 
-    A flag is made True or False, since `-p overwrite false` passes text.
+    A flag is made True or False, since `-p overwrite false` passes text, and `out` is located.
     Call it in the cell after the `parameters` cell. papermill injects its own between the two.
     """
     shell = get_ipython()
@@ -34,6 +34,18 @@ def check_parameters() -> None:
             check_choice("parameter", name, declared)
             if declared[name] in ("True", "False"):
                 shell.user_ns[name] = check_flag(name, shell.user_ns[name])
+    if shell and shell.user_ns.get("out"):
+        shell.user_ns["out"] = str(located(shell.user_ns["out"]))
+
+
+def located(out: str | Path) -> Path:
+    """JupyterLab works in `notebooks/`. From there, a new folder goes under `outputs/`."""
+    folder = as_path(str(out))
+    is_settled = folder.is_absolute() or folder.exists() or folder.parts[0] == ".."
+    if is_settled or Path.cwd().name != "notebooks":
+        return folder
+    project = Path.cwd().parent
+    return project / folder if folder.parts[0] == "outputs" else project / "outputs" / folder
 
 
 def assigned(source: str) -> dict[str, str]:
@@ -53,10 +65,13 @@ def open_study(
         return Study.evaluated(as_path(str(out)).resolve()), True
     study = Study.open(profile, out, overrides)
     saved_runs = {path.parent for path in study.folder.glob("*/*/seed*/result.json")}
-    if not (out or saved_runs):
-        published = Study.evaluated(published_folder(profile))
-        print(f"This shows the published study, since {study.profile.name!r} has no run yet.")
-        print("`make study` makes them all, and notebook 01 one at a time.")
+    awaits_scores = saved_only and not (study.folder / "profile.json").is_file()
+    if not out and (awaits_scores or not saved_runs):
+        lacking = "scores" if saved_runs else "run"
+        remedy = "Notebook 02 scores its runs." if saved_runs else MAKE_RUNS
+        reason = f"{study.profile.name!r} has no {lacking} yet. {remedy}"
+        published = Study.evaluated(published_folder(profile, reason))
+        print(f"This shows the published study, since {reason}")
         return published, False
     if saved_only:
         return Study.evaluated(study.folder), True
@@ -71,12 +86,13 @@ def open_study(
     return study, True
 
 
-def published_folder(profile: str = "") -> Path:
+def published_folder(profile: str = "", reason: str = "") -> Path:
+    """The published study, which a clone has. `reason` says why the user's own is not shown."""
     folder = find_project(profile) / PUBLISHED
     if not (folder / "profile.json").is_file():
         raise FileNotFoundError(
-            f"There is no study to show yet. Copy {PUBLISHED} here from MORL-Prompt's "
-            "repository, or make your own with `morl study params/quick.yaml`."
+            f"There is no study to show. {reason} To see the published one, copy {PUBLISHED} here "
+            "from MORL-Prompt's repository."
         )
     return folder
 

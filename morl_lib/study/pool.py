@@ -49,7 +49,10 @@ def load_pool(folder: str | Path) -> dict[str, Pool]:
         shape = (scores["row"].nunique(), len(prompts), -1, len(names))
         pools[task] = Pool(prompts, names, scores[names].to_numpy(float).reshape(shape))
     if not pools:
-        raise FileNotFoundError(f"{folder} holds no pool. `morl pool DIR` builds a study's.")
+        raise FileNotFoundError(
+            f"{folder} holds no pool. After `morl study`, `morl pool DIR TASK` builds one in "
+            "DIR/pool, where DIR is the study's folder."
+        )
     return pools
 
 

@@ -1,13 +1,19 @@
 """A project is a folder with `notebooks` and `params`: the checkout, or a copy from `morl init`."""
 
 import itertools
+import re
 import shutil
 from pathlib import Path
 
 from morl_lib.runs.saving.storage import as_path, read_json
 
 PACKAGE = Path(__file__).parents[1]
-PARTS = ["notebooks", "params", "docs"]
+PUBLISHED = "outputs/published"
+# What `morl init` copies. pyproject.toml puts the same files in the wheel.
+CODE = ["notebooks/[!.]*.*", "params/[!.]*.*"]
+READING = ["docs/*.md", f"{PUBLISHED}/pool/[!.]*.*", f"{PUBLISHED}/confirmation/[!.]*.*"]
+READING += [f"{PUBLISHED}/{name}.png" for name in ("front", "h100/figure5")]
+LINK = re.compile(r"!?\[([^\[\]]+)\]\((?!https?:)([^)#\s]+)[^)\s]*\)")  # its text, and its file
 REPORT_NOTEBOOKS = ["02_evaluate", "03_pairwise_plots", "04_prompt_tables"]
 
 
@@ -34,26 +40,39 @@ def init(folder: str | Path, upgrade: bool = False) -> list[Path]:
 
     It replaces nothing, except with `upgrade`: then notebooks 02 to 04, after backing them up.
     """
-    source = own_project()
-    files = [file for part in PARTS for file in (source / part).glob("[!.]*.*")]
-    files.remove(source / "params" / "tiny.yaml")  # only the tests have its models
-    copies = {as_path(folder) / file.relative_to(source): file for file in files}
-    differing = [
-        copy
-        for copy, file in copies.items()
-        if copy.exists() and copy.read_bytes() != file.read_bytes() and file.parent.name != "docs"
-    ]
+    project = as_path(folder)
+    code = copies_in(project, CODE)
+    existing = filter(Path.exists, code)
+    differing = [copy for copy in existing if copy.read_bytes() != code[copy].read_bytes()]
     if differing and not upgrade:
         raise FileExistsError(
             f"{differing[0]} has been changed, or is from another version. Choose another folder, "
             "or pass --upgrade, which replaces notebooks 02 to 04 and keeps the other files."
         )
     backups = [back_up(copy) for copy in differing if copy.stem in REPORT_NOTEBOOKS]
-    for copy, file in copies.items():
-        if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
+    copies = code | copies_in(project, READING)
+    copies[project / "README.md"] = Path(__file__).with_name("new_project.md")
+    new = [copy for copy in copies if not copy.exists()]
+    for copy in new:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(copies[copy], copy)
+    for page in [copy for copy in new if copy.suffix == ".md"]:
+        unlink_missing_files(page)
     return backups
+
+
+def copies_in(project: Path, patterns: list[str]) -> dict[Path, Path]:
+    """The package's files that match, by their places in a new project."""
+    source = own_project()
+    files = (file for pattern in patterns for file in source.glob(pattern))
+    return {project / file.relative_to(source): file for file in files}
+
+
+def unlink_missing_files(page: Path) -> None:
+    """A link to a file that only the repository has becomes plain text."""
+    text = page.read_text(encoding="utf-8")
+    text = LINK.sub(lambda link: link[0] if (page.parent / link[2]).exists() else link[1], text)
+    page.write_text(text, encoding="utf-8")
 
 
 def back_up(file: Path) -> Path:

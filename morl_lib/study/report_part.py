@@ -68,16 +68,17 @@ class ReportPart:
         self.content["sections"][heading] = [saved]
         self.save()
 
-    def headline(self, task: str, sentence: str, table: Table) -> None:
+    def headline(self, name: str, finding: str, details: str, table: Table) -> None:
         """What the report says first of a task. `morl study` prints it, with the table."""
-        print(sentence)
-        table = with_missing_runs(self.study, task, table)
-        self.content["headlines"][task] = {"sentence": sentence, "table": repr(table)}
+        print(finding, details)
+        shown = repr(with_missing_runs(self.study, name, table))
+        self.content["headlines"][name] = {"finding": finding, "details": details, "table": shown}
         self.save()
 
-    def offer_prompt(self, task: str, prompt: str, about: str) -> None:
-        """The prompt that the report offers for copying, under the task's headline."""
-        self.content["prompts"][task] = {"text": str(prompt), "about": about}
+    def offer_prompt(self, name: str, task: str, prompt: str, about: str, code: str = "") -> None:
+        """The prompt that the report opens with. `code` is copied if its text is not enough."""
+        offer = {"task": task, "text": str(prompt), "about": about, "code": code}
+        self.content["prompts"][name] = offer
         self.save()
 
     def save(self) -> None:

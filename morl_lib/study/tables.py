@@ -127,10 +127,11 @@ def format_table1(study: Study, task: str, numbers: pd.DataFrame) -> Table:
         return means.assign(**{f"s.e. of {headline}": errors}, **marked).reset_index()
 
     inputs = study.scores(study.evaluated_runs(task)[0], "test").index.nunique()
+    samples = study.profile.evaluation.test_samples
     caption = (
         f"{study.title(task)}. Means over {inputs} test inputs × "
-        f"{study.profile.evaluation.test_samples} outputs, on 0–100. The standard error (s.e.) is "
-        f"over inputs, and brackets give the range over seeds.{column_notes(names)}"
+        f"{samples} {'output' if samples == 1 else 'outputs'}, on 0–100. The standard error "
+        f"(s.e.) is over inputs, and brackets give the range over seeds.{column_notes(names)}"
     )
     caption += about_choices(study, task)
     if marked:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import cycle
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -65,6 +66,7 @@ class Explorer:
         self.tested = cache(lambda n: saved.tested_result(n, self.open(n), self.folder / n))
 
         self.task = w.Dropdown(options=list(self.tasks), description="task", layout=WIDE)
+        self.about = w.HTML()
         self.filters = w.VBox()
         self.controls = w.VBox(layout={"flex": "none"})
         self.scatter = Scatter(lambda position: setattr(self.point, "index", position))
@@ -77,13 +79,14 @@ class Explorer:
         self.point.observe(self.select, "index")
         self.change_task()
 
-    def export(self, path: str | PathLike[str] | None = None) -> str:
-        """The prompt in the box, as `Prompt.export` gives it."""
-        return self.form.typed_prompt().export(path)
+    def export(self, path: str | PathLike[str] | None = None) -> Path | str:
+        """Save the prompt in the box, and return the file's path. With none, return the code."""
+        code = self.form.typed_prompt().export(path)
+        return code if path is None else as_path(path).resolve()
 
     def _ipython_display_(self) -> None:
         plot = w.HBox([self.controls, self.scatter.canvas], layout={"flex_flow": "row wrap"})
-        parts = [self.task, self.filters, plot, self.chosen, self.point, self.reading]
+        parts = [self.task, self.about, self.filters, plot, self.chosen, self.point, self.reading]
         panel = w.VBox([*parts, self.form.widget]).add_class("mathjax_ignore")
         display(panel._repr_mimebundle_() | {"text/plain": WITHOUT_KERNEL}, raw=True)
 
@@ -98,9 +101,9 @@ class Explorer:
         self.form.examples = saved.examples({self.folder / run: self.open(run) for run in runs})
         self.form.inputs.value = ""
         self.form.references.value = ""
-        self.form.start(first.best_prompt, first, keep_edits=False)
+        self.about.value = note(saved.about_task(self.folder / runs[0]))
+        self.form.start(first.best_prompt, first)
         self.shown: tuple[str, str] | None = None
-        self.is_ranking = False
         self.make_controls(runs)
         self.choose()
 
@@ -183,7 +186,7 @@ class Explorer:
             self.point.options = []
             self.shown = None
             self.chosen.value = note("These runs stopped before they validated a prompt.")
-            self.form.start(self.open(runs[0]).best_prompt, self.open(runs[0]), keep_edits=True)
+            self.form.start(self.open(runs[0]).best_prompt, self.open(runs[0]))
             self.draw()
             return
         goal = Goal(self.names, "product", "product", floors)
@@ -194,16 +197,17 @@ class Explorer:
         means = means.fillna(dict.fromkeys(goal.measures, 0))
         excess = (means[self.cost].to_numpy() - self.max_tokens.value).clip(min=0)
         order = order_within_limits(means, goal, excess, weights if is_weighted else None)
+        if not is_weighted:  # after its choice a run lists its front, where a prompt may score 0
+            by_score = goal.order(means["product"].to_numpy(), means[goal.measures].values, excess)
+            order = np.append(order[0], by_score[by_score != order[0]])
         self.ranked = [entries[place] for place in order]
         self.means = means.iloc[order]
 
-        self.is_ranking = True
         self.point.options = [
             f"{each.title()} from {each.run}" if len(runs) > 1 else each.title()
             for each in self.ranked
         ]
         self.point.index = 0
-        self.is_ranking = False
         self.chosen.value = self.leaders(goal)._repr_html_()
         params = [self.open(run).params for run in runs]
         if self.is_tested:
@@ -273,7 +277,7 @@ class Explorer:
         return f"{name} read for each input" if name == self.cost else self.label(name)
 
     def select(self, _: Any = None) -> None:
-        """Show a point's outputs. An edited prompt stays, unless the user picked the point."""
+        """Show a point's outputs, and put its prompt in the box."""
         if self.point.index is None:
             self.reading.value = ""
             return
@@ -287,7 +291,7 @@ class Explorer:
         self.reading.value = reading
         if (entry.run, entry.key) != self.shown:
             self.shown = (entry.run, entry.key)
-            self.form.start(entry.prompt, self.open(entry.run), keep_edits=self.is_ranking)
+            self.form.start(entry.prompt, self.open(entry.run))
 
 
 def slider(name: str, value: float, most: float, step: float = 1) -> w.FloatSlider:

@@ -79,6 +79,13 @@ def study_task(run: Path) -> Path | None:
     return run.parents[1] if is_seed and (run.parents[2] / "profile.json").is_file() else None
 
 
+def about_task(run: Path) -> str:
+    """What the run's study says of its task, such as the meaning of its labels."""
+    task = study_task(run)
+    tasks = read_json(task.parent / "profile.json").get("tasks", {}) if task else {}
+    return str(tasks[task.name].get("about", "")) if task and task.name in tasks else ""
+
+
 def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
     """Whether two runs' scores are comparable, ignoring defaults that changed between formats."""
     if one["format_version"] != other["format_version"]:

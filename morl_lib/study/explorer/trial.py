@@ -24,6 +24,8 @@ from morl_lib.study.stand_in import StandIn
 from morl_lib.study.tasks import reward_from
 
 OUTPUTS = 8  # for all the inputs together, so that a trial takes seconds
+SPARE_LINES = 4  # in the prompt's box, for lines that wrap and for typing
+MOST_LINES = 24
 WIDE = {"width": "auto", "max_width": "44em"}
 
 
@@ -31,7 +33,6 @@ class Form:
     """The boxes that try a prompt. A reward that needs a model waits for a second button."""
 
     result: Result
-    selected: Prompt
     examples: pd.DataFrame
     """The inputs to use if none is typed."""
     label: Callable[[str], str]
@@ -41,7 +42,10 @@ class Form:
         self.model = model
         self.rewards = rewards
         self.allowed: list[Reward] = []  # those that the user has agreed to load
-        self.prompt = w.Textarea(description="prompt", rows=2, layout=WIDE)
+        self.prompt = w.Textarea(description="prompt", layout=WIDE)
+        self.selected = Prompt("")
+        self.edit = ""  # the last text that the user typed and then left
+        self.restore = w.Button(description="Bring back my edit", layout={"display": "none"})
         hint = "One a line. If empty, the runs' inputs are used."
         self.inputs = w.Textarea(description="inputs", placeholder=hint, layout=WIDE)
         hint = "The right output for each input, one a line."
@@ -51,17 +55,24 @@ class Form:
         self.offer = w.HTML()
         self.progress = w.Output()
         self.outcome = w.HTML()
-        boxes = [self.prompt, self.inputs, self.references]
+        boxes = [self.prompt, self.restore, self.inputs, self.references]
         self.widget = w.VBox(
             [*boxes, self.button, self.offer, self.score, self.progress, self.outcome]
         )
+        self.prompt.observe(self.fit_box, "value")
+        self.restore.on_click(lambda _: setattr(self.prompt, "value", self.edit))
         self.button.on_click(lambda _: self.attempt(load_rewards=False))
         self.score.on_click(lambda _: self.attempt(load_rewards=True))
 
-    def start(self, prompt: Prompt, result: Result, keep_edits: bool) -> None:
-        """Turn to another prompt, under the settings of its run."""
-        if not (keep_edits and self.prompt.value != self.selected):
-            self.prompt.value = str(prompt)
+    def fit_box(self, _: Any = None) -> None:
+        self.prompt.rows = min(self.prompt.value.count("\n") + SPARE_LINES, MOST_LINES)
+
+    def start(self, prompt: Prompt, result: Result) -> None:
+        """Turn to another prompt, under the settings of its run. An edit is put aside."""
+        if self.prompt.value != self.selected:
+            self.edit = self.prompt.value
+            self.restore.layout.display = None
+        self.prompt.value = str(prompt)
         self.selected = prompt
         self.result = result
         self.references.layout.display = None if self.had_references() else "none"

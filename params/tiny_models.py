@@ -1,4 +1,4 @@
-"""Build the models of params/tiny.yaml: real architectures, with seeded random weights."""
+"""Build the models of tiny.yaml: real architectures, with seeded random weights."""
 
 import re
 import shutil
@@ -10,8 +10,9 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-ROOT = Path(__file__).parents[1]
-FOLDER = ROOT / "outputs" / "tiny-models"
+from morl_lib.study.corpora import SAMPLE
+
+FOLDER = Path(__file__).parents[1] / "outputs" / "tiny-models"
 SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
 IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 CHAT = (
@@ -22,7 +23,7 @@ CHAT = (
 
 def tokenizer(template):
     """Byte-level, like GPT-2's, with the sample's commonest words as single tokens."""
-    files = sorted((ROOT / "morl_lib/study/sample").glob("*.tsv"))
+    files = sorted(SAMPLE.glob("*.tsv"))
     text = " ".join(file.read_text(encoding="utf-8") for file in files)
     words = [f"Ġ{word}" for word, _ in Counter(re.findall(r" ([a-z]+)\b", text)).most_common(400)]
     pieces = [*SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
