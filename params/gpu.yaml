@@ -1,4 +1,4 @@
-# The paper's protocol, cut to a night on one GPU. docs/reproducing.md says how to fit it to yours.
+# The paper's protocol, cut to a twelfth of its steps. docs/reproducing.md says how to fit it to yours.
 extends: paper.yaml
 note: The paper's models, corpora and step, with a twelfth of its steps.
 
