@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tasks import BOOKINGS, HELD_OUT
 
 from morl_lib.runs.intervals import difference
 
@@ -18,7 +17,7 @@ NAMES = {
     "mipro": "DSPy's MIPROv2",
     "knn": "DSPy's KNNFewShot",
     "capo": "CAPO",
-    "opik": "Opik's evolutionary optimiser",
+    "opik": "Opik, adapted",
     "random": "random examples",
     "instruction": "the instruction alone",
     "no-model": "no model",
@@ -43,27 +42,30 @@ def markdown(table):
 
 def scores_table(rows):
     """The percentage right, and in brackets the tokens that are read for an input."""
-    means = rows.groupby(["way", "task"])[["right", "tokens"]].mean()
+    runs = rows.groupby(["way", "task"])
+    means = runs[["right", "tokens"]].mean()
     cells = (100 * means["right"]).map("{:.0f}".format)
-    cells += means["tokens"].map(lambda tokens: f" ({tokens:.0f})" if tokens else "")
-    table = cells.unstack().reindex(index=NAMES, columns=TASKS).fillna("not run")
+    cells += means["tokens"].map(lambda tokens: f" ({tokens:,.0f})" if tokens else "")
+    cells = cells.where(runs["seed"].nunique() == rows["seed"].nunique(), "unfinished")
+    table = cells.unstack(fill_value="").reindex(index=NAMES, columns=TASKS, fill_value="")
     return table.rename(index=NAMES, columns=TASKS).rename_axis("% right (tokens read)")
 
 
 def gain(rows, ours, theirs):
-    """In points, with a 95% interval over seeds and rows, paired by both."""
-    right = 100 * rows.pivot(index=["way", "seed"], columns=["task", "input"], values="right")
-    gaps = (right.loc[ours] - right.loc[theirs]).to_numpy()
-    if np.isnan(gaps).any():
-        return "some runs are missing"
+    """In points, with a 95% interval over seeds and rows, paired by both. It needs all the runs."""
+    right = 100 * rows.pivot(index=["way", "seed"], columns="input", values="right")
+    seeds = rows["seed"].unique()
+    first, second = (right.reindex([(way, seed) for seed in seeds]) for way in (ours, theirs))
+    gaps = first.to_numpy() - second.to_numpy()
+    if not gaps.size or np.isnan(gaps).any():
+        return ""
     return difference(gaps, np.zeros(gaps.shape[1])).text("+.1f", " to ")
 
 
 def gains_table(rows):
-    parts = {"the three held-out tasks": HELD_OUT, TASKS["bookings"]: BOOKINGS}
     gains = {
-        name: [gain(rows[rows["task"].isin(tasks)], *pair) for pair in PAIRS]
-        for name, tasks in parts.items()
+        name: [gain(rows[rows["task"] == task], *pair) for pair in PAIRS]
+        for task, name in TASKS.items()
     }
     names = [f"{NAMES[ours]}, over {NAMES[theirs]}" for ours, theirs in PAIRS]
     return pd.DataFrame(gains, pd.Index(names, name="gain in points"))

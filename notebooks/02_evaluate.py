@@ -234,10 +234,11 @@ learned = {task: list(dict.fromkeys(r.label for r in study.evaluated_runs(task))
 
 
 # %%
-def in_words(baseline):
-    if baseline.startswith("published"):
+def in_words(task, baseline):
+    if baseline.startswith("published") and task in PAPER_TABLE:
         return "the paper's prompt"
-    return "no prompt" if baseline == "no prompt" else "the instruction"
+    plain = {"no prompt": "no prompt", "plain instruction": "the instruction"}
+    return plain.get(baseline, f"“{baseline}”")
 
 
 def against_rival(task, leader):
@@ -255,7 +256,7 @@ def against_rival(task, leader):
         details += ", with a 95% interval over seeds and test inputs."
     if not round(comparison.gap.value, 1):
         verdict = "no difference"
-    against = f" against {comparison.second_value:.1f} for {in_words(rival)}"
+    against = f" against {comparison.second_value:.1f} for {in_words(task, rival)}"
     return f"{against}: {verdict or 'a gap that may be luck'}.", details
 
 
@@ -266,7 +267,7 @@ def over_the_splits(name, leader, baselines):
     rival = baselines.idxmax()
     by_split = table1[study.headline(families[name][0])].loc[families[name]].unstack("method")
     wins = (by_split[leader] > by_split[rival]).sum()
-    against = f" against {baselines[rival]:.1f} for {in_words(rival)}"
+    against = f" against {baselines[rival]:.1f} for {in_words(name, rival)}"
     return f"{against}, and is ahead on {wins} of {len(by_split)} splits.", ""
 
 
@@ -276,20 +277,16 @@ def over_the_splits(name, leader, baselines):
 
 # %%
 def ablations(task):
-    whole = None
-    parts = {}
-    for label in learned[task]:
-        if label.startswith("no-") and whole:
-            gap = compare(task, study.headline(task), whole, label).gap
-            parts.setdefault(whole, []).append((label.removeprefix("no-"), gap))
-        else:
-            whole = label
     sentences = ""
-    for whole, gaps in parts.items():
-        changes = [f"its {part} {gap.text('+.1f', ' to ')}" for part, gap in gaps]
-        sentences += f" What each part adds to “{whole}”: {', '.join(changes)}."
-        if not any(gap.low > 0 or gap.high < 0 for _, gap in gaps):
-            sentences += " Any of those may be luck."
+    whole = None
+    for label in [entry.label for entry in study.profile.entries(task)]:
+        if not label.startswith("no-"):
+            whole = label
+        elif {whole, label} <= set(learned[task]):
+            gap = compare(task, study.headline(task), whole, label).gap
+            change = f"{'loses' if gap.value >= 0 else 'gains'} {abs(gap.value):.1f}"
+            doubt = "" if gap.low > 0 or gap.high < 0 else ", perhaps by luck"
+            sentences += f" Without its {label.removeprefix('no-')}, “{whole}” {change}{doubt}."
     return sentences
 
 
@@ -306,7 +303,7 @@ def headline(name, splits):
 
     leader = means[is_learned & (gamed == "")].idxmax()
     if name in families:
-        ending, details = over_the_splits(name, leader, means[~is_learned])
+        ending, details = over_the_splits(name, leader, means[~is_learned & (gamed == "")])
     else:
         ending, details = against_rival(task, leader)
     finding = f"On {name}, the best learned row, “{leader}”, scores {means[leader]:.1f}{ending}"

@@ -133,14 +133,13 @@ def caveats(run):
 
 def code_for(run):
     """The exported code, if the prompt needs more than its text. Otherwise it is empty."""
-    prompt = study.best_prompt(run)
-    if not (prompt.words or prompt.nearest or prompt.parts.layout == "turns"):
-        return ""
-    return load_run(study.path(run)).export()
+    needs_code = label_words(run.task) or study.best_prompt(run).parts.layout == "turns"
+    return load_run(study.path(run)).export() if needs_code else ""
 
 
-def learns_words(task):
-    return any(study.best_prompt(run).words for run in study.evaluated_runs(task))
+def label_words(task):
+    """A classifier's: "learn", or each label's given word."""
+    return getattr(study.profile.tasks[task].model, "labels", None)
 
 
 def scored_prompts(task):
@@ -150,7 +149,7 @@ def scored_prompts(task):
     lines = {}
     for row in filter(study.is_evaluated, study.baselines(task)):
         if row.prompt is not None:
-            is_usable = not learns_words(task)  # a baseline's label words are not saved
+            is_usable = not label_words(task)  # a baseline has no code to go with its words
             is_offered = is_usable and not study.gaming(row)
             note = GAMING[study.gaming(row)]
             lines[row] = (row.label, row.prompt, note, is_offered, row.prompt if is_usable else "")
@@ -163,7 +162,7 @@ def scored_prompts(task):
         lines[run] = (name, prompt, caveats(run), run in offered, code_for(run) or prompt)
 
     columns = ["from", "prompt", "note", "offered", "to copy"]
-    about = pd.DataFrame(lines.values(), columns=columns, dtype=object)
+    about = pd.DataFrame(lines.values(), columns=columns, dtype=object).assign(row=list(lines))
     means = pd.DataFrame(study.scores(row, "test")[names].mean() for row in lines)
     means = (means * list(map(scale, names))).sort_values(names[0], ascending=False, kind="stable")
     return about.loc[means.index], means.rename(columns=settings.label)
@@ -177,40 +176,55 @@ for task, (about, means) in prompts.items():
     notes = about[["note"]] if about["note"].any() else None
     caption = f"{study.title(task)}. Means on test inputs, on the scales of Table 1."
     if (about["to copy"] != about["prompt"]).any():
-        caption += " A prompt with label words, chat turns or nearest examples is copied as code."
+        caption += " A prompt with label words or chat turns is copied as code."
     rows = pd.concat([texts, means, notes], axis=1)
     tables.append(Table(rows, caption, to_copy=about["to copy"]))
 report.show("Every prompt, with its scores", *tables)
 
 # %% [markdown]
-# The report opens with one prompt to copy for each task. If that has several splits, the prompt
-# comes from the run with the best validation score on any of them.
+# The report opens with one prompt to copy for each task, and says why it was picked. If the task
+# has several splits, the prompt is from the learned row with the best mean over them.
 
 
 # %%
-def best_split(splits):
-    runs = [run for task in splits for run in study.best_runs(task).values()]
-    return max(runs, key=study.validation_product).task if runs else splits[0]
-
-
-for name, splits in study.families().items():
-    task = best_split(splits)
-    about, means = prompts[task]
-    offered = about[about["offered"].astype(bool)]
-    if offered.empty:
-        continue
-    best = offered.iloc[0]
-    source = f"“{best['from']}”" + (f" on {task}" if len(splits) > 1 else "")
-    sentence = f"It is from {source}, and its test score is {means.loc[best.name].iloc[0]:.1f}. "
+def pick(task):
+    """The prompt's row in `prompts`, and the reason for it."""
+    about, _ = prompts[task]
+    offered = list(about["row"][about["offered"].astype(bool)])
     if len(offered) > 1:
-        sentence += "It was picked for that score, which flatters it a little."
-    else:
-        sentence += "Of all the runs, it did best on validation rows."
+        return offered[0], "It was picked for that score, which flatters it a little."
+    if offered and offered[0] not in study.evaluated_runs(task):
+        return offered[0], "Every learned prompt mostly copies or ignores its input."
+    return next(iter(offered), None), "It was picked on validation rows."
+
+
+def pick_from_splits(splits):
+    runs = [run for task in splits for run in study.evaluated_runs(task) if not study.gaming(run)]
+    if not runs:
+        return pick(splits[0])
+    scores = [study.scores(run, "test")["product"].mean() for run in runs]
+    leader = pd.Series(scores).groupby([run.label for run in runs]).mean().idxmax()
+    best = max((run for run in runs if run.label == leader), key=study.validation_product)
+    return best, f"That is on one split, {best.task}, picked for its validation score."
+
+
+# %%
+for name, splits in study.families().items():
+    row, reason = pick(splits[0]) if len(splits) == 1 else pick_from_splits(splits)
+    if row is None:
+        continue
+    about, means = prompts[row.task]
+    [place] = [place for place, each in about["row"].items() if each == row]
+    best = about.loc[place]
+    score = means.loc[place].iloc[0]
+    sentences = [f"It is from “{best['from']}”, and its test score is {score:.1f}.", reason]
     code = "" if best["to copy"] == best["prompt"] else best["to copy"]
-    if code:
-        needs = "learned label words" if learns_words(task) else "chat turns or examples"
-        sentence += f" It needs its {needs}, which the code holds."
-    report.offer_prompt(name, task, best["prompt"], f"{sentence} {best['note']}".strip(), code)
+    if label_words(row.task) == "learn":
+        sentences.append("The code holds its learned label words, of which some may be offensive.")
+    elif code:
+        sentences.append("The code holds its label words or chat turns.")
+    about_it = " ".join([*sentences, best["note"]]).strip()
+    report.offer_prompt(name, row.task, best["prompt"], about_it, code)
 
 # %% [markdown]
 # The paper remarks that its methods' prompts share tokens, but does not test that. Untrained

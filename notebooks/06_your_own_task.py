@@ -25,10 +25,9 @@
 # task yours.
 
 # %%
+import re
 import runpy
 from pathlib import Path
-
-import pandas as pd
 
 from morl_lib import HFModel, compare, optimize, rewards
 from morl_lib.study import Table, as_table, check_parameters, find_project, quote, split
@@ -38,9 +37,7 @@ data = None  # a CSV, TSV, JSON, Parquet, Excel or text file; by default remarks
 input_column = "review"
 reference_column = None  # the wanted outputs, if your file has them; in remarks.csv, "subject"
 instruction = "Name the thing that the review is about."
-template = (
-    None  # what the model reads, with {prompt} and {input}; by default from the columns' names
-)
+template = None  # what the model reads: {prompt}, {input}, and any other column in braces
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 classifier = None  # a sentiment classifier, to reward positive outputs too
 precision = "auto"  # or "float32", in which processors agree most closely
@@ -61,7 +58,11 @@ project = find_project()
 if data is None:
     data = project / "notebooks/remarks.csv"
     reference_column = reference_column or "subject"
-rows = as_table(data, input_column, reference_column or "reference")
+input_name = input_column.capitalize()
+output_name = (reference_column or "output").capitalize()
+template = template or f"{{prompt}}\n{input_name}: {{input}}\n{output_name}:"
+fields = [name for name in re.findall(r"{([^{}]+)}", template) if name not in ("prompt", "input")]
+rows = as_table(data, input_column, reference_column or "reference", if_present=fields)
 seen, unseen = split(rows, "test")
 shown = seen.filter(["input", "reference"]).head(3).map(quote)
 Table(shown, f"{len(seen)} rows to learn from, {len(unseen)} aside.")
@@ -91,9 +92,6 @@ else:  # with a guard, since a copy of the input is faithful too
 if classifier:
     goals["positive"] = rewards.classifier(classifier, label="positive", precision=precision)
 
-input_name = input_column.capitalize()
-output_name = (reference_column or "output").capitalize()
-template = template or f"{{prompt}}\n{input_name}: {{input}}\n{output_name}:"
 task = {  # as plain text, which takes fewer tokens than a chat
     "model": HFModel(model, temperature=0, chat=False, precision=precision),
     "template": template,
@@ -128,10 +126,15 @@ result.front_table()
 # %%
 scores = result.validated
 best = scores.iloc[0]
-as_good = scores[scores["product"] >= best["product"] - best["product_se"]]
+lowest = max(best["product"] - best["product_se"], best["product"] / 2)  # on few rows, not 0
+as_good = scores[scores["product"] >= lowest]
 limit = max_tokens or as_good["tokens"].min()
-prompt = result.choose(max_tokens=limit)
-print(f"Within {limit:.0f} tokens:\n\n{prompt}")
+if best["product"] > 0:
+    prompt = result.choose(max_tokens=limit)
+    print(f"Within {limit:.0f} tokens:\n\n{prompt}")
+else:
+    prompt = result.prompt_named(instruction)
+    print("No prompt scored above 0, so we keep your instruction. Check the rewards and template.")
 result.plot(chosen=prompt)
 
 # %% [markdown]
@@ -155,8 +158,8 @@ prompt.export(folder / "prompt.py")
 generate = runpy.run_path(str(folder / "prompt.py"))["generate"]
 
 # %%
-examples = pd.DataFrame({"input": unseen["input"][-5:]})
-examples["output"] = examples["input"].map(generate)
+examples = unseen.filter(["input", *fields]).tail()
+examples["output"] = [generate(row.pop("input"), **row) for row in examples.to_dict("records")]
 Table(examples.map(quote), "Outputs of the exported code.")
 
 # %% [markdown]

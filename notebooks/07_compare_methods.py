@@ -358,7 +358,8 @@ if not fresh:
 # - *partly supported* if some are above 0, and the others are ties;
 # - and otherwise *undecided*.
 #
-# These rules, the seeds and the sizes were fixed before any fresh output was drawn.
+# The comparisons, margins, seeds and sizes were fixed before any fresh output was drawn. *A tie*
+# and *partly supported* were one verdict then, and were told apart afterwards.
 
 # %% tags=["nbval-ignore-output"]
 MARGINS = {("style", "product"): 5.1, ("translation", "product"): 3.1, ("style", "average"): 3.4}
@@ -383,7 +384,7 @@ def verdict(claim):
     not_higher = [each for each in claim.comparisons if each.result != "higher"]
     if not all(map(is_small, not_higher)):
         return "undecided"
-    return "a tie" if not_higher == claim.comparisons else "partly supported"
+    return "a tie" if len(not_higher) == len(claim.comparisons) else "partly supported"
 
 
 judged_fresh = {
@@ -427,15 +428,16 @@ def in_words(title, task):
 
 def headline():
     """Which methods beat `average` on each task, and whether `product` is the best of all."""
+    tasks = [task for task in fresh if (RULES[0].title, task, ALL) in judged_fresh]
     sentences = []
-    for task in fresh:
+    for task in tasks:
         made = [c for key, c in judged_fresh.items() if key[1:] == (task, ALL)]
         higher = {each[1:4] for c in made for each in c.comparisons if each.result == "higher"}
         better = [name for name in METHODS if ("product", name, "average") in higher]
         who = " and ".join(filter(None, [", ".join(better[:-1]), *better[-1:]])) or "no method"
         verb = "choose" if len(better) > 1 else "chooses"
         sentences.append(f"On the {task} task, {who} {verb} better-balanced prompts than average.")
-    wins = [t for t in fresh if verdict(judged_fresh[RULES[0].title, t, ALL]) == "supported"]
+    wins = [t for t in tasks if verdict(judged_fresh[RULES[0].title, t, ALL]) == "supported"]
     where = f"on {' and '.join(wins)}" if wins else "on no task"
     return " ".join([*sentences, f"The paper's favourite, product, is the clear best {where}."])
 

@@ -17,9 +17,10 @@ def needs_an_example(texts):
     return [text.split()[-2].upper() if text.count("Shout:") > 1 else "" for text in texts]
 
 
-def run_06(folder, **parameters):
+def run_06(folder, answerable=80, **parameters):
     words = [f"word{number}" for number in range(80)]
-    table = pd.DataFrame({"word": words, "shout": [word.upper() for word in words]})
+    shouts = [word.upper() if n < answerable else f"other {n}" for n, word in enumerate(words)]
+    table = pd.DataFrame({"word": words, "shout": shouts, "plan": "basic"})
     table.to_csv(folder / "words.csv", index=False)
     given = {"data": str(folder / "words.csv"), "input_column": "word", "reference_column": "shout"}
     given |= {"instruction": "Shout.", "max_samples": 300, "out": str(folder / "run")}
@@ -58,3 +59,20 @@ def test_a_new_folder_goes_where_the_explorer_looks(tmp_path, monkeypatch):
     assert located("older") == Path("older")
     monkeypatch.chdir(tmp_path)  # as from a terminal
     assert located("mine") == Path("mine")
+
+
+def test_a_low_score_is_not_taken_for_as_good_as_none(tmp_path):
+    """With one right row, the standard error is as large as the mean."""
+    names = run_06(tmp_path, answerable=6)
+    scores = names["result"].validated.set_index("prompt")
+    assert scores["right"].max() == pytest.approx(scores["right_se"].max())
+    assert scores["right"][names["prompt"]] == scores["right"].max() > 0
+
+
+def test_the_instruction_is_kept_if_nothing_scores(tmp_path):
+    assert run_06(tmp_path, answerable=0)["prompt"] == "Shout."
+
+
+def test_a_template_may_name_another_column(tmp_path):
+    names = run_06(tmp_path, template="{prompt}\nPlan: {plan}\n{input}\nShout:")
+    assert "Plan: basic" in names["prompt"]

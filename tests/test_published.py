@@ -146,7 +146,8 @@ def test_the_ablation_says_what_each_part_adds():
     page = html.unescape((STUDIES["ablation"] / "report.html").read_text(encoding="utf-8"))
     product = pd.read_csv(STUDIES["ablation"] / "table1.csv", index_col="method")["product"]
     [lead] = re.findall('<p class="lead">(.*?)</p>', page)
-    gains = {part: float(gain) for part, gain in re.findall(r"its (\w+) ([-+]\d+\.\d)", lead)}
+    found = re.findall(r"Without its (\w+), “small-search” (loses|gains) (\d+\.\d)", lead)
+    gains = {part: float(size) * (1 if verb == "loses" else -1) for part, verb, size in found}
     parts = ("scouts", "shortlist", "floor")
     expected = {part: product["small-search"] - product[f"no-{part}"] for part in parts}
     assert gains == pytest.approx(expected, abs=0.06)  # both are rounded
@@ -168,7 +169,9 @@ def test_notebooks_show_the_published_study_in_place_of_one_not_yet_run(saved_on
 def test_a_project_without_the_published_study_says_how_to_get_it(tmp_path, monkeypatch):
     init(tmp_path)
     monkeypatch.chdir(tmp_path / "notebooks")
-    with pytest.raises(FileNotFoundError, match=r"Notebook 01 makes one.*copy outputs/published"):
+    with pytest.raises(
+        FileNotFoundError, match=r"Notebook 01 makes one.*files in outputs/published"
+    ):
         open_study("quick", None, [])
 
 
@@ -176,7 +179,7 @@ def test_a_run_with_no_scores_yet_leaves_the_published_study_on_show(tmp_path, m
     init(tmp_path)
     monkeypatch.chdir(tmp_path / "notebooks")
     write_json(tmp_path / "outputs/quick/style/sql-product/seed0/result.json", {})
-    with pytest.raises(FileNotFoundError, match=r"Notebook 02 scores.*copy outputs/published"):
+    with pytest.raises(FileNotFoundError, match=r"Notebook 02 scores.*files in outputs/published"):
         open_study("quick", None, [])
     shutil.rmtree(tmp_path / "outputs/published")
     (tmp_path / "outputs/published").symlink_to(PUBLISHED)

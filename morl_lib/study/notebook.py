@@ -91,8 +91,8 @@ def published_folder(profile: str = "", reason: str = "") -> Path:
     folder = find_project(profile) / PUBLISHED
     if not (folder / "profile.json").is_file():
         raise FileNotFoundError(
-            f"There is no study to show. {reason} To see the published one, copy {PUBLISHED} here "
-            "from MORL-Prompt's repository."
+            f"There is no study to show. {reason} To see the published one, copy the files in "
+            f"{PUBLISHED} here from MORL-Prompt's repository."
         )
     return folder
 
