@@ -202,6 +202,7 @@ report.show("Beside the paper's Table 1", *beside_paper)
 #
 # Here are two runs from [the study on an H100](../docs/findings.md), whatever your own study is.
 # One's outputs depend on their input, and the other has learned a word that both classifiers like.
+# They show only in a clone of the repository, which has their scores.
 
 # %%
 with suppress(FileNotFoundError):  # a project made by `morl init` has no published study

@@ -126,8 +126,8 @@ result.front_table()
 # %%
 scores = result.validated
 best = scores.iloc[0]
-lowest = max(best["product"] - best["product_se"], best["product"] / 2)  # on few rows, not 0
-as_good = scores[scores["product"] >= lowest]
+margin = min(best["product_se"], best["product"] / 2)  # a low score's error can equal the score
+as_good = scores[scores["product"] >= best["product"] - margin]
 limit = max_tokens or as_good["tokens"].min()
 if best["product"] > 0:
     prompt = result.choose(max_tokens=limit)

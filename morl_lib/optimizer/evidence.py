@@ -186,7 +186,10 @@ class Evidence:
         shown = firsts[0].filter(TEXT_COLUMNS[:-1])
         for number, part in zip(numbers, firsts, strict=True):
             shown[f"output {number}"] = part["output"]
-        return [*tables, Table(shown.map(quote), "The first outputs; `.outputs` has them all.")]
+        return [
+            *tables,
+            Table(shown.map(quote), "The first outputs. The attribute outputs has them all."),
+        ]
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.tables()))

@@ -12,6 +12,7 @@ from pylatexenc.latexencode import unicode_to_latex
 NO_MATHS = "tex2jax_ignore mathjax_ignore"  # MathJax would read $…$ as a formula
 WRAPPED = r">{\raggedright\arraybackslash}X"
 CELL = "text-align: left; padding: 0.3em 1em 0.3em 0.3em; line-height: 1.4"
+NO_WIDER = "display: grid; grid-template-columns: minmax(0, 1fr)"  # than the screen, in a widget
 LONG_RUN = re.compile(r"\S{8}(?=\S{6})")  # may break after 8 characters, if 6 more follow
 FLATTERED = (
     "The winner's score is flattered: it was chosen on these rows, so expect less on others."
@@ -62,14 +63,14 @@ class Table:
         return f"{self.title()}\n{self.cells().to_string(index=False)}"
 
     def _repr_html_(self) -> str:
-        title = f"<p>{html.escape(self.title())}</p>"
+        title = f'<p style="overflow-wrap: anywhere">{html.escape(self.title())}</p>'
         if self.rows.columns.empty:
             return f'<div class="{NO_MATHS}">{title}</div>'
         table = self.cells().to_html(index=False, border=0, justify="left")
         table = table.replace("<th>", f'<th style="{CELL}">')
         table = table.replace("<td>", f'<td style="{CELL}; white-space: pre-wrap">')
         table = f'<div class="scroll" style="overflow-x: auto">{table}</div>'
-        return f'<div class="{NO_MATHS}">{title}{table}</div>'
+        return f'<div class="{NO_MATHS}" style="{NO_WIDER}">{title}{table}</div>'
 
     def latex(self, label: str | None = None) -> str:
         """A float for pdfLaTeX, with the packages booktabs, tabularx and fontenc's T1."""

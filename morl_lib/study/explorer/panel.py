@@ -113,7 +113,7 @@ class Explorer:
         self.runs = w.SelectMultiple(options=runs, value=shown, layout=WIDE)
         self.runs.description = f"runs ({len(runs)})"
         self.runs.rows = min(len(runs), SHOWN_RUNS)
-        self.filters.children = [self.runs]
+        self.filters.children = [self.runs] if len(runs) > 1 else []
 
         entries = [each for run in runs for each in self.candidates(run).values()]
         has_product = len(self.names) > 1
@@ -235,7 +235,7 @@ class Explorer:
         scores = self.scaled(self.means[:SHOWN_PROMPTS])[[*self.measures, self.cost]]
         scores = scores.rename(columns=self.label).reset_index(drop=True)
         rows = pd.concat([pd.DataFrame(names, columns=["from", "prompt"]), scores], axis=1)
-        return Table(rows, caption)
+        return Table(rows if len(self.chosen_runs()) > 1 else rows.drop(columns="from"), caption)
 
     def scaled(self, means: pd.DataFrame) -> pd.DataFrame:
         """The means on the scales of a study's report."""
@@ -284,10 +284,10 @@ class Explorer:
         self.draw()
         entry = self.ranked[self.point.index]
         reading = ""
-        if len(entry.outputs):
-            reading = outputs_table(entry.outputs, self.names, self.label, SHOWN_INPUTS)
         if "output" not in entry.outputs:
-            reading += note("This run's folder has no texts. Try its prompt below.")
+            reading = note("This run's folder has no texts. Try its prompt below.")
+        elif len(entry.outputs):
+            reading = outputs_table(entry.outputs, self.names, self.label, SHOWN_INPUTS)
         self.reading.value = reading
         if (entry.run, entry.key) != self.shown:
             self.shown = (entry.run, entry.key)

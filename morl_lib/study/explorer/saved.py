@@ -40,7 +40,8 @@ def find_runs(folder: Path) -> dict[str, list[str]]:
     studies = {group.task.parent for group in groups if group.task}
     tasks: dict[str, list[str]] = {}
     for task, params, runs in groups:
-        labels = [f"{', '.join(params['rewards'])}, as in {runs[0]}"]
+        first = folder.resolve().name if runs[0] == "." else runs[0]
+        labels = [f"{', '.join(params['rewards'])}, as in {first}"]
         if task:  # the outermost study's name is left out
             holds_all = all(study.is_relative_to(task.parent) for study in studies)
             labels.insert(0, task.name if holds_all else f"{task.name} ({task.parent.name})")
