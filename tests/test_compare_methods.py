@@ -55,10 +55,11 @@ def test_each_method_settles_on_the_prompt_that_it_should_want(notebook):
 
 def test_a_planted_claim_is_supported_on_the_task_where_it_holds(notebook):
     saved = json.loads((notebook["folder"].parent / "confirmation/verdicts.json").read_bytes())
-    verdicts = {(row["claim"][0], row["task"]): row["verdict"] for row in saved["table"]}
-    assert verdicts["4", "style"] == "supported"
-    assert verdicts["4", "translation"] == verdicts["1", "translation"] == notebook["SMALL"]
-    assert ("2", "translation") not in verdicts
+    verdicts = {row["the paper's claim"][0]: row for row in saved["table"]}
+    assert verdicts["4"]["on style"] == "supported"
+    assert verdicts["4"]["on translation"] == verdicts["1"]["on translation"] == "a tie"
+    assert verdicts["2"]["on translation"] == ""
+    assert "On the translation task, no method chooses" in saved["headline"]
     gap = (
         notebook["judged_fresh"][notebook["RULES"][3].title, "style", "all prompts"]
         .comparisons[0]

@@ -73,7 +73,8 @@ def test_the_readmes_example_runs_and_exports_its_prompt(is_real, tiny, tmp_path
     """As it is written. The quick test puts a tiny model in the place of the real one."""
     _, example = code_in_readme()
     if not is_real:
-        example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny("chat"))
+        model = f"{tiny('chat')!r}, precision='float32'"  # rounding flips a random model's tokens
+        example = example.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', model)
     init(tmp_path)
     monkeypatch.chdir(tmp_path)
     exec(example, names := {})
@@ -85,8 +86,9 @@ def test_the_readmes_example_runs_and_exports_its_prompt(is_real, tiny, tmp_path
         assert output == "battery"
     else:
         task = {"model": names["model"], "template": result.params["template"], "stop": "line"}
-        task["rewards"] = {"short": rewards.length(most=3)}
-        scored = compare([result.choose(max_tokens=MOST_TOKENS)], [review], **task)
+        task["rewards"] = {"right": rewards.exact()}
+        row = {"input": review, "reference": "battery"}  # with none, an output may be longer
+        scored = compare([result.choose(max_tokens=MOST_TOKENS)], [row], **task)
         assert [output] == scored.outputs["output"].tolist()
 
 

@@ -18,7 +18,7 @@ def test_the_docs_quote_the_committed_scores(rows):
     scores = peers_report.markdown(peers_report.scores_table(rows))
     gains = peers_report.markdown(peers_report.gains_table(rows))
     assert scores in (ROOT / "README.md").read_text(encoding="utf-8")
-    assert gains in (ROOT / "docs/measurements.md").read_text(encoding="utf-8")
+    assert f"{scores}\n\n{gains}" in (ROOT / "docs/measurements.md").read_text(encoding="utf-8")
 
 
 def test_no_optimiser_spent_more_than_its_budget():

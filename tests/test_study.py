@@ -361,7 +361,7 @@ def test_splits_give_their_mean_first_with_the_worst_label(splits, capsys):
         f"{sum(values) / 2:.1f} ({min(values):.1f}–{max(values):.1f})"
         for values in (accuracies, worst)
     ]
-    assert page.index(f"is {sum(accuracies) / 2:.1f} over 2 splits") < page.index("mood-0")
+    assert page.index(f"scores {sum(accuracies) / 2:.1f}") < page.index("mood-0")
     assert [axis.get_title() for axis in figures["bars"]().axes] == ["mood"]
     show(study)
     assert capsys.readouterr().out.startswith(f"\n{table}\n\nOn mood, ")
@@ -381,17 +381,16 @@ def test_one_reward_is_shown_once_by_its_name(splits):
     assert list(table.printed.rows) == columns
     by_input = 100 * study.scores(study.grid()[0], "test")["right"]
     assert table.rows["s.e. of right"][0] == f"{by_input.sem():.1f}"
-    text = re.sub(r"<img .*?>|<li><b>product</b>.*|compose-product", "", page)
+    text = re.sub(r"<img .*?>|<b>product</b> multiplies|compose-product", "", page)
     assert re.findall(r".{30}(?:product|1000).{30}", text) == []
     assert 'data-text="&#34;&#34;"' not in page  # a button that would copy nothing
 
 
-def test_a_prompt_is_shown_with_the_words_that_speak_for_its_labels(splits):
+def test_a_classifiers_prompt_is_copied_only_as_code_that_holds_its_words(splits):
     study, page, _ = splits
-    weights = study.best_prompt(study.grid()[0]).words["<yes>"]["words"]
-    shown = re.findall("<td>&lt;yes&gt;</td><td>(.*?)</td>", page)
-    positive = [word.strip() for word, weight in weights.items() if weight > 0]
-    assert ", ".join(positive) in map(html.unescape, shown)
+    copied = {json.loads(html.unescape(text)) for text in re.findall('data-text="(.*?)"', page)}
+    assert copied == {load_run(study.path(run)).export() for run in study.grid()}
+    assert all("<yes>" in code for code in copied)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS[:6], ids=lambda path: path.stem)
