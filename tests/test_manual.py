@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 from conftest import ROOT, full
 
-from morl_lib import compare, rewards
 from morl_lib.sql import step
 from morl_lib.study.project import init
 
@@ -80,16 +79,13 @@ def test_the_readmes_example_runs_and_exports_its_prompt(is_real, tiny, tmp_path
     exec(example, names := {})
     result = names["result"]
     assert result.stop_reason == "max_samples"
-    review = "The battery died within an hour."
-    output = runpy.run_path("prompt.py")["generate"](review)
+    generate = runpy.run_path("prompt.py")["generate"]
     if is_real:
-        assert output == "battery"
+        assert generate("The battery died within an hour.") == "battery"
     else:
-        task = {"model": names["model"], "template": result.params["template"], "stop": "line"}
-        task["rewards"] = {"right": rewards.exact()}
-        row = {"input": review, "reference": "battery"}  # with none, an output may be longer
-        scored = compare([result.choose(max_tokens=MOST_TOKENS)], [row], **task)
-        assert [output] == scored.outputs["output"].tolist()
+        validation = result.outputs_where(split="validation")
+        scored = validation[validation["prompt"] == result.choose(max_tokens=MOST_TOKENS)]
+        assert generate(scored["input"].iloc[0]) == scored["output"].iloc[0]
 
 
 @pytest.mark.full
