@@ -12,15 +12,15 @@ import pandas as pd
 from morl_lib.runs.intervals import difference
 
 NAMES = {
-    "compose": "ours, by default",
-    "nearest": "ours, with `nearest=True`",
-    "mipro": "DSPy's MIPROv2",
-    "knn": "DSPy's KNNFewShot",
-    "capo": "CAPO",
-    "opik": "Opik, adapted",
+    "compose": "ours, default `Compose()`",
+    "nearest": "ours, `nearest=True`",
+    "mipro": "MIPROv2, adapted",
+    "knn": "KNNFewShot",
+    "capo": "CAPO, adapted",
+    "opik": "Opik's evolution, adapted",
     "random": "random examples",
     "instruction": "the instruction alone",
-    "no-model": "no model",
+    "no-model": "a rule or tagger, with no language model",
 }
 TASKS = {
     "letters_list": "spelling",

@@ -438,8 +438,10 @@ def headline():
         verb = "choose" if len(better) > 1 else "chooses"
         sentences.append(f"On the {task} task, {who} {verb} better-balanced prompts than average.")
     wins = [t for t in tasks if verdict(judged_fresh[RULES[0].title, t, ALL]) == "supported"]
-    where = f"on {' and '.join(wins)}" if wins else "on no task"
-    return " ".join([*sentences, f"The paper's favourite, product, is the clear best {where}."])
+    best = (
+        f"clearly the best on {' and '.join(wins)}" if wins else "not clearly the best on any task"
+    )
+    return " ".join([*sentences, f"The paper's favourite, product, is {best}."])
 
 
 pool_claims = [rule.judged_by(on_pool) for rule in RULES]
@@ -462,7 +464,8 @@ if judged_fresh and save:
     about += (
         " Each chose among the same fixed prompts, and its choice was scored on fresh outputs. That"
         " shows what a method prefers, and not what it would find. In a tie, any gap is smaller"
-        " than the largest between two methods in the paper."
+        " than the largest between two methods in the paper. The verdicts leave out the luck of the"
+        " few inputs that the policies trained on."
     )
     confirmation.save_verdicts(folder.parent, sentences, verdicts, about, headline())
 

@@ -28,7 +28,7 @@ def test_no_optimiser_spent_more_than_its_budget():
 def test_a_missing_run_is_never_averaged_away(rows):
     some = rows.query("task == 'bookings' and way != 'opik' and not (way == 'capo' and seed == 1)")
     column = peers_report.TASKS["bookings"]
-    assert peers_report.scores_table(some)[column]["CAPO"] == "unfinished"
+    assert peers_report.scores_table(some)[column]["CAPO, adapted"] == "unfinished"
     gains = peers_report.gains_table(some)[column]
     assert [bool(gain) for gain in gains] == [True, False, False, True, True]
 
