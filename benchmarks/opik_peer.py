@@ -47,7 +47,7 @@ def opik(scorer, instruction, rows, examples, seed):
             [message] = chat.get_messages()
             numbers = message["content"].replace(".", " ").split()
             text = few_shot(instruction, [pairs[int(n)] for n in numbers if n.isdigit()])
-            means[text] = np.mean([record["right"] for record in scorer([text] * ROWS, inputs)])
+            means[text] = scorer.accuracy(text, inputs)
             return float(means[text])
 
     def right(dataset_item, llm_output):

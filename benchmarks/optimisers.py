@@ -56,6 +56,9 @@ class Scorer:
             self.known.update(zip(new, kept.to_dict("records"), strict=True))
         return [self.known[pair] for pair in pairs]
 
+    def accuracy(self, prompt, inputs):
+        return np.mean([record["right"] for record in self([prompt] * len(inputs), inputs)])
+
     def score_of(self, text, output):
         """Of an output that the model has given for this input."""
         records = reversed(self.known.values())
@@ -126,8 +129,7 @@ def mipro(scorer, instruction, rows, examples, seed):
 
         def on_evaluate_start(self, call_id, instance, inputs):
             prompt = dspy_prompt(inputs["program"].signature, inputs["program"].demos)
-            scored = scorer([prompt] * len(validation), validation["input"])
-            means[prompt] = np.mean([record["right"] for record in scored])
+            means[prompt] = scorer.accuracy(prompt, validation["input"])
 
     class ExamplesOnly(dspy.MIPROv2):
         def _propose_instructions(self, *args, **kwargs):

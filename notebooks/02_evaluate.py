@@ -284,9 +284,10 @@ def ablations(task):
         if not label.startswith("no-"):
             whole = label
         elif {whole, label} <= set(learned[task]):
-            gap = compare(task, study.headline(task), whole, label).gap
-            change = f"{'loses' if gap.value >= 0 else 'gains'} {abs(gap.value):.1f}"
-            doubt = "" if gap.low > 0 or gap.high < 0 else ", perhaps by luck"
+            comparison = compare(task, study.headline(task), whole, label)
+            gap = comparison.gap.value
+            change = f"{'loses' if gap >= 0 else 'gains'} {abs(gap):.1f}"
+            doubt = ", perhaps by luck" if comparison.result == "undecided" else ""
             sentences += f" Without its {label.removeprefix('no-')}, “{whole}” {change}{doubt}."
     return sentences
 

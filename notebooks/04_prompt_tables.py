@@ -162,8 +162,9 @@ def scored_prompts(task):
         lines[run] = (name, prompt, caveats(run), run in offered, code_for(run) or prompt)
 
     columns = ["from", "prompt", "note", "offered", "to copy"]
-    about = pd.DataFrame(lines.values(), columns=columns, dtype=object).assign(row=list(lines))
-    means = pd.DataFrame(study.scores(row, "test")[names].mean() for row in lines)
+    folders = list(map(str, lines))
+    about = pd.DataFrame(lines.values(), folders, columns, dtype=object).assign(row=list(lines))
+    means = pd.DataFrame([study.scores(row, "test")[names].mean() for row in lines], folders)
     means = (means * list(map(scale, names))).sort_values(names[0], ascending=False, kind="stable")
     return about.loc[means.index], means.rename(columns=settings.label)
 
@@ -214,9 +215,8 @@ for name, splits in study.families().items():
     if row is None:
         continue
     about, means = prompts[row.task]
-    [place] = [place for place, each in about["row"].items() if each == row]
-    best = about.loc[place]
-    score = means.loc[place].iloc[0]
+    best = about.loc[str(row)]
+    score = means.loc[str(row)].iloc[0]
     sentences = [f"It is from “{best['from']}”, and its test score is {score:.1f}.", reason]
     code = "" if best["to copy"] == best["prompt"] else best["to copy"]
     if label_words(row.task) == "learn":

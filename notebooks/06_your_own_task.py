@@ -25,12 +25,11 @@
 # task yours.
 
 # %%
-import re
 import runpy
 from pathlib import Path
 
 from morl_lib import HFModel, compare, optimize, rewards
-from morl_lib.study import Table, as_table, check_parameters, find_project, quote, split
+from morl_lib.study import Table, as_table, check_parameters, fields_of, find_project, quote, split
 
 # %% tags=["parameters"]
 data = None  # a CSV, TSV, JSON, Parquet, Excel or text file; by default remarks.csv
@@ -61,7 +60,7 @@ if data is None:
 input_name = input_column.capitalize()
 output_name = (reference_column or "output").capitalize()
 template = template or f"{{prompt}}\n{input_name}: {{input}}\n{output_name}:"
-fields = [name for name in re.findall(r"{([^{}]+)}", template) if name not in ("prompt", "input")]
+fields = fields_of(template)
 rows = as_table(data, input_column, reference_column or "reference", if_present=fields)
 seen, unseen = split(rows, "test")
 shown = seen.filter(["input", "reference"]).head(3).map(quote)

@@ -393,10 +393,17 @@ judged_fresh = {
     for task, among in confirmed
     if (claim := on_fresh(rule, task, among))
 }
+
+
+def comparisons_on(task, among):
+    """Those of all the claims, by measure, first method and second method."""
+    made = [claim for key, claim in judged_fresh.items() if key[1:] == (task, among)]
+    return {each[1:4]: each for claim in made for each in claim.comparisons}
+
+
 for task, among in confirmed:
-    made = [c.comparisons for key, c in judged_fresh.items() if key[1:] == (task, among)]
-    distinct = {each[:4]: each for comparisons in made for each in comparisons}
-    rows = [[*each[1:4], each.gap.text("+.1f", " to ")] for each in distinct.values()]
+    made = comparisons_on(task, among)
+    rows = [[*key, each.gap.text("+.1f", " to ")] for key, each in made.items()]
     table = pd.DataFrame(rows, columns=["measure", "first", "second", "first minus second"])
     display(Table(table, f"{task}, {among}: differences, with 95% intervals."))
 
@@ -431,8 +438,7 @@ def headline():
     tasks = [task for task in fresh if (RULES[0].title, task, ALL) in judged_fresh]
     sentences = []
     for task in tasks:
-        made = [c for key, c in judged_fresh.items() if key[1:] == (task, ALL)]
-        higher = {each[1:4] for c in made for each in c.comparisons if each.result == "higher"}
+        higher = {key for key, each in comparisons_on(task, ALL).items() if each.result == "higher"}
         better = [name for name in METHODS if ("product", name, "average") in higher]
         who = " and ".join(filter(None, [", ".join(better[:-1]), *better[-1:]])) or "no method"
         verb = "choose" if len(better) > 1 else "chooses"

@@ -7,12 +7,10 @@ import base64
 import os
 import re
 import sys
-from pathlib import Path
 
 import nbformat
-import papermill
+from store_notebooks import ROOT, executed
 
-ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "outputs" / "published"
 PARAMETERS = {
     "02": {"out": ".", "rebuild": True},
@@ -42,12 +40,10 @@ def kept_outputs(outputs):
 
 def publish(number):
     [source] = (ROOT / "notebooks").glob(f"{number}_*.ipynb")
-    notebook = papermill.execute_notebook(source, None, PARAMETERS.get(number, {}), cwd=PUBLISHED)
-    notebook.metadata = {name: notebook.metadata[name] for name in ("kernelspec", "language_info")}
-    for place, cell in enumerate(notebook.cells):
-        cell.id = f"cell-{place}"
-        cell.metadata = {"tags": cell.metadata.get("tags", [])}
-        cell.source = re.sub(r"\]\((\.\./[^)#]*)", moved_link, cell.source.rstrip())
+    metadata = ["kernelspec", "language_info"]
+    notebook = executed(source, PARAMETERS.get(number, {}), PUBLISHED, metadata)
+    for cell in notebook.cells:
+        cell.source = re.sub(r"\]\((\.\./[^)#]*)", moved_link, cell.source)
         if "outputs" in cell:
             cell.outputs = list(kept_outputs(cell.outputs))
         if number == "06" and "result.plot(" in cell.source:  # the manual shows this figure

@@ -35,16 +35,23 @@ COPIES["08_classification"] = {
 }
 
 
+def executed(source, parameters, folder, metadata):
+    """A notebook run in `folder`, with no times or random ids, and only that `metadata`."""
+    notebook = papermill.execute_notebook(source, None, parameters, cwd=folder)
+    notebook.metadata = {name: notebook.metadata[name] for name in metadata}
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"
+        cell.metadata = {"tags": cell.metadata.get("tags", [])}
+        cell.source = cell.source.rstrip()  # as ruff would
+    return notebook
+
+
 def store(name, parameters):
     source = ROOT / "notebooks" / f"{name.removesuffix('_published')}.ipynb"
-    notebook = papermill.execute_notebook(source, None, parameters, cwd=FOLDER)  # as under nbval
+    notebook = executed(source, parameters, FOLDER, ["kernelspec"])  # as under nbval
     # Keep only what nbval compares, so that a copy changes only when a result does.
-    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}
-    for number, cell in enumerate(notebook.cells):
-        tags = cell.metadata.get("tags", [])
-        cell.id, cell.metadata = f"cell-{number}", {"tags": tags}
-        cell.source = cell.source.rstrip()  # as ruff would
-        if "nbval-ignore-output" in tags:
+    for cell in notebook.cells:
+        if "nbval-ignore-output" in cell.metadata["tags"]:
             cell.outputs = []
         for output in cell.get("outputs", []):
             if "image/png" in output.get("data", {}):

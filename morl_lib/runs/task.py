@@ -87,10 +87,7 @@ class Task:
         return {*RESERVED, *self.rewards, "prompts", "probabilities"}
 
     def unlisted_fields(self) -> list[str]:
-        """Names between the template's braces, which are filled if the data has such a column."""
-        names = re.findall(r"\{( *\w[\w .-]*)\}", self.template)
-        known = {"prompt", "row", *TEXT_COLUMNS, *self.columns}
-        return [name for name in dict.fromkeys(names) if name not in known]
+        return [name for name in fields_of(self.template) if name not in self.columns]
 
     def for_data(self, *tables: pd.DataFrame) -> Self:
         """The task with its template's columns, and an output limit that fits the references."""
@@ -435,3 +432,9 @@ def hosted(parts: Iterable[Any]) -> list[Any]:
     """The models that a server runs, among some models and rewards."""
     models = (part.model if is_judge(part) else part for part in parts)
     return [model for model in models if isinstance(model, Model) and model.is_hosted()]
+
+
+def fields_of(template: str) -> list[str]:
+    """Names between the template's braces, which are filled if the data has such a column."""
+    names = re.findall(r"\{( *\w[\w .-]*)\}", template)
+    return [name for name in dict.fromkeys(names) if name not in {"prompt", "row", *TEXT_COLUMNS}]

@@ -10,6 +10,7 @@ NAMES_BY_MODULE = {
     "runs.rows": "cross split",
     "runs.show.figures": "COLOURS MARKERS UNIT panel_grid panels styled",
     "runs.show.text": "Table quote",
+    "runs.task": "fields_of",
     "study.evaluation": "evaluate",
     "study.explorer": "Explorer",
     "study.findings": "WEAKEST Comparison Finding compare_rows values_of",

@@ -1,7 +1,6 @@
 """Score finished runs and baselines on held-out inputs, and save the scores."""
 
 import warnings
-from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -68,7 +67,7 @@ def evaluate(study: Study) -> None:
     baselines = [baseline for task in tasks for baseline in study.baselines(task)]
     # Splits of one corpus may then share a baseline's passes.
     rows: list[Row] = [*finished, *sorted(baselines, key=lambda baseline: baseline.label)]
-    before = as_last_evaluated(study)
+    before = study.as_last_evaluated()
     for row in tqdm(rows, desc="evaluating", unit="row"):
         refresh(study, row, before)
     for row in [row for task in tasks for row in study.transfers(task)]:
@@ -89,13 +88,7 @@ def score_one(study: Study, name: str) -> None:
     if isinstance(row, Run) and survey(study, [row], any_edit=True)[0][row] != "finished":
         return
     if not unverified(recipe_of(study, row, study.scorer(row))):  # or it would be scored again
-        refresh(study, row, as_last_evaluated(study))
-
-
-def as_last_evaluated(study: Study) -> Study | None:
-    with suppress(FileNotFoundError, ValueError):
-        return Study.evaluated(study.folder)
-    return None
+        refresh(study, row, study.as_last_evaluated())
 
 
 def refresh(study: Study, row: Row, before: Study | None = None) -> None:

@@ -147,9 +147,9 @@ def rows_to_score(study: Study) -> list[Run | Baseline]:
 
 def unscored(study: Study) -> list[Run | Baseline]:
     """The rows that lack scores, or all the rows if the profile has changed."""
-    with suppress(FileNotFoundError, ValueError):
-        if Study.evaluated(study.folder).profile.model_dump() == study.profile.model_dump():
-            return [row for row in rows_to_score(study) if not study.is_evaluated(row)]
+    before = study.as_last_evaluated()
+    if before and before.profile.model_dump() == study.profile.model_dump():
+        return [row for row in rows_to_score(study) if not study.is_evaluated(row)]
     return rows_to_score(study)
 
 

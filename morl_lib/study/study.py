@@ -128,6 +128,11 @@ class Study:
             raise FileNotFoundError(f"{folder} {state} Run `morl study` again.")
         return study
 
+    def as_last_evaluated(self) -> Self | None:
+        with suppress(FileNotFoundError, ValueError):
+            return self.evaluated(self.folder)
+        return None
+
     # Its rows, which are its runs and its baselines, and the folder of each.
 
     def grid(self) -> list[Run]:

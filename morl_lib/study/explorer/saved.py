@@ -83,8 +83,10 @@ def study_task(run: Path) -> Path | None:
 def about_task(run: Path) -> str:
     """What the run's study says of its task, such as the meaning of its labels."""
     task = study_task(run)
-    tasks = read_json(task.parent / "profile.json").get("tasks", {}) if task else {}
-    return str(tasks[task.name].get("about", "")) if task and task.name in tasks else ""
+    if task is None:
+        return ""
+    tasks = read_json(task.parent / "profile.json").get("tasks", {})
+    return str(tasks.get(task.name, {}).get("about", ""))
 
 
 def scored_alike(one: dict[str, Any], other: dict[str, Any]) -> bool:
